@@ -1,0 +1,1 @@
+"""The home of on-demand hardware checks, installed as `gputui.checks`."""

@@ -1,0 +1,1 @@
+"""A terminal UI for on-call operators of GPU clusters."""

@@ -1,0 +1,284 @@
+"""TOML files to validated settings."""
+
+import datetime
+import re
+import tomllib
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Annotated, Any, Literal, Self, get_args
+
+import platformdirs
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    ValidationError,
+    ValidationInfo,
+    model_validator,
+)
+from pydantic_core import ErrorDetails
+
+from gputui import hostlist
+from gputui.errors import InputError, did_you_mean
+from gputui.text import clean, encoding_of
+
+SITE_FILE = Path("/etc/gputui/config.toml")
+_MAX_BYTES = 1 << 20
+
+
+def user_file() -> Path:
+    return platformdirs.user_config_path("gputui") / "config.toml"
+
+
+def user_data_dir() -> Path:
+    return platformdirs.user_data_path("gputui")
+
+
+def _node_names(value: object) -> list[str]:
+    ranges = value if isinstance(value, list) else [value]
+    if not all(isinstance(item, str) for item in ranges):
+        raise ValueError('write a node range in quotes, like "gpu[001-016]"')
+    try:
+        return hostlist.expand(",".join(ranges))
+    except InputError as error:
+        raise ValueError(str(error)) from None
+
+
+def _path_beside_file(value: object, info: ValidationInfo) -> Path:
+    if isinstance(value, Path):
+        return value
+    if not isinstance(value, str) or not value or "\0" in value:
+        raise ValueError("write a path in quotes")
+    try:
+        return Path(info.context or ".") / Path(value).expanduser()
+    except RuntimeError:
+        raise ValueError(f"{value!r} names the home of no known user; write it out") from None
+
+
+def _plain_program(value: str) -> str:
+    if not re.fullmatch(r"[\w/.~][\w/.+@-]*", value, re.ASCII):
+        raise ValueError('write one program with no spaces or arguments, like "/usr/bin/python3"')
+    return value
+
+
+def _printable(value: str) -> str:
+    if not value or not value.isprintable():
+        raise ValueError("write some text with no control characters")
+    return value
+
+
+Nodes = Annotated[list[str], BeforeValidator(_node_names)]
+LocalPath = Annotated[Path, BeforeValidator(_path_beside_file)]
+Program = Annotated[str, AfterValidator(_plain_program)]
+Text = Annotated[str, AfterValidator(_printable)]
+
+
+class Section(BaseModel):
+    model_config = ConfigDict(extra="forbid", frozen=True, strict=True, allow_inf_nan=False)
+
+
+class FleetSettings(Section):
+    name: Text | None = None
+    nodes: Nodes | None = None
+    gpus_per_node: int | None = Field(None, ge=1, le=64)
+    ssh_config: LocalPath | None = None
+    connect_by: Literal["name", "hostname", "address"] = "name"
+    python: Program | None = None
+    interval_s: float = Field(1.0, ge=0.1, le=10)
+    ignore_adapters: list[Text] = []
+    check_python: Program | None = None
+    timings_dir: Text = "/dev/shm/gputui"
+
+
+class SchedulerSettings(Section):
+    kind: Literal["auto", "slurm", "none"] = "auto"
+    bin_dir: LocalPath | None = None
+    write_prefix: list[Text] = []
+    drain_limit_pct: float = Field(10.0, ge=0, le=100)
+    poll_s: float = Field(30.0, ge=1, le=3600)
+
+
+class StoreSettings(Section):
+    path: LocalPath | None = None
+
+
+class UiSettings(Section):
+    theme: Literal["dark", "light"] = "dark"
+    ascii: bool = False
+
+
+class CheckSettings(Section):
+    prefix: list[Text] = []
+    env: dict[Text, str] = {}
+    shared_dir: Text | None = None
+
+
+class PlanSettings(Section):
+    start: datetime.date | None = None
+    gpu_hours: float | None = Field(None, gt=0)
+    min_gpus: int = Field(256, ge=1)
+    efficiency: float = Field(0.85, gt=0, le=1)
+    job: Text | None = None
+
+
+class Stage(Section):
+    due: datetime.date | None = None
+    owner: Text | None = None
+
+
+class Tranche(Section):
+    name: Text
+    nodes: Nodes = []
+    gpus: int | None = Field(None, ge=1)
+    week: int | None = Field(None, ge=0)
+    due: datetime.date | None = None
+    stages: dict[Text, Stage] = {}
+
+    def arrival(self, start: datetime.date | None) -> datetime.date | None:
+        if self.due is None and start is not None and self.week is not None:
+            return start + datetime.timedelta(weeks=min(self.week, 5200))
+        return self.due
+
+
+class Config(Section):
+    fleet: FleetSettings = FleetSettings()
+    scheduler: SchedulerSettings = SchedulerSettings()
+    store: StoreSettings = StoreSettings()
+    ui: UiSettings = UiSettings()
+    checks: CheckSettings = CheckSettings()
+    plan: PlanSettings = PlanSettings()
+    racks: dict[Text, Nodes] = {}
+    tranches: list[Tranche] = []
+
+    @model_validator(mode="after")
+    def _one_rack_a_node(self) -> Self:
+        rack_of: dict[str, str] = {}
+        for rack, nodes in self.racks.items():
+            for node in nodes:
+                if rack_of.setdefault(node, rack) != rack:
+                    raise ValueError(
+                        f"racks.{rack}: {node} is in {rack_of[node]} too. Take it out of one"
+                    )
+        return self
+
+    def nodes_named(self, tranche_or_range: str) -> list[str]:
+        for tranche in self.tranches:
+            if tranche.name == tranche_or_range and tranche.nodes:
+                return tranche.nodes
+        return hostlist.expand(tranche_or_range)
+
+    def undelivered(self, today: datetime.date) -> frozenset[str]:
+        return frozenset(
+            node
+            for tranche in self.tranches
+            if (tranche.arrival(self.plan.start) or today) > today
+            for node in tranche.nodes
+        )
+
+
+def config_files(chosen: Path | None) -> list[Path]:
+    """The site's file, and over it the chosen file or the user's own."""
+    found = [path for path in (SITE_FILE, None if chosen else user_file()) if path and path.exists()]
+    return [*found, chosen] if chosen else found
+
+
+def load(files: list[Path]) -> Config:
+    config = Config()
+    for path in files:
+        config = _overlaid(config, _read(path))
+    return config
+
+
+def _overlaid(base: Config, top: Config) -> Config:
+    changes = {}
+    for name in top.model_fields_set:
+        value = getattr(top, name)
+        if isinstance(value, Section):
+            keys = {key: getattr(value, key) for key in value.model_fields_set}
+            value = getattr(base, name).model_copy(update=keys)
+        changes[name] = value
+    return base.model_copy(update=changes)
+
+
+def _read(path: Path) -> Config:
+    try:
+        with path.open("rb") as file:
+            data = file.read(_MAX_BYTES + 1)
+    except OSError as error:
+        raise InputError(
+            f"Cannot read the config {path}: {error.strerror}. "
+            "Check the path, or write a new one with `gputui init`."
+        ) from None
+    if len(data) > _MAX_BYTES:
+        raise InputError(f"{path} is over 1 MiB, so it is no config. Check the path.")
+    try:
+        text = data.decode(encoding_of(data))
+    except UnicodeDecodeError:
+        text = data.decode("cp1252", errors="replace")
+    text = text.replace("\r\n", "\n").replace("\r", "\n")
+    try:
+        return Config.model_validate(tomllib.loads(text), context=path.absolute().parent)
+    except tomllib.TOMLDecodeError as error:
+        raise InputError(f"{path} is not valid TOML: {_syntax_advice(error, text)}") from None
+    except RecursionError:
+        raise InputError(f"{path} nests too deeply to be a config. Check the path.") from None
+    except ValidationError as error:
+        raise InputError(f"{path}: {_explain(error.errors()[0])}") from None
+
+
+def _syntax_advice(error: tomllib.TOMLDecodeError, text: str) -> str:
+    found = re.search(r"line (\d+)", str(error))
+    lines = text.rstrip().split("\n")
+    line = lines[min(int(found[1]), len(lines)) - 1] if found else lines[-1]
+    if re.search("[“”‘’]", line):
+        mend = 'Replace the curly quotes with straight ones (").'
+    elif "\xa0" in line:
+        mend = "Replace the no-break spaces with plain ones."
+    elif re.search("overwrite|twice", str(error)):
+        mend = "Give each key and each [section] once."
+    else:
+        mend = 'Write key = "text", with text in straight quotes and numbers bare.'
+    return f"{error}, in {clean(line.strip(), 80)!r}. {mend}"
+
+
+def _explain(error: ErrorDetails) -> str:
+    location = error["loc"]
+    key = "".join(f"[{p + 1}]" if isinstance(p, int) else f".{p}" for p in location).lstrip(".")
+    if error["type"] == "extra_forbidden":
+        return f"{key} is not a setting.{_where_it_belongs(location)}"
+    if error["type"] == "missing":
+        return f"{key} is missing. Add it."
+    if error["type"] == "value_error":
+        advice = str(error["ctx"]["error"]).rstrip(".")
+        return f"{key}: {advice}." if key else f"{advice}."
+    wanted = {
+        "model_type": "should be a [section]",
+        "dict_type": "should be a [section]",
+        "date_type": "should be a date without quotes, like 2026-10-05",
+        "float_type": "should be a number without quotes",
+        "int_type": "should be a whole number without quotes",
+        "bool_type": "should be true or false, without quotes",
+        "string_type": "should be text in quotes",
+    }.get(error["type"], error["msg"].removeprefix("Input "))
+    return f"{key} is {repr(error['input'])[:60]}, but {wanted}."
+
+
+def _where_it_belongs(location: tuple[int | str, ...]) -> str:
+    section: type[Section] = Config
+    for part in location[:-1]:
+        if part in section.model_fields:
+            section = next(_sections_in(section.model_fields[str(part)].annotation), section)
+    key = str(location[-1])
+    for name, field in Config.model_fields.items():
+        if isinstance(field.default, Section) and key in type(field.default).model_fields:
+            return f" Move it under [{name}]."
+    known = section.model_fields
+    return did_you_mean(key, known) or f" Remove it, or use one of: {', '.join(known)}."
+
+
+def _sections_in(annotation: Any) -> Iterator[type[Section]]:
+    for candidate in (annotation, *get_args(annotation)):
+        if isinstance(candidate, type) and not get_args(candidate):
+            yield from [candidate] if issubclass(candidate, Section) else []

@@ -1,0 +1,26 @@
+"""Failures that the operator can mend. Each message names the cause and the mend."""
+
+import difflib
+import enum
+from collections.abc import Iterable
+
+
+class ExitCode(enum.IntEnum):
+    OK = 0
+    FAILED = 1
+    BAD_INPUT = 2
+    UNKNOWN = 3
+
+
+class GputuiError(Exception):
+    exit_code = ExitCode.FAILED
+
+
+class InputError(GputuiError):
+    exit_code = ExitCode.BAD_INPUT
+
+
+def did_you_mean(word: str, choices: Iterable[str]) -> str:
+    """A question that names the nearest choice, with a leading space; empty if none is near."""
+    nearest = difflib.get_close_matches(word.lower(), list(choices), n=1)
+    return f" Did you mean {nearest[0]!r}?" if nearest else ""

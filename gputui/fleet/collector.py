@@ -1,0 +1,106 @@
+"""The collector process. It holds every SSH connection, so that no handshake stalls the screen."""
+
+import asyncio
+import contextlib
+import gc
+import os
+import resource
+import sys
+import time
+from collections import defaultdict
+
+import msgspec
+import uvloop
+
+from gputui.fleet.connector import Connector
+from gputui.fleet.link import Link
+from gputui.fleet.messages import (
+    Batch,
+    Command,
+    Event,
+    RetryNow,
+    Samples,
+    SetPaused,
+    Start,
+    frame,
+    read_frame,
+)
+from gputui.fleet.stream import Sample
+
+_BATCH_S = 0.1
+# When the monitor stops reading, first samples are dropped, and at last the collector gives up.
+_DROP_SAMPLES_BYTES = 4 << 20
+_GIVE_UP_BYTES = 64 << 20
+
+
+class Outbox:
+    """Gathers what the links hear into a few batches a second."""
+
+    def __init__(self, pipe: asyncio.WriteTransport) -> None:
+        self._pipe = pipe
+        self._events: list[Event] = []
+        self._rows: defaultdict[int, dict[int, bytes]] = defaultdict(dict)
+        self._flush_due = False
+
+    def event(self, event: Event) -> None:
+        self._events.append(event)
+        self._flush_soon()
+
+    def sample(self, node: int, sample: Sample) -> None:
+        self._rows[sample.gpus][node] = sample.row
+        self._flush_soon()
+
+    def _flush_soon(self) -> None:
+        if not self._flush_due:
+            self._flush_due = True
+            asyncio.get_running_loop().call_later(_BATCH_S, self._flush)
+
+    def _flush(self) -> None:
+        unread = self._pipe.get_write_buffer_size()
+        if unread > _GIVE_UP_BYTES or self._pipe.is_closing():
+            os._exit(1)
+        samples = [
+            Samples(gpus, list(rows), b"".join(rows.values()))
+            for gpus, rows in self._rows.items()
+            if unread < _DROP_SAMPLES_BYTES
+        ]
+        self._pipe.write(frame(Batch(time.time(), self._events, samples)))
+        self._events, self._flush_due = [], False
+        self._rows.clear()
+
+
+async def _collect() -> None:
+    loop = asyncio.get_running_loop()
+    commands = asyncio.StreamReader()
+    await loop.connect_read_pipe(lambda: asyncio.StreamReaderProtocol(commands), sys.stdin)
+    pipe, _ = await loop.connect_write_pipe(asyncio.Protocol, sys.stdout)
+    outbox = Outbox(pipe)
+    links: list[Link] = []
+    async with asyncio.TaskGroup() as tasks:
+        while (body := await read_frame(commands)) is not None:
+            match msgspec.msgpack.decode(body, type=Command):
+                case Start() as settings:
+                    connector = Connector(settings.ssh)
+                    links = [Link(n, settings, connector, outbox) for n in range(len(settings.hosts))]
+                    for link in links:
+                        tasks.create_task(link.run())
+                case SetPaused(nodes):
+                    for node, link in enumerate(links):
+                        link.set_paused(node in nodes)
+                case RetryNow():
+                    for link in links:
+                        link.retry_now()
+        # The kernel closes every socket and pipe at once, and each agent ends with its stdin.
+        os._exit(0)
+
+
+def raise_open_files_limit() -> None:
+    _, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    with contextlib.suppress(ValueError, OSError):
+        resource.setrlimit(resource.RLIMIT_NOFILE, (hard, hard))
+
+
+if __name__ == "__main__":
+    raise_open_files_limit()
+    gc.freeze()
+    uvloop.run(_collect())

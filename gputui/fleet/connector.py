@@ -1,0 +1,145 @@
+"""Opens verified SSH connections, a bounded number at a time, through one tunnel per jump host."""
+
+import asyncio
+import contextlib
+import time
+from collections import defaultdict
+from collections.abc import AsyncIterator
+
+import asyncssh
+
+from gputui.fleet import ssh_config
+from gputui.fleet.credentials import Credentials
+from gputui.fleet.host_keys import KnownHosts
+from gputui.fleet.messages import SshSettings
+from gputui.fleet.problems import LinkError, connection_problem
+from gputui.fleet.ssh_config import Route
+from gputui.model import LinkProblem
+
+Connection = asyncssh.SSHClientConnection
+_Hops = tuple[str, ...]
+
+CONNECT_WITHIN_S = 10
+_KEEPALIVE_S = 10
+_MAX_HOPS = 8
+_RESOLVERS = 8
+_HANDSHAKES = 32
+_TURN_S = 0.5
+# sshd's default MaxStartups begins to drop logins at 10 unauthenticated connections.
+_HANDSHAKES_PER_SERVER = 8
+_TUNNEL_RETRY_S = 2.0
+# AES-GCM is the cheapest per packet, and packets are what a stream costs.
+_CIPHERS = "^aes128-gcm@openssh.com,aes256-gcm@openssh.com"
+
+
+class _Witness(asyncssh.SSHClient):
+    """Keeps what a failed handshake showed, for the message about it."""
+
+    def __init__(self) -> None:
+        self.offered_key: asyncssh.SSHKey | None = None
+        self.banner = ""
+
+    def validate_host_public_key(self, host: str, addr: str, port: int, key: asyncssh.SSHKey) -> bool:
+        self.offered_key = key
+        return False
+
+    def auth_banner_received(self, msg: str, lang: str) -> None:
+        self.banner = (self.banner + msg)[-4096:]
+
+
+class Connector:
+    def __init__(self, settings: SshSettings) -> None:
+        self._config_file = settings.config_file
+        self._known_hosts = KnownHosts(settings.own_known_hosts)
+        self._credentials = Credentials()
+        self._routes: dict[tuple[str, _Hops], Route] = {}
+        self._resolvers = asyncio.Semaphore(_RESOLVERS)
+        self._handshakes = asyncio.Semaphore(_HANDSHAKES)
+        self._per_server: defaultdict[tuple[object, ...], asyncio.Semaphore] = defaultdict(
+            lambda: asyncio.Semaphore(_HANDSHAKES_PER_SERVER)
+        )
+        self._tunnels: dict[_Hops, Connection] = {}
+        self._tunnel_locks: defaultdict[_Hops, asyncio.Lock] = defaultdict(asyncio.Lock)
+        self._tunnel_failures: dict[_Hops, tuple[float, LinkProblem]] = {}
+
+    async def route(self, host: str, via: _Hops = ()) -> Route:
+        if (host, via) not in self._routes:
+            async with self._resolvers:
+                self._routes[host, via] = await ssh_config.resolve(host, self._config_file, via)
+        return self._routes[host, via]
+
+    async def connect(self, route: Route, on_the_way_to: tuple[_Hops, ...] = ()) -> Connection:
+        """Raises LinkError, and nothing else, for a host that cannot be reached."""
+        tunnel = await self._tunnel(route.jumps, on_the_way_to) if route.jumps else None
+        server = route.jumps, route.proxy_command, route.hostname, route.port
+        async with self._per_server[server], self._turn():
+            return await self._handshake(route, tunnel)
+
+    def close(self) -> None:
+        self._credentials.close()
+        for tunnel in self._tunnels.values():
+            tunnel.close()
+
+    @contextlib.asynccontextmanager
+    async def _turn(self) -> AsyncIterator[None]:
+        """A turn lapses, so that hosts which never answer cannot hold up those that do."""
+        await self._handshakes.acquire()
+        turn = contextlib.ExitStack()
+        turn.callback(self._handshakes.release)
+        lapse = asyncio.get_running_loop().call_later(_TURN_S, turn.close)
+        with turn:
+            turn.callback(lapse.cancel)
+            yield
+
+    async def _tunnel(self, hops: _Hops, on_the_way_to: tuple[_Hops, ...]) -> Connection:
+        if hops in on_the_way_to or len(on_the_way_to) > _MAX_HOPS:
+            mend = f"Give {hops[-1]} `ProxyJump none` in ssh_config."
+            raise LinkError(LinkProblem("ssh-config", "ProxyJump goes round in a loop", mend))
+        async with self._tunnel_locks[hops]:
+            if hops in self._tunnels and not self._tunnels[hops].is_closed():
+                return self._tunnels[hops]
+            # Everyone who queued behind a failed attempt shares its answer.
+            retry_at, problem = self._tunnel_failures.get(hops, (0.0, None))
+            if problem and time.monotonic() < retry_at:
+                raise LinkError(problem)
+            try:
+                route = await self.route(hops[-1], via=hops[:-1])
+                self._tunnels[hops] = await self.connect(route, (*on_the_way_to, hops))
+            except LinkError as error:
+                named = error.at_jump_host(hops[-1])
+                self._tunnel_failures[hops] = time.monotonic() + _TUNNEL_RETRY_S, named.problem
+                raise named from None
+            return self._tunnels[hops]
+
+    async def _handshake(self, route: Route, tunnel: Connection | None) -> Connection:
+        witness = _Witness()
+        proxy = route.proxy_command and ["sh", "-c", f"exec {route.proxy_command}"]
+        try:
+            trusted = self._known_hosts.trusted_for(route)
+            keys = await self._credentials.keys_for(route)
+            async with asyncio.timeout(CONNECT_WITHIN_S):
+                return await asyncssh.connect(
+                    route.hostname,
+                    route.port,
+                    config=None,
+                    tunnel=tunnel,
+                    proxy_command=proxy,
+                    username=route.user,
+                    client_factory=lambda: witness,
+                    client_keys=keys or None,
+                    agent_path=None,
+                    gss_host=None,
+                    preferred_auth="publickey",
+                    known_hosts=(trusted.keys, trusted.authorities, trusted.revoked),
+                    host_key_alias=route.host_key_alias,
+                    server_host_key_algs=trusted.algorithms,
+                    x509_trusted_certs=None,
+                    encryption_algs=_CIPHERS,
+                    compression_algs=["none"],
+                    keepalive_interval=_KEEPALIVE_S,
+                    keepalive_count_max=2,
+                )
+        except asyncssh.HostKeyNotVerifiable:
+            raise LinkError(self._known_hosts.problem_with(route, witness.offered_key)) from None
+        except (OSError, ValueError, asyncssh.Error) as error:
+            raise LinkError(connection_problem(error, route.user, witness.banner)) from None

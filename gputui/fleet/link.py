@@ -1,0 +1,171 @@
+"""Keeps one node's agent running: starts it, listens, renews its lease, and starts it again."""
+
+import asyncio
+import contextlib
+import random
+import time
+from collections.abc import Callable
+from typing import Protocol
+
+from gputui.fleet import payload, problems, transports
+from gputui.fleet.connector import Connector
+from gputui.fleet.messages import Event, Garbled, LinkDown, LinkUp, Reported, Start
+from gputui.fleet.stream import MAX_LINE_BYTES, Sample, StreamDecoder
+from gputui.hostlist import THIS_HOST
+from gputui.model import LinkProblem
+from gputui.node.wire import PAUSE, RUN
+from gputui.text import clean
+
+_LEASE_S = 60.0
+_RENEW_EVERY_S = 10.0
+_STALLED_AFTER_S = 18.0
+_GIVE_UP_AFTER_BYTES = 8 * MAX_LINE_BYTES
+_MAX_BACKOFF_S = 30.0
+# sshd drops logins at random when it is busy, so these are tried again before anyone is told.
+_QUIET_RETRIES = 2
+_QUIET_FOR_S = 3.0
+
+
+class Sink(Protocol):
+    def event(self, event: Event) -> None: ...
+
+    def sample(self, node: int, sample: Sample) -> None: ...
+
+
+def backoff_s(failures: int, jitter: Callable[[float, float], float] = random.uniform) -> float:
+    ceiling_s = min(_MAX_BACKOFF_S, 0.25 * 2.0 ** min(failures, 10))
+    return jitter(ceiling_s / 2, ceiling_s)
+
+
+class _Session:
+    """One run of the agent, from its launch to the problem that ends it."""
+
+    def __init__(self, node: int, python: str | None, sink: Sink) -> None:
+        self._node = node
+        self._python = python
+        self._sink = sink
+        self._errors = b""
+        self.decoder = StreamDecoder()
+        self.samples = 0
+        self.heard_at = time.monotonic()
+        self.problem: LinkProblem | None = None
+        self.changed = asyncio.Event()
+
+    def output_received(self, data: bytes) -> None:
+        decoder = self.decoder
+        started, garbled = decoder.started, decoder.garbled_lines
+        messages = decoder.feed(data)
+        if decoder.started and not started:
+            noise = clean(decoder.noise.decode(errors="replace").strip(), 300)
+            self._sink.event(LinkUp(self._node, noise))
+            self.changed.set()
+        for message in messages:
+            if isinstance(message, Sample):
+                self.samples += 1
+                self.heard_at = time.monotonic()
+                self._sink.sample(self._node, message)
+            else:
+                self._sink.event(Reported(self._node, message))
+        if decoder.garbled_lines > garbled:
+            self._sink.event(Garbled(self._node, decoder.garbled_lines))
+        if decoder.bytes_since_sample > _GIVE_UP_AFTER_BYTES:
+            self._fail(problems.GARBLED)
+
+    def errors_received(self, data: bytes) -> None:
+        self._errors = (self._errors + data)[-2048:]
+
+    def ended(self, status: int | None) -> None:
+        if self.decoder.started or status is None:
+            self._fail(problems.ended_problem(status, self._errors))
+        else:
+            self._fail(self._launch_problem(status))
+
+    def give_up(self) -> None:
+        if not self.decoder.started:
+            self._fail(self._launch_problem(None))
+        else:
+            self._fail(problems.GARBLED if self.decoder.bytes_since_sample else problems.STALLED)
+
+    def _launch_problem(self, status: int | None) -> LinkProblem:
+        return problems.launch_problem(self._python, status, self.decoder.noise + self._errors)
+
+    def _fail(self, problem: LinkProblem) -> None:
+        self.problem = self.problem or problem
+        self.changed.set()
+
+
+class Link:
+    def __init__(self, node: int, settings: Start, connector: Connector, sink: Sink) -> None:
+        self._node = node
+        self._settings = settings
+        self._connector = connector
+        self._sink = sink
+        self._paused = node in settings.paused
+        self._session: _Session | None = None
+        self._retry_now = asyncio.Event()
+
+    def set_paused(self, paused: bool) -> None:
+        if paused != self._paused and self._session is not None:
+            self._session.changed.set()
+        self._paused = paused
+
+    def retry_now(self) -> None:
+        self._retry_now.set()
+
+    async def run(self) -> None:
+        failures = 0
+        while True:
+            began = time.monotonic()
+            session = self._session = _Session(self._node, self._settings.python, self._sink)
+            try:
+                problem = await self._attend(session)
+            except problems.LinkError as error:
+                problem = error.problem
+            except Exception as error:  # whatever befalls one link, the others carry on
+                problem = problems.connection_problem(error)
+            failures = 1 if session.samples > 10 else failures + 1
+            may_pass = (
+                problem.stage == "network"
+                and not session.decoder.started
+                and failures <= _QUIET_RETRIES
+                and time.monotonic() - began < _QUIET_FOR_S
+            )
+            if not may_pass:
+                self._sink.event(LinkDown(self._node, problem))
+            self._retry_now.clear()
+            # Refused logins are spaced widely from the first: sites ban hosts that keep trying.
+            await _wait(self._retry_now, backoff_s(failures + 6 * (problem.stage == "login")))
+
+    async def _attend(self, session: _Session) -> LinkProblem:
+        settings = self._settings
+        host = settings.hosts[self._node]
+        launch = (
+            transports.locally(settings.python, session)
+            if host == THIS_HOST
+            else transports.over_ssh(self._connector, host, settings.python, session)
+        )
+        async with launch as write:
+            session.heard_at = time.monotonic()
+            write(
+                payload.program()
+                + payload.settings_line(
+                    interval_s=settings.interval_s,
+                    lease_s=_LEASE_S,
+                    paused=self._paused,
+                    ignored_adapters=settings.ignored_adapters,
+                )
+            )
+            while session.problem is None:
+                await _wait(session.changed, _RENEW_EVERY_S)
+                session.changed.clear()
+                if time.monotonic() - session.heard_at > _STALLED_AFTER_S + settings.interval_s:
+                    session.give_up()
+                elif session.decoder.started:  # any earlier, and the loader would swallow it
+                    write(PAUSE if self._paused else RUN)
+            return session.problem
+
+
+async def _wait(event: asyncio.Event, at_most_s: float) -> None:
+    with contextlib.suppress(TimeoutError):
+        async with asyncio.timeout(at_most_s):
+            await event.wait()

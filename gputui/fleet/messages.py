@@ -1,0 +1,87 @@
+"""What passes between the monitor and its collector process, as length-prefixed MessagePack."""
+
+import asyncio
+
+import msgspec
+from msgspec import Struct
+
+from gputui.model import LinkProblem
+from gputui.telemetry import Report
+
+
+class SshSettings(Struct, frozen=True):
+    config_file: str | None
+    #: Where accepted keys go when ssh_config names no usable known_hosts.
+    own_known_hosts: str
+
+
+class Start(Struct, frozen=True, tag=True):
+    """Nodes are known by their place in `hosts` from here on."""
+
+    hosts: list[str]
+    paused: frozenset[int]
+    ssh: SshSettings
+    python: str | None
+    interval_s: float
+    ignored_adapters: list[str]
+
+
+class SetPaused(Struct, frozen=True, tag=True):
+    nodes: frozenset[int]
+
+
+class RetryNow(Struct, frozen=True, tag=True):
+    pass
+
+
+Command = Start | SetPaused | RetryNow
+
+
+class LinkUp(Struct, frozen=True, tag=True, array_like=True):
+    node: int
+    login_noise: str
+
+
+class LinkDown(Struct, frozen=True, tag=True, array_like=True):
+    node: int
+    problem: LinkProblem
+
+
+class Reported(Struct, frozen=True, tag=True, array_like=True):
+    node: int
+    report: Report
+
+
+class Garbled(Struct, frozen=True, tag=True, array_like=True):
+    node: int
+    lines: int
+
+
+Event = LinkUp | LinkDown | Reported | Garbled
+
+
+class Samples(Struct, frozen=True, array_like=True):
+    """One float32 row for each of `nodes`, which all have `gpus` GPUs. NaN is unknown."""
+
+    gpus: int
+    nodes: list[int]
+    rows: bytes
+
+
+class Batch(Struct, frozen=True, array_like=True):
+    at: float
+    events: list[Event]
+    samples: list[Samples]
+
+
+def frame(message: Command | Batch) -> bytes:
+    body = msgspec.msgpack.encode(message)
+    return len(body).to_bytes(4, "big") + body
+
+
+async def read_frame(stream: asyncio.StreamReader) -> bytes | None:
+    """The next frame's body, or None once the other side has gone."""
+    try:
+        return await stream.readexactly(int.from_bytes(await stream.readexactly(4), "big"))
+    except (asyncio.IncompleteReadError, ConnectionError):
+        return None

@@ -1,0 +1,132 @@
+"""The agent's loop: one sample a tick, a report when something changes, and no life of its own."""
+
+import json
+import os
+import select
+import sys
+import time
+from typing import Any, Dict, List, Optional, Sequence
+
+from .driver import PATIENCE_S, Report, bare_report
+from .errand import Errand, run_all
+from .files import Files
+from .gpu import SAMPLES_PER_HEALTH
+from .host import Host, Values
+from .infiniband import Fabric, Infiniband
+from .kernel_log import KernelLog
+from .sampler import Sampler
+from .wire import MARKER, PAUSE, GpuMetric, HostMetric
+
+_ADAPTER_HUNG_AFTER_S = 30.0
+
+
+class Agent:
+    """Turns a node's readers into lines for the bastion. `gpus` has `poll` and `release`."""
+
+    def __init__(self, files: Files, gpus: Any, ignored_adapters: Sequence[str] = ()) -> None:
+        self._gpus = gpus
+        self._host = Host(files)
+        self._kernel_log = KernelLog(files)
+        self._infiniband = Errand(Infiniband(files, ignored_adapters).read)
+        self._description = self._host.describe()
+        self._ram_errors: Dict[str, Optional[int]] = {}
+        self._sent: Dict[str, Report] = {}
+        self._ticks = 0
+
+    def tick(self, paused: bool) -> bytes:
+        if paused:
+            driver = bare_report("paused" if self._gpus.release() else "pausing")
+        else:
+            driver = self._gpus.poll()
+        if self._ticks % SAMPLES_PER_HEALTH == 0:
+            run_all([self._infiniband], PATIENCE_S)
+            self._ram_errors = self._host.ram_errors()
+        self._ticks += 1
+        fabric = self._infiniband.result or Fabric([], None, None)
+        host = self._host.sample()
+        host[HostMetric.INFINIBAND_RX_MBS] = fabric.rx_mbs
+        host[HostMetric.INFINIBAND_TX_MBS] = fabric.tx_mbs
+
+        lines: List[Any] = self._changed(self._inventory(driver), self._health(driver, fabric))
+        # The log before NVML's Xids: when both tell of one, the log's line says more.
+        lines.append(self._kernel_log.poll())
+        lines.append(driver["xids"] and {"type": "xids", "events": driver["xids"]})
+        lines.append(_sample(host, driver["gpus"]))
+        return "".join(
+            json.dumps(line, separators=(",", ":")) + "\n" for line in lines if line
+        ).encode("ascii")
+
+    def close(self) -> None:
+        self._gpus.release()
+        self._kernel_log.close()
+
+    def _inventory(self, driver: Report) -> Report:
+        return dict(
+            self._description,
+            type="inventory",
+            python="{}.{}.{}".format(*sys.version_info),
+            kernel_log=self._kernel_log.source,
+            driver_version=driver["version"],
+            gpus=[gpu["identity"] for gpu in driver["gpus"]],
+        )
+
+    def _health(self, driver: Report, fabric: Fabric) -> Report:
+        return dict(
+            self._ram_errors,
+            type="health",
+            driver=driver["state"],
+            driver_detail=driver["detail"],
+            gpus=[gpu["health"] for gpu in driver["gpus"]],
+            ports=None if self._infiniband.result is None else fabric.ports,
+            adapter_hung=self._infiniband.busy_for_s > _ADAPTER_HUNG_AFTER_S,
+        )
+
+    def _changed(self, *reports: Report) -> List[Report]:
+        changed = [report for report in reports if self._sent.get(report["type"]) != report]
+        self._sent.update((report["type"], report) for report in changed)
+        return changed
+
+
+def _sample(host: Values, gpus: List[Report]) -> List[Optional[float]]:
+    sample = [host.get(metric) for metric in HostMetric]
+    for gpu in gpus:
+        values = list(gpu["values"])
+        if gpu["identity"].get("shares_host_memory") and gpu["health"]["state"] == "ok":
+            values[GpuMetric.MEMORY_USED_MIB] = host.get(HostMetric.RAM_USED_MIB)
+        sample += values
+    return sample
+
+
+def until_next_tick_s(interval_s: float) -> float:
+    """Ticks fall on the wall clock, so that a fleet's samples reach the bastion together."""
+    return interval_s - time.time() % interval_s
+
+
+def _serve(agent: Agent, interval_s: float, lease_s: float, paused: bool) -> None:
+    lease_ends = time.monotonic() + lease_s
+    while time.monotonic() < lease_ends:
+        unsent = agent.tick(paused)
+        while unsent:
+            # A bastion that has vanished stops reading; the lease must end us even then.
+            if not select.select([], [1], [], max(0.0, lease_ends - time.monotonic()))[1]:
+                return
+            unsent = unsent[os.write(1, unsent[: select.PIPE_BUF]) :]
+        tick_at = time.monotonic() + until_next_tick_s(interval_s)
+        while select.select([0], [], [], max(0.0, tick_at - time.monotonic()))[0]:
+            words = os.read(0, 4096)
+            if not words:
+                return
+            paused = words.endswith(PAUSE)
+            lease_ends = time.monotonic() + lease_s
+
+
+def main(sources: Dict[str, str]) -> None:
+    settings = json.loads(sys.stdin.buffer.readline().decode("utf-8"))
+    os.write(1, b"\n" + MARKER)
+    agent = Agent(Files.of_this_host(), Sampler(sources), settings["ignored_adapters"])
+    try:
+        _serve(agent, settings["interval_s"], settings["lease_s"], settings["paused"])
+    except (BrokenPipeError, ConnectionResetError):
+        pass  # the bastion has gone, which is how an agent usually ends
+    finally:
+        agent.close()

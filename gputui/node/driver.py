@@ -1,0 +1,103 @@
+"""All of a node's GPUs, each read on its own thread, so that a hung one costs that one alone."""
+
+from typing import Any, Dict, List, NamedTuple, Optional
+
+from .errand import Errand, run_all
+from .files import Files
+from .gpu import SAMPLES_PER_HEALTH, Gpu, Reading
+from .processes import describe_processes
+from .wire import MAX_GPUS, GpuMetric
+
+Report = Dict[str, Any]
+
+PATIENCE_S = 0.3
+SLOW_AFTER_S = 2.0
+HUNG_AFTER_S = 10.0
+
+_INIT_ERRORS = {4: "denied", 9: "not-loaded", 12: "no-library", 17: "denied", 18: "mismatch"}
+_NO_READING = Reading("slow", {}, {}, {})
+
+
+class _Survey(NamedTuple):
+    state: str
+    detail: Optional[str] = None
+    version: Optional[str] = None
+    gpu_count: int = 0
+
+
+def bare_report(state: str, detail: Optional[str] = None) -> Report:
+    return {"state": state, "detail": detail, "version": None, "gpus": [], "xids": []}
+
+
+class Driver:
+    def __init__(self, nvml: Any, files: Files) -> None:
+        self._nvml = nvml
+        self._initialised = False
+        self._polls = 0
+        self._survey = Errand(self._take_survey)
+        self._gpus: List[Gpu] = []
+        self._reads: List[Errand[Reading]] = []
+        self._pids: List[int] = []
+        self._processes = Errand(lambda: describe_processes(files, self._pids))
+
+    def poll(self) -> Report:
+        """What is known now. It returns promptly, whatever the driver does."""
+        stuck = any(read.busy_for_s > SLOW_AFTER_S for read in self._reads)
+        if self._polls % SAMPLES_PER_HEALTH == 0 and not stuck:
+            run_all([self._survey], PATIENCE_S)
+        self._polls += 1
+        survey = self._survey.result
+        if survey is None:
+            return bare_report("hung" if self._survey.busy_for_s >= HUNG_AFTER_S else "starting")
+        if survey.gpu_count != len(self._gpus):
+            self._gpus = [Gpu(self._nvml, index) for index in range(survey.gpu_count)]
+            self._reads = [Errand(gpu.read) for gpu in self._gpus]
+        run_all(self._reads, PATIENCE_S)
+        readings = [_reading_of(read) for read in self._reads]
+        self._look_up_processes(readings)
+        all_hung = bool(readings) and all(reading.state == "hung" for reading in readings)
+        return dict(
+            bare_report("hung" if all_hung else survey.state, survey.detail),
+            version=survey.version,
+            gpus=[self._gpu_report(reading) for reading in readings],
+            xids=[
+                [index, gpu.xids.popleft()]
+                for index, gpu in enumerate(self._gpus)
+                for _ in range(len(gpu.xids))
+            ],
+        )
+
+    def _take_survey(self) -> _Survey:
+        try:
+            if not self._initialised:
+                self._nvml.nvmlInit()
+                self._initialised = True
+            count = min(self._nvml.nvmlDeviceGetCount(), MAX_GPUS)
+        except self._nvml.NVMLError as error:
+            return _Survey(_INIT_ERRORS.get(error.value, "failed"), f"NVML error {error.value}")
+        try:
+            return _Survey("ok", version=self._nvml.nvmlSystemGetDriverVersion(), gpu_count=count)
+        except (self._nvml.NVMLError, UnicodeDecodeError):
+            return _Survey("ok", gpu_count=count)
+
+    def _look_up_processes(self, readings: List[Reading]) -> None:
+        self._pids = sorted({p["pid"] for r in readings for p in r.health.get("processes", ())})
+        if self._pids != sorted(self._processes.result or ()):
+            run_all([self._processes], PATIENCE_S)
+
+    def _gpu_report(self, reading: Reading) -> Report:
+        known = self._processes.result or {}
+        processes = [dict(p, **known.get(p["pid"], {})) for p in reading.health.get("processes", ())]
+        return {
+            "identity": reading.identity,
+            "health": dict(reading.health, state=reading.state, processes=processes),
+            "values": [reading.values.get(metric) for metric in GpuMetric],
+        }
+
+
+def _reading_of(read: "Errand[Reading]") -> Reading:
+    waited_s = read.busy_for_s
+    last = read.result or (_NO_READING if read.busy else _NO_READING._replace(state="unreadable"))
+    if waited_s < SLOW_AFTER_S:
+        return last
+    return last._replace(state="hung" if waited_s >= HUNG_AFTER_S else "slow", values={})

@@ -1,0 +1,32 @@
+"""The node's /proc, /sys and /dev, where any file may be absent or fail on reading."""
+
+import os
+from typing import List, Optional
+
+
+class Files:
+    def __init__(self, root: str = "") -> None:
+        self.root = root
+
+    @classmethod
+    def of_this_host(cls) -> "Files":
+        return cls(os.environ.get("GPUTUI_HOST_ROOT", ""))
+
+    def text(self, path: str) -> str:
+        try:
+            with open(self.root + path, "rb") as file:
+                return file.read(1 << 20).decode("utf-8", "replace").strip()
+        except OSError:
+            return ""
+
+    def number(self, path: str) -> Optional[int]:
+        try:
+            return int(self.text(path), 0)
+        except ValueError:
+            return None
+
+    def names(self, path: str) -> List[str]:
+        try:
+            return sorted(os.listdir(self.root + path))
+        except OSError:
+            return []

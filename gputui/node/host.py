@@ -1,0 +1,104 @@
+"""The host beneath the GPUs: CPU, RAM, disks and pressure."""
+
+import os
+import re
+from typing import Any, Dict, List, Optional
+
+from .files import Files
+from .processes import job_of_cgroup
+from .rates import Rate, known_sum
+from .wire import HostMetric
+
+Values = Dict[HostMetric, Optional[float]]
+
+_WHOLE_DISK = re.compile(r"(nvme\d+n\d+|(sd|vd|xvd)[a-z]+)$")
+_NVIDIA = 0x10DE
+_DISPLAY_CLASS = 0x03
+
+
+class Host:
+    def __init__(self, files: Files) -> None:
+        self._files = files
+        self._ticks: List[int] = []
+        self._disk_reads = Rate(512 / 1e6)
+        self._disk_writes = Rate(512 / 1e6)
+
+    def describe(self) -> Dict[str, Any]:
+        return {
+            "boot_id": self._files.text("/proc/sys/kernel/random/boot_id"),
+            "gpus_on_bus": sum(map(self._is_gpu, self._files.names("/sys/bus/pci/devices"))),
+            "confined_to_job": job_of_cgroup(self._files.text("/proc/self/cgroup")),
+        }
+
+    def sample(self) -> Values:
+        values: Values = {}
+        for read in (self._cpu, self._ram, self._pressure, self._disk_traffic, self._disk_space):
+            try:
+                values.update(read())
+            except (OSError, ValueError, LookupError, ZeroDivisionError):
+                continue  # an odd file costs its own values alone
+        return values
+
+    def ram_errors(self) -> Dict[str, Optional[int]]:
+        """The memory controllers' counters, which are open even where the kernel log is not."""
+        folder = "/sys/devices/system/edac/mc/"
+        controllers = [folder + name for name in self._files.names(folder)]
+        return {
+            "ram_corrected": known_sum(self._files.number(c + "/ce_count") for c in controllers),
+            "ram_uncorrected": known_sum(self._files.number(c + "/ue_count") for c in controllers),
+        }
+
+    def _is_gpu(self, address: str) -> bool:
+        device = "/sys/bus/pci/devices/" + address
+        return (
+            self._files.number(device + "/vendor") == _NVIDIA
+            and (self._files.number(device + "/class") or 0) >> 16 == _DISPLAY_CLASS
+            and "DRIVER=vfio-pci" not in self._files.text(device + "/uevent")  # lent to a guest
+        )
+
+    def _cpu(self) -> Values:
+        # Only the first eight columns: guest time is counted in user and nice already.
+        ticks = [int(word) for word in self._files.text("/proc/stat").split(None, 9)[1:9]]
+        before, self._ticks = self._ticks, ticks
+        spent = [max(0, now - then) for now, then in zip(ticks, before)]
+        idle, iowait, total = spent[3], spent[4], sum(spent)
+        return {
+            HostMetric.CPU_PCT: round(100 * (total - idle - iowait) / total, 1),
+            HostMetric.IOWAIT_PCT: round(100 * iowait / total, 1),
+        }
+
+    def _ram(self) -> Values:
+        kib = dict(re.findall(r"^(Mem\w+): +(\d+)", self._files.text("/proc/meminfo"), re.M))
+        total, available = int(kib["MemTotal"]), int(kib["MemAvailable"])
+        return {
+            HostMetric.RAM_TOTAL_MIB: total // 1024,
+            HostMetric.RAM_USED_MIB: (total - available) // 1024,
+        }
+
+    def _pressure(self) -> Values:
+        values: Values = {}
+        for resource in ("cpu", "memory", "io"):
+            found = re.match(r"some avg10=([\d.]+)", self._files.text("/proc/pressure/" + resource))
+            if found:
+                values[HostMetric[resource.upper() + "_PRESSURE_PCT"]] = float(found.group(1))
+        return values
+
+    def _disk_traffic(self) -> Values:
+        rows = [line.split() for line in self._files.text("/proc/diskstats").splitlines()]
+        disks = [row for row in rows if _WHOLE_DISK.match(row[2])]
+        return {
+            HostMetric.DISK_READ_MBS: self._disk_reads.update(known_sum(int(d[5]) for d in disks)),
+            HostMetric.DISK_WRITE_MBS: self._disk_writes.update(
+                known_sum(int(d[9]) for d in disks)
+            ),
+        }
+
+    def _disk_space(self) -> Values:
+        disk = os.statvfs(self._files.root + "/")
+        if disk.f_flag & os.ST_RDONLY:
+            return {}  # a read-only image is full by design
+        used = disk.f_blocks - disk.f_bfree
+        return {
+            HostMetric.DISK_USED_PCT: round(100 * used / (used + disk.f_bavail), 1),
+            HostMetric.DISK_FREE_MIB: disk.f_bavail * disk.f_frsize >> 20,
+        }

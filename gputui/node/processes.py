@@ -1,0 +1,44 @@
+"""From a pid on a GPU to its name, its user and its job."""
+
+import functools
+import pwd
+import re
+from typing import Dict, Iterable, Optional
+
+from .files import Files
+
+Description = Dict[str, Optional[str]]
+
+# Slurm names the cgroup after the job's id, and from 26.05 after its SLUID.
+_SLURM_CGROUP = re.compile(r"slurm.*?/(?:job_(\d+)|(s[0-9A-Z]{13}))(?:/|$)", re.M)
+
+
+def job_of_cgroup(cgroups: str) -> Optional[str]:
+    found = _SLURM_CGROUP.search(cgroups)
+    return (found.group(1) or found.group(2)) if found else None
+
+
+def describe_processes(files: Files, pids: Iterable[int]) -> Dict[int, Description]:
+    """May block: on a directory service, or on a process that is stuck in the driver."""
+    return {pid: _describe(files, f"/proc/{pid}/") for pid in pids}
+
+
+def _describe(files: Files, folder: str) -> Description:
+    uid = re.search(r"^Uid:\s+(\d+)", files.text(folder + "status"), re.M)
+    job = job_of_cgroup(files.text(folder + "cgroup"))
+    if job is None:
+        found = re.search(r"(?:^|\0)SLURM_JOB_ID=(\d+)", files.text(folder + "environ"))
+        job = found.group(1) if found else None
+    return {
+        "name": files.text(folder + "comm") or None,
+        "user": _user_name(int(uid.group(1))) if uid else None,
+        "job": job,
+    }
+
+
+@functools.lru_cache(maxsize=256)
+def _user_name(uid: int) -> str:
+    try:
+        return pwd.getpwuid(uid).pw_name.encode("utf-8", "replace").decode("utf-8")
+    except KeyError:
+        return str(uid)

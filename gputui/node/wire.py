@@ -1,0 +1,61 @@
+"""What the agent and the bastion agree on.
+
+After the marker, each line from the agent is JSON. An array is a sample: the host's metrics, then
+each GPU's, in the order of the enums below. An object is a report, told by its `type`.
+"""
+
+import enum
+
+MARKER = b"GPUTUI-AGENT-1\n"
+MAX_GPUS = 64
+
+# The bastion's only two words. Either renews the lease.
+RUN = b"run\n"
+PAUSE = b"pause\n"
+
+
+class HostMetric(enum.IntEnum):
+    CPU_PCT = 0
+    IOWAIT_PCT = 1
+    RAM_USED_MIB = 2
+    RAM_TOTAL_MIB = 3
+    CPU_PRESSURE_PCT = 4
+    MEMORY_PRESSURE_PCT = 5
+    IO_PRESSURE_PCT = 6
+    DISK_READ_MBS = 7
+    DISK_WRITE_MBS = 8
+    DISK_USED_PCT = 9
+    DISK_FREE_MIB = 10
+    INFINIBAND_RX_MBS = 11
+    INFINIBAND_TX_MBS = 12
+
+
+class GpuMetric(enum.IntEnum):
+    UTIL_PCT = 0
+    MEMORY_UTIL_PCT = 1
+    MEMORY_USED_MIB = 2
+    TEMPERATURE_C = 3
+    MEMORY_TEMPERATURE_C = 4
+    THERMAL_MARGIN_C = 5
+    POWER_W = 6
+    CLOCK_MHZ = 7
+    MEMORY_CLOCK_MHZ = 8
+    HOLDBACK = 9
+    PCIE_GEN = 10
+    PCIE_RX_MBS = 11
+    PCIE_TX_MBS = 12
+    GPU_LINK_RX_MBS = 13
+    GPU_LINK_TX_MBS = 14
+
+
+class Holdback(enum.IntFlag):
+    """Why a GPU's clock is held back, in no vendor's terms."""
+
+    IDLE = 1
+    SETTING = 2
+    POWER_CAP = 4
+    THERMAL = 8
+    HARDWARE_SLOWDOWN = 16
+    HARDWARE_THERMAL = 32
+    POWER_BRAKE = 64
+    OTHER = 128

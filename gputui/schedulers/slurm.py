@@ -1,0 +1,110 @@
+"""Slurm, through its own commands."""
+
+import asyncio
+import contextlib
+import os
+import re
+import signal
+from collections.abc import Sequence
+from pathlib import Path
+
+from gputui import hostlist
+from gputui.model import Job, SchedulerNode
+from gputui.schedulers import slurm_output
+from gputui.schedulers.protocol import SchedulerError
+from gputui.schedulers.slurm_output import JOB_FIELDS, NODE_FIELDS, format_option
+from gputui.text import last_line
+
+# Slurm gives up by itself after about 10 s, unless the site has raised MessageTimeout.
+_ANSWER_WITHIN_S = 30
+
+_CHECK_CONTROLLER = "Check slurmctld with `scontrol ping`."
+_NEEDS_RIGHTS = (
+    "Changing a node takes root, SlurmUser or AdminLevel=Administrator. "
+    'If sudo grants you that without a password, set write_prefix = ["sudo", "-n"] in [scheduler].'
+)
+_FAILURES = (
+    (r"Invalid user id|Access/permission denied|^sudo:", "Slurm refused you", _NEEDS_RIGHTS),
+    (r"Unable to contact slurm controller", "Slurm's controller is down", _CHECK_CONTROLLER),
+    (r"timed out", "Slurm's controller did not answer", _CHECK_CONTROLLER),
+    (
+        r"configuration (source|file)|slurm\.conf",
+        "Slurm has no configuration on this host",
+        'Set SLURM_CONF, or kind = "none" under [scheduler].',
+    ),
+)
+
+
+class Slurm:
+    name = "slurm"
+
+    def __init__(self, bin_dir: Path | None = None, write_prefix: Sequence[str] = ()) -> None:
+        self._bin_dir = bin_dir
+        self._write_prefix = write_prefix
+        self._node_fields: Sequence[str] = NODE_FIELDS
+
+    async def nodes(self) -> dict[str, SchedulerNode]:
+        output, errors = await self._run("sinfo", "-ahN", "-O", format_option(self._node_fields))
+        if "StateComplete" in errors and "StateComplete" in self._node_fields:
+            # Older than 21.08. An unknown field is only a remark on stderr.
+            self._node_fields = [f.replace("StateComplete", "StateLong") for f in NODE_FIELDS]
+            return await self.nodes()
+        return slurm_output.parse_nodes(output)
+
+    async def jobs(self) -> list[Job]:
+        output, _ = await self._run("squeue", "-ah", "-t", "R,CG,S,CF", "-O", format_option(JOB_FIELDS))
+        return slurm_output.parse_jobs(output)
+
+    async def drain(self, nodes: Sequence[str], reason: str) -> None:
+        await self._update(nodes, "State=DRAIN", f"Reason={reason}")
+
+    async def undrain(self, nodes: Sequence[str]) -> None:
+        await self._update(nodes, "State=UNDRAIN")  # RESUME would also revive a DOWN node
+
+    def requeue_command(self, jobs: Sequence[Job]) -> str:
+        return "scontrol requeue " + ",".join(job.id for job in jobs)
+
+    async def _update(self, nodes: Sequence[str], *changes: str) -> None:
+        if any(node.upper() == "ALL" for node in nodes):
+            raise SchedulerError("To Slurm, ALL means the whole cluster", "Name each node.")
+        names = f"NodeName={hostlist.compress(nodes)}"
+        await self._run("scontrol", "update", names, *changes, prefix=self._write_prefix)
+
+    async def _run(self, tool: str, *arguments: str, prefix: Sequence[str] = ()) -> tuple[str, str]:
+        command = [*prefix, str(self._bin_dir / tool) if self._bin_dir else tool, *arguments]
+        # SINFO_PARTITION and its kin would filter the answer without a word.
+        filters = ("SINFO_", "SQUEUE_", "SCONTROL_")
+        try:
+            process = await asyncio.create_subprocess_exec(
+                *command,
+                stdin=asyncio.subprocess.DEVNULL,
+                stdout=asyncio.subprocess.PIPE,
+                stderr=asyncio.subprocess.PIPE,
+                env={key: value for key, value in os.environ.items() if not key.startswith(filters)},
+                start_new_session=True,
+            )
+        except OSError as error:
+            raise SchedulerError(
+                f"Cannot run {command[0]}: {error.strerror}",
+                "Put Slurm's commands on PATH, or set bin_dir under [scheduler].",
+            ) from None
+        try:
+            output, errors = await asyncio.wait_for(process.communicate(), _ANSWER_WITHIN_S)
+        except TimeoutError:
+            raise _failure(tool, f"timed out after {_ANSWER_WITHIN_S} s".encode()) from None
+        finally:
+            if process.returncode is None:
+                with contextlib.suppress(OSError):
+                    os.killpg(process.pid, signal.SIGKILL)
+                    await process.wait()
+        if process.returncode != 0:
+            raise _failure(tool, errors or output)
+        return output.decode(errors="replace"), errors.decode(errors="replace")
+
+
+def _failure(tool: str, output: bytes) -> SchedulerError:
+    said = re.sub(r"^(\w+[ :]+)?(error|fatal): ", "", last_line(output)) or "no message"
+    for pattern, cause, mend in _FAILURES:
+        if re.search(pattern, said):
+            return SchedulerError(f"{cause} ({said})", mend, may_have_landed="timed out" in said)
+    return SchedulerError(f"{tool} failed ({said})", f"Run {tool} by hand to see more.")

@@ -1,0 +1,120 @@
+"""Opening the file: only if it is ours, migrated under a lock, with a journal that is safe there."""
+
+import contextlib
+import fcntl
+import os
+import re
+import sqlite3
+import time
+from collections.abc import Iterator
+from pathlib import Path
+
+from sqlite_utils import Database
+
+from gputui.errors import GputuiError, InputError
+from gputui.store.schema import APPLICATION_ID, migrations
+
+_BUSY_TIMEOUT_S = 10
+_LOCK_TIMEOUT_S = 120
+_TEAM_MODE = 0o660
+_NETWORK_FILESYSTEMS = re.compile(r"nfs|cifs|smb|lustre|gpfs|beegfs|ceph|weka|panfs|fuse\.|9p")
+_ELSEWHERE = "Name another file with --db."
+
+
+class StoreError(GputuiError):
+    def __init__(self, path: Path, error: Exception) -> None:
+        cause = error.strerror if isinstance(error, OSError) else str(error)
+        mends = {
+            "full": "Free some space there, or name another file with --db.",
+            "locked": "Find the process that holds it (`fuser`), and try again.",
+            "readonly": "Have yourself added to the group that owns it and its folder.",
+            "malformed": "Restore it from a backup, or name another file with --db.",
+        }
+        mend = next((mend for word, mend in mends.items() if word in str(cause)), _ELSEWHERE)
+        super().__init__(f"Cannot use the database {path}: {cause}. {mend}")
+
+
+def open_database(path: Path) -> Database:
+    try:
+        _create_if_absent(path)
+        _refuse_if_foreign(path)
+        connection = sqlite3.connect(path, timeout=_BUSY_TIMEOUT_S, check_same_thread=False)
+        db = Database(connection, execute_plugins=False)
+        try:
+            _prepare(db, path)
+        except BaseException:
+            db.close()
+            raise
+    except (OSError, sqlite3.Error) as error:
+        raise InputError(str(StoreError(path, error))) from None
+    return db
+
+
+@contextlib.contextmanager
+def file_lock(database: Path, purpose: str) -> Iterator[None]:
+    """Holds off every other gputui that uses this database. The kernel frees it if we die."""
+    path = database.with_name(f"{database.name}.{purpose}.lock")
+    _create_if_absent(path)
+    deadline = time.monotonic() + _LOCK_TIMEOUT_S
+    with path.open("r+") as file:
+        while True:
+            try:
+                fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                break
+            except BlockingIOError:
+                if time.monotonic() > deadline:
+                    raise GputuiError(
+                        f"Another gputui holds {path}. Find it with `fuser`, and try again."
+                    ) from None
+                time.sleep(0.05)
+        yield
+
+
+def filesystem_of(path: Path, mounts: str) -> str:
+    """The type of the filesystem that holds `path`, given the text of /proc/mounts."""
+    rows = [line.split() for line in mounts.splitlines()]
+    types = {Path(row[1].replace("\\040", " ")): row[2] for row in rows if len(row) > 2}
+    return next((types[folder] for folder in path.parents if folder in types), "")
+
+
+def journal_mode_for(filesystem: str) -> str:
+    """WAL needs memory that all its users share, which a network filesystem cannot give."""
+    return "delete" if _NETWORK_FILESYSTEMS.match(filesystem) else "wal"
+
+
+def _create_if_absent(path: Path) -> None:
+    if not path.parent.exists():
+        path.parent.mkdir(parents=True, exist_ok=True)
+    with contextlib.suppress(FileExistsError):
+        descriptor = os.open(path, os.O_CREAT | os.O_EXCL | os.O_WRONLY, _TEAM_MODE)
+        os.fchmod(descriptor, _TEAM_MODE)  # whatever the umask
+        os.close(descriptor)
+
+
+def _refuse_if_foreign(path: Path) -> None:
+    """Judged by the header alone: SQLite may write to a file merely to open it."""
+    if not path.is_file():
+        raise InputError(f"The database {path} is not a regular file. {_ELSEWHERE}")
+    with path.open("rb") as file:
+        header = file.read(72)
+    ours = header.startswith(b"SQLite format 3\0") and header[68:] == APPLICATION_ID.to_bytes(4)
+    if header and not ours:
+        raise InputError(f"{path} is not a gputui database, and was left untouched. {_ELSEWHERE}")
+
+
+def _prepare(db: Database, path: Path) -> None:
+    applied = {migration.name for migration in migrations.applied(db)}
+    if applied - {migration.name for migration in migrations.pending(Database(memory=True))}:
+        raise InputError(
+            f"{path} was written by a newer gputui, and was left untouched. Upgrade gputui."
+        )
+    mounts = Path("/proc/mounts")
+    mode = journal_mode_for(filesystem_of(path.resolve(), mounts.read_text()) if mounts.exists() else "")
+    if migrations.pending(db):
+        with file_lock(path, "migrate"):
+            # Before WAL is on, so that the id reaches the file's header at once.
+            db.execute(f"PRAGMA application_id = {APPLICATION_ID}")
+            migrations.apply(db)
+            db.execute(f"PRAGMA journal_mode = {mode}")
+    elif mode == "delete" and db.journal_mode == "wal":
+        db.execute("PRAGMA journal_mode = delete")  # the file was moved onto a network filesystem

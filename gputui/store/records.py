@@ -1,0 +1,48 @@
+"""What the monitor hands the store, and what it reads back."""
+
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from gputui.model import Finding, KernelEvent, Pause
+from gputui.telemetry import GpuIdentity
+
+
+class IncidentKey(NamedTuple):
+    node: str
+    part: str
+    rule: str
+
+
+class Sighting(NamedTuple):
+    node: str
+    rack: str | None
+    finding: Finding
+
+    @property
+    def key(self) -> IncidentKey:
+        return IncidentKey(self.node, *self.finding.key)
+
+
+@dataclass
+class Observations:
+    """What a monitor has seen since its last write."""
+
+    gpus: dict[str, tuple[GpuIdentity, ...]] = field(default_factory=dict)
+    events: list[tuple[str, KernelEvent]] = field(default_factory=list)
+    faults: dict[IncidentKey, Sighting] = field(default_factory=dict)
+    recovered: set[IncidentKey] = field(default_factory=set)
+    #: Nodes watched for so long that a fault which is not in `faults` is over.
+    settled: set[str] = field(default_factory=set)
+
+    def __bool__(self) -> bool:
+        return bool(self.gpus or self.events or self.faults or self.recovered or self.settled)
+
+
+class Directives(NamedTuple):
+    """What operators have decided, which every monitor obeys."""
+
+    pauses: dict[str, Pause]
+    #: When each node was last returned to service. Its earlier events count as dealt with.
+    returned_at: dict[str, float]
+    #: Grows with each audited change, and so tells when to read the scheduler again.
+    changes: int

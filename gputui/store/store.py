@@ -1,0 +1,230 @@
+"""Every query."""
+
+import contextlib
+import json
+import sqlite3
+import threading
+from collections import defaultdict
+from collections.abc import Collection, Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import msgspec
+
+from gputui.model import AuditEntry, KernelEvent, KernelMessage, Outcome, Pause
+from gputui.store.database import StoreError, file_lock, open_database
+from gputui.store.records import Directives, IncidentKey, Observations, Sighting
+from gputui.telemetry import GpuIdentity
+
+# A fault that comes back this soon is the same incident.
+_REOPEN_WITHIN_S = 120
+# Monitors confirm their open incidents more often than this.
+_UNCONFIRMED_AFTER_S = 90
+# Two ways of hearing one event, or two monitors hearing it through NVML, differ by less.
+_ECHO_WITHIN_S = 3
+
+
+class Store:
+    """Safe to call from any thread. Calls block while another process writes."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self._db = open_database(path)
+        self._lock = threading.Lock()
+
+    def close(self) -> None:
+        with self._lock:
+            self._db.close()
+
+    @property
+    def journal_mode(self) -> str:
+        return str(self._query("PRAGMA journal_mode")[0][0])
+
+    @contextlib.contextmanager
+    def exclusively(self) -> Iterator[None]:
+        """One operator's read, decide and write at a time, so that two cannot both pass a limit."""
+        with contextlib.ExitStack() as stack:
+            try:
+                stack.enter_context(file_lock(self.path, "drain"))
+            except OSError as error:
+                raise StoreError(self.path, error) from None
+            yield
+
+    def check_writable(self) -> None:
+        with self._writing():
+            self._db.execute("DELETE FROM pauses WHERE 0")
+
+    def record(self, seen: Observations, now: float) -> None:
+        with self._writing():
+            for node, gpus in seen.gpus.items():
+                for index, gpu in enumerate(gpus):
+                    self._place(node, index, gpu, now)
+            for node, event in seen.events:
+                self._add_event(node, event)
+            for sighting in seen.faults.values():
+                self._confirm_incident(sighting, now)
+            self._close_incidents(seen, now)
+
+    def open_incidents(self, seen_since: float) -> dict[IncidentKey, float]:
+        """When each began."""
+        rows = self._query(
+            "SELECT node, part, rule, started_at FROM incidents"
+            " WHERE ended_at IS NULL AND last_seen_at >= ?",
+            [seen_since],
+        )
+        return {IncidentKey(node, part, rule): began for node, part, rule, began in rows}
+
+    def kernel_events(
+        self, nodes: Collection[str], since: float, per_node: int
+    ) -> dict[str, list[KernelEvent]]:
+        """The newest events of each node, oldest first."""
+        events = defaultdict(list)
+        for node in nodes:
+            rows = self._query(
+                "SELECT boot_id, source, sequence, at, kind, code, pci, text FROM kernel_events"
+                " WHERE node = ? AND at >= ? ORDER BY at DESC LIMIT ?",
+                [node, since, per_node],
+            )
+            for boot_id, source, sequence, at, *message in reversed(rows):
+                events[node].append(KernelEvent(boot_id, source, sequence, at, KernelMessage(*message)))
+        return dict(events)
+
+    def directives(self) -> Directives:
+        pauses = self._query("SELECT node, operator, at, reason FROM pauses")
+        returns = self._query(
+            "SELECT node, max(at) FROM audit WHERE outcome = ? GROUP BY node", [Outcome.UNDRAINED]
+        )
+        [(changes,)] = self._query(
+            "SELECT count(*) FROM audit WHERE outcome IN (?, ?)", [Outcome.DRAINED, Outcome.UNDRAINED]
+        )
+        return Directives({node: Pause(*rest) for node, *rest in pauses}, dict(returns), changes)
+
+    def set_pause(self, nodes: Sequence[str], pause: Pause | None) -> None:
+        with self._writing():
+            for node in nodes:
+                self._db.execute("DELETE FROM pauses WHERE node = ?", [node])
+                if pause is not None:
+                    self._db.table("pauses").insert({"node": node, **msgspec.structs.asdict(pause)})
+
+    def add_audit(self, entries: Sequence[AuditEntry]) -> list[int]:
+        with self._writing():
+            audit = self._db.table("audit")
+            return [int(audit.insert(msgspec.to_builtins(entry)).last_pk or 0) for entry in entries]
+
+    def settle_audit(self, outcomes: dict[int, tuple[Outcome, str]]) -> None:
+        """Fills in what became of entries that were written ahead of their action."""
+        with self._writing():
+            for entry_id, (outcome, detail) in outcomes.items():
+                self._db.execute(
+                    "UPDATE audit SET outcome = ?, detail = ? WHERE id = ?",
+                    [outcome, detail, entry_id],
+                )
+
+    def audit(self, nodes: Collection[str] | None, limit: int) -> list[AuditEntry]:
+        """The newest entries, oldest first."""
+        rows = self._query(
+            "SELECT at, operator, action, node, reason, outcome, detail, overrides FROM audit"
+            " WHERE :nodes IS NULL OR node IN (SELECT value FROM json_each(:nodes))"
+            " ORDER BY id DESC LIMIT :limit",
+            {"nodes": None if nodes is None else json.dumps(list(nodes)), "limit": limit},
+        )
+        return [
+            AuditEntry(at, who, action, node, why, Outcome(outcome), detail, tuple(json.loads(flags)))
+            for at, who, action, node, why, outcome, detail, flags in reversed(rows)
+        ]
+
+    def _query(self, sql: str, parameters: Sequence[Any] | dict[str, Any] = ()) -> list[Any]:
+        with self._lock, self._explaining_errors():
+            return self._db.execute(sql, parameters).fetchall()
+
+    @contextlib.contextmanager
+    def _writing(self) -> Iterator[None]:
+        # IMMEDIATE waits its turn for the write lock. A deferred one could only fail later.
+        with self._lock, self._explaining_errors(), self._db.conn:
+            self._db.execute("BEGIN IMMEDIATE")
+            yield
+
+    @contextlib.contextmanager
+    def _explaining_errors(self) -> Iterator[None]:
+        try:
+            yield
+        except sqlite3.Error as error:
+            raise StoreError(self.path, error) from None
+
+    def _place(self, node: str, index: int, gpu: GpuIdentity, now: float) -> None:
+        serial = gpu.serial or gpu.uuid
+        if serial is None:
+            return
+        values = msgspec.structs.asdict(gpu) | {
+            "serial": serial,
+            "node": node,
+            "slot": gpu.pci or f"gpu{index}",
+            "gpu": index,
+            "now": now,
+        }
+        for statement in (
+            "INSERT INTO parts VALUES (:serial, 'gpu', :uuid, :model, :firmware, :now, :now)"
+            " ON CONFLICT (serial) DO UPDATE"
+            " SET firmware = coalesce(:firmware, firmware), last_seen_at = :now",
+            # The slot holds another part now, or the part has turned up in another node.
+            # Two GPUs on one board share a serial, so one node may hold a serial twice.
+            "UPDATE placements SET ended_at = :now"
+            " WHERE ended_at IS NULL AND node = :node AND slot = :slot AND serial != :serial",
+            "UPDATE placements SET ended_at = :now"
+            " WHERE ended_at IS NULL AND serial = :serial AND node != :node",
+            "INSERT INTO placements (serial, node, slot, gpu, started_at)"
+            " VALUES (:serial, :node, :slot, :gpu, :now)"
+            " ON CONFLICT (node, slot) WHERE ended_at IS NULL DO UPDATE SET gpu = :gpu",
+        ):
+            self._db.execute(statement, values)
+
+    def _add_event(self, node: str, event: KernelEvent) -> None:
+        self._db.execute(
+            "INSERT OR IGNORE INTO kernel_events"
+            " SELECT :node, :boot_id, :source, :sequence, :at, :kind, :code, :pci, :text"
+            " WHERE NOT EXISTS (SELECT 1 FROM kernel_events"
+            "   WHERE node = :node AND at BETWEEN :at - :echo AND :at + :echo"
+            "   AND kind = :kind AND code IS :code AND pci IS :pci"
+            "   AND (source != :source OR source = 'nvml'))",
+            msgspec.structs.asdict(event)
+            | msgspec.structs.asdict(event.message)
+            | {"node": node, "echo": _ECHO_WITHIN_S},
+        )
+
+    def _confirm_incident(self, sighting: Sighting, now: float) -> None:
+        finding = sighting.finding
+        values = msgspec.structs.asdict(finding) | sighting.key._asdict()
+        values |= {"rack": sighting.rack, "evidence": json.dumps(finding.evidence), "now": now}
+        continued = self._db.execute(
+            "UPDATE incidents SET last_seen_at = :now, ended_at = NULL,"
+            " severity = CASE severity WHEN 'critical' THEN severity ELSE :severity END"
+            " WHERE id = (SELECT max(id) FROM incidents"
+            "   WHERE node = :node AND part = :part AND rule = :rule)"
+            " AND (ended_at IS NULL OR ended_at >= :since - :reopen)",
+            values | {"reopen": _REOPEN_WITHIN_S},
+        )
+        if continued.rowcount == 0:
+            # The placement knows a lost GPU's serial when the GPU no longer does.
+            self._db.execute(
+                "INSERT INTO incidents (node, part, rule, component, severity, rack, summary,"
+                " evidence, started_at, last_seen_at, serial)"
+                " VALUES (:node, :part, :rule, :component, :severity, :rack, :summary,"
+                " :evidence, :since, :now,"
+                " (SELECT serial FROM placements WHERE node = :node AND gpu = :gpu"
+                "   AND ended_at IS NULL ORDER BY id DESC))",
+                values,
+            )
+
+    def _close_incidents(self, seen: Observations, now: float) -> None:
+        for key in seen.recovered:
+            self._db.execute(
+                "UPDATE incidents SET ended_at = ?"
+                " WHERE node = ? AND part = ? AND rule = ? AND ended_at IS NULL",
+                [now, *key],
+            )
+        if seen.settled:
+            self._db.execute(
+                "UPDATE incidents SET ended_at = last_seen_at WHERE ended_at IS NULL"
+                " AND last_seen_at < ? AND node IN (SELECT value FROM json_each(?))",
+                [now - _UNCONFIRMED_AFTER_S, json.dumps(list(seen.settled))],
+            )

@@ -1,0 +1,120 @@
+"""An agent's reports, as the bastion accepts them. What could not be read is None."""
+
+from typing import Annotated, Literal
+
+from msgspec import Meta, Struct
+
+from gputui.node.wire import MAX_GPUS
+
+Count = Annotated[int, Meta(ge=0, le=2**63 - 1)]
+GpuState = Literal["ok", "slow", "hung", "lost", "reset-required", "denied", "unreadable"]
+DriverState = Literal[
+    "ok",
+    "starting",
+    "paused",
+    "pausing",
+    "no-library",
+    "not-loaded",
+    "mismatch",
+    "denied",
+    "hung",
+    "failed",
+]
+
+
+class GpuIdentity(Struct, frozen=True, gc=False):
+    uuid: str | None = None
+    serial: str | None = None
+    model: str | None = None
+    firmware: str | None = None
+    pci: str | None = None
+    memory_total_mib: Count | None = None
+    shares_host_memory: bool = False
+    partitioned: bool = False
+    max_clock_mhz: Count | None = None
+    power_limit_w: Count | None = None
+    temperature_limit_c: Count | None = None
+    memory_temperature_limit_c: Count | None = None
+    max_pcie_gen: Count | None = None
+    max_pcie_width: Count | None = None
+
+
+class Process(Struct, frozen=True, gc=False):
+    pid: Count
+    memory_mib: Count | None = None
+    name: str | None = None
+    user: str | None = None
+    job: str | None = None
+
+
+class GpuHealth(Struct, frozen=True, gc=False):
+    state: GpuState
+    ecc_corrected: Count | None = None
+    ecc_uncorrected: Count | None = None
+    ecc_uncorrected_since_reset: Count | None = None
+    remapped_rows: Count | None = None
+    remap_pending: bool | None = None
+    remap_failed: bool | None = None
+    sram_worn_out: bool | None = None
+    recovery: Literal["none", "reset", "reboot", "drain"] | None = None
+    pcie_width: Count | None = None
+    pcie_replays: Count | None = None
+    gpu_links: Count | None = None
+    gpu_links_up: Count | None = None
+    gpu_link_errors: Count | None = None
+    gpu_link_recoveries: Count | None = None
+    fabric: Literal["ready", "not-started", "starting", "failed"] | None = None
+    processes: tuple[Process, ...] = ()
+
+
+class Port(Struct, frozen=True, gc=False):
+    name: str
+    state: str | None = None
+    physical_state: str | None = None
+    rate_gbps: float | None = None
+    errors: dict[str, Count] = {}
+
+
+class Inventory(Struct, frozen=True, tag="inventory"):
+    """What a node is made of."""
+
+    boot_id: str = ""
+    python: str | None = None
+    kernel_log: Literal["kmsg", "journal"] | None = None
+    confined_to_job: str | None = None
+    gpus_on_bus: Count = 0
+    driver_version: str | None = None
+    gpus: Annotated[tuple[GpuIdentity, ...], Meta(max_length=MAX_GPUS)] = ()
+
+
+class Health(Struct, frozen=True, tag="health"):
+    """States and counters that change seldom."""
+
+    driver: DriverState
+    driver_detail: str | None = None
+    gpus: Annotated[tuple[GpuHealth, ...], Meta(max_length=MAX_GPUS)] = ()
+    ports: tuple[Port, ...] | None = None
+    adapter_hung: bool = False
+    ram_corrected: Count | None = None
+    ram_uncorrected: Count | None = None
+
+
+class KernelLine(Struct, frozen=True, array_like=True):
+    sequence: Count
+    age_s: Annotated[float, Meta(ge=0, le=1e9)]
+    text: str
+
+
+class KernelLines(Struct, frozen=True, tag="kernel"):
+    source: Literal["kmsg", "journal"]
+    lines: tuple[KernelLine, ...]
+    dropped: Count = 0
+
+
+class Xids(Struct, frozen=True, tag="xids"):
+    """Xids heard through NVML, as GPU index and code."""
+
+    events: tuple[tuple[Count, Count], ...]
+
+
+Report = Inventory | Health | KernelLines | Xids

@@ -1,0 +1,94 @@
+"""Text from outside made safe, and numbers made readable."""
+
+import codecs
+import locale
+import re
+import unicodedata
+from datetime import UTC, datetime
+
+UNKNOWN = "–"
+
+_ESCAPE_SEQUENCE = re.compile(r"\x1b(?:\[[0-?]*[ -/]*[@-~]|\][^\x07\x1b]*(?:\x07|\x1b\\))")
+_LOOKALIKES = {
+    "-": "–—─━═╌▔",
+    "|": "│┃║▏▎▍▌▊▐▕",
+    "+": "┌┐└┘╭╮╰╯├┤┬┴┼┏┓┗┛✔",
+    "x": "✖×",
+    "!": "▲",
+    ">": "❯›→",
+    "<": "←",
+    "^": "↑",
+    "v": "↓",
+    "*": "●•",
+    ".": "·…░⣀",
+    "_": "▁▂",
+    "=": "▃▄▅",
+    "#": "▆▇█▀■",
+    " ": "°\u2800",
+}
+_TO_ASCII = str.maketrans({old: new for new, olds in _LOOKALIKES.items() for old in olds})
+
+
+def clean(text: str, limit: int = 1000) -> str:
+    """One printable line: no escape sequence, control character or change of direction."""
+    text = text[:limit]
+    if text.isprintable():
+        return text
+    return "".join(
+        char if char.isprintable() else " " if char.isspace() else "\ufffd"
+        for char in _ESCAPE_SEQUENCE.sub("", text)
+    )
+
+
+def last_line(output: bytes) -> str:
+    """A failed program's last words."""
+    lines = output.decode(errors="replace").strip().splitlines()
+    return clean(lines[-1].strip(), 300) if lines else ""
+
+
+def encoding_of(head: bytes) -> str:
+    """The encoding of a file that starts so. Windows tools save UTF-16, or UTF-8 with a mark."""
+    if head.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+        return "utf-16"
+    if len(head) >= 4 and head[1] == head[3] == 0 and head[0] and head[2]:
+        return "utf-16-le"
+    return "utf-8-sig"
+
+
+def locale_is_utf8() -> bool:
+    return locale.getencoding().lower().replace("-", "") == "utf8"
+
+
+def to_ascii(text: str) -> str:
+    """The same text, as many cells wide, for a terminal that knows no Unicode."""
+    text = text.translate(_TO_ASCII)
+    return text if text.isascii() else "".join(map(_ascii_stand_in, text))
+
+
+def _ascii_stand_in(char: str) -> str:
+    if char.isascii():
+        return char
+    if "\u2800" <= char <= "\u28ff":
+        return "*"  # a chart's Braille dots
+    if unicodedata.combining(char):
+        return ""
+    return "??" if unicodedata.east_asian_width(char) in "WF" else "?"
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"
+
+
+def duration(seconds: float) -> str:
+    for unit, size in (("d", 86400), ("h", 3600), ("m", 60)):
+        if seconds >= size * (1 if unit == "m" else 2):
+            return f"{int(seconds // size)}{unit}"
+    return f"{max(0, int(seconds))}s"
+
+
+def number(value: float | None, unit: str = "") -> str:
+    return UNKNOWN if value is None else f"{value:,.0f}{unit}"
+
+
+def timestamp(epoch_s: float) -> str:
+    return datetime.fromtimestamp(epoch_s, UTC).strftime("%Y-%m-%dT%H:%M:%SZ")
