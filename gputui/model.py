@@ -3,13 +3,18 @@
 from enum import StrEnum
 from typing import Literal
 
-from msgspec import Struct
+from msgspec import Struct, structs
 
 
 class Severity(StrEnum):
     CRITICAL = "critical"
     WARNING = "warning"
     INFO = "info"
+
+    @property
+    def rank(self) -> int:
+        """The worst ranks lowest."""
+        return list(Severity).index(self)
 
 
 class State(StrEnum):
@@ -66,6 +71,12 @@ class Finding(Struct, frozen=True, kw_only=True):
     def is_fault(self) -> bool:
         return self.severity is not Severity.INFO and not self.blind
 
+    def but(self, **changes: object) -> "Finding":
+        return structs.replace(self, **changes)
+
+
+#: The log and NVML both tell of an Xid. Reports of one code that are this close are one event.
+ECHO_WITHIN_S = 3
 
 EventKind = Literal["xid", "sxid", "off-bus", "driver", "aer", "nic", "mce", "edac", "nvme", "oom"]
 

@@ -1,6 +1,6 @@
 """What gputui asks of a scheduler."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Protocol
 
 from gputui.errors import GputuiError
@@ -29,10 +29,13 @@ class Scheduler(Protocol):
 
     async def undrain(self, nodes: Sequence[str]) -> None: ...
 
+    async def check_rights(self) -> None:
+        """Raises if this user could not drain. It changes nothing."""
+
     def requeue_command(self, jobs: Sequence[Job]) -> str:
         """For the operator to read. gputui never runs it."""
 
 
-def gpu_nodes(nodes: dict[str, SchedulerNode]) -> list[str]:
+def gpu_nodes(nodes: Mapping[str, SchedulerNode]) -> list[str]:
     """Those that have GPUs, or all where the scheduler tracks none."""
     return [name for name, node in nodes.items() if node.gpus] or list(nodes)

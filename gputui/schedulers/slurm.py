@@ -61,6 +61,14 @@ class Slurm:
     async def undrain(self, nodes: Sequence[str]) -> None:
         await self._update(nodes, "State=UNDRAIN")  # RESUME would also revive a DOWN node
 
+    async def check_rights(self) -> None:
+        try:
+            await self.undrain(["gputui-no-such-node"])
+        except SchedulerError as error:
+            # Slurm looks at who asks before it looks for the node.
+            if "Invalid node name" not in error.cause:
+                raise
+
     def requeue_command(self, jobs: Sequence[Job]) -> str:
         return "scontrol requeue " + ",".join(job.id for job in jobs)
 

@@ -11,7 +11,7 @@ from typing import Any
 
 import msgspec
 
-from gputui.model import AuditEntry, KernelEvent, KernelMessage, Outcome, Pause
+from gputui.model import ECHO_WITHIN_S, AuditEntry, KernelEvent, KernelMessage, Outcome, Pause
 from gputui.store.database import StoreError, file_lock, open_database
 from gputui.store.records import Directives, IncidentKey, Observations, Sighting
 from gputui.telemetry import GpuIdentity
@@ -20,8 +20,6 @@ from gputui.telemetry import GpuIdentity
 _REOPEN_WITHIN_S = 120
 # Monitors confirm their open incidents more often than this.
 _UNCONFIRMED_AFTER_S = 90
-# Two ways of hearing one event, or two monitors hearing it through NVML, differ by less.
-_ECHO_WITHIN_S = 3
 
 
 class Store:
@@ -99,8 +97,9 @@ class Store:
         )
         return Directives({node: Pause(*rest) for node, *rest in pauses}, dict(returns), changes)
 
-    def set_pause(self, nodes: Sequence[str], pause: Pause | None) -> None:
+    def set_pause(self, nodes: Sequence[str], pause: Pause | None, audit: Sequence[AuditEntry]) -> None:
         with self._writing():
+            self._insert_audit(audit)
             for node in nodes:
                 self._db.execute("DELETE FROM pauses WHERE node = ?", [node])
                 if pause is not None:
@@ -108,8 +107,7 @@ class Store:
 
     def add_audit(self, entries: Sequence[AuditEntry]) -> list[int]:
         with self._writing():
-            audit = self._db.table("audit")
-            return [int(audit.insert(msgspec.to_builtins(entry)).last_pk or 0) for entry in entries]
+            return self._insert_audit(entries)
 
     def settle_audit(self, outcomes: dict[int, tuple[Outcome, str]]) -> None:
         """Fills in what became of entries that were written ahead of their action."""
@@ -151,6 +149,10 @@ class Store:
         except sqlite3.Error as error:
             raise StoreError(self.path, error) from None
 
+    def _insert_audit(self, entries: Sequence[AuditEntry]) -> list[int]:
+        audit = self._db.table("audit")
+        return [int(audit.insert(msgspec.to_builtins(entry)).last_pk or 0) for entry in entries]
+
     def _place(self, node: str, index: int, gpu: GpuIdentity, now: float) -> None:
         serial = gpu.serial or gpu.uuid
         if serial is None:
@@ -188,7 +190,7 @@ class Store:
             "   AND (source != :source OR source = 'nvml'))",
             msgspec.structs.asdict(event)
             | msgspec.structs.asdict(event.message)
-            | {"node": node, "echo": _ECHO_WITHIN_S},
+            | {"node": node, "echo": ECHO_WITHIN_S},
         )
 
     def _confirm_incident(self, sighting: Sighting, now: float) -> None:

@@ -1,0 +1,56 @@
+"""Counters are judged by their growth: a lifetime total says nothing about today."""
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from gputui.telemetry import Health
+
+_REMEMBER_S = 3600
+_GPU_COUNTERS = (
+    "ecc_corrected",
+    "ecc_uncorrected",
+    "pcie_replays",
+    "gpu_link_errors",
+    "gpu_link_recoveries",
+)
+
+#: A GPU's index, a port's name, or None for the host.
+Owner = int | str | None
+
+
+class Growth(NamedTuple):
+    at: float
+    amount: int
+
+
+class Counters:
+    def __init__(self) -> None:
+        self._totals: dict[tuple[str, Owner], int] = {}
+        self._growth: dict[tuple[str, Owner], list[Growth]] = {}
+
+    def update(self, health: Health, now: float) -> None:
+        for key, total in _totals_in(health):
+            # A smaller total is a reset, and only a new baseline.
+            if total > self._totals.get(key, total):
+                recent = [g for g in self._growth.get(key, ()) if g.at > now - _REMEMBER_S]
+                self._growth[key] = [*recent, Growth(now, total - self._totals[key])]
+            self._totals[key] = total
+
+    def growth(self, counter: str, since: float) -> Iterator[tuple[Owner, Growth]]:
+        """For each owner whose counter grew after `since`: when it first did, and by how much."""
+        for (name, owner), steps in self._growth.items():
+            if name == counter and (recent := [step for step in steps if step.at > since]):
+                yield owner, Growth(recent[0].at, sum(step.amount for step in recent))
+
+
+def _totals_in(health: Health) -> Iterator[tuple[tuple[str, Owner], int]]:
+    for index, gpu in enumerate(health.gpus):
+        for name in _GPU_COUNTERS:
+            if (total := getattr(gpu, name)) is not None:
+                yield (name, index), total
+    for port in health.ports or ():
+        for name, total in port.errors.items():
+            yield (name, port.name), total
+    for name in ("ram_corrected", "ram_uncorrected"):
+        if (total := getattr(health, name)) is not None:
+            yield (name, None), total

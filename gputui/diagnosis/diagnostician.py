@@ -1,0 +1,189 @@
+"""Runs the rules, and carries from tick to tick the little that they cannot: what has lasted."""
+
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+
+import numpy as np
+
+from gputui.diagnosis.latch import Latch
+from gputui.diagnosis.node import Node
+from gputui.diagnosis.norms import Build, build_of, norms_of
+from gputui.diagnosis.rules import site
+from gputui.diagnosis.rules.events import event_findings
+from gputui.diagnosis.rules.gpus import gpu_findings
+from gputui.diagnosis.rules.growth import growth_findings
+from gputui.diagnosis.rules.ports import port_findings
+from gputui.diagnosis.rules.sight import driver_findings, link_finding
+from gputui.diagnosis.rules.trends import TRENDS, Place, Snapshot, Trend
+from gputui.diagnosis.window import Window
+from gputui.model import Finding, Severity, State
+
+# Standing findings are looked at again this often, a share of the fleet on each tick.
+_TICKS_PER_ROUND = 5
+
+
+def state_of(findings: Sequence[Finding]) -> State:
+    faults = {finding.severity for finding in findings if finding.is_fault}
+    if Severity.CRITICAL in faults:
+        return State.CRITICAL
+    if any(finding.blind and finding.gpu is None for finding in findings):
+        return State.UNKNOWN
+    if faults:
+        return State.WARNING
+    return State.UNKNOWN if any(finding.blind for finding in findings) else State.OK
+
+
+def merged(findings: Iterable[Finding], earlier: Iterable[Finding] = ()) -> tuple[Finding, ...]:
+    """One finding for each fault, dated from its first sign, with what matters most first."""
+    began = {finding.key: finding.since for finding in earlier}
+    by_key: dict[tuple[str, str], Finding] = {}
+    for finding in findings:
+        first = by_key.get(finding.key, finding)
+        by_key[finding.key] = first.but(
+            since=min(first.since, finding.since, began.get(finding.key, finding.since)),
+            evidence=tuple(dict.fromkeys((*first.evidence, *finding.evidence))),
+        )
+    return tuple(sorted(by_key.values(), key=_precedence))
+
+
+def _precedence(finding: Finding) -> tuple[bool, int, bool, float]:
+    hides_node = finding.blind and finding.gpu is None
+    return not hides_node, finding.severity.rank, not finding.advises_drain, finding.since
+
+
+class Diagnostician:
+    def __init__(self, nodes: Sequence[Node], window: Window) -> None:
+        self._nodes = nodes
+        self._window = window
+        self._ticks = 0
+        self._builds: dict[int, tuple[str | None, Build]] = {}
+        self._builds_changed = False
+        self._norms: dict[str | None, Build] = {}
+        self._group_ids: dict[tuple[str, str | None], int] = {}
+        self._groups = np.full((len(nodes), 0), -1)
+        self._full_pcie_gen = np.zeros((len(nodes), 0), dtype=np.float32)
+        self._latches: dict[str, Latch] = {}
+        self._lasting: defaultdict[int, dict[tuple[str, Place], Finding]] = defaultdict(dict)
+        self._racks: dict[str, list[Node]] = {}
+        for node in nodes:
+            if node.rack is not None:
+                self._racks.setdefault(node.rack, []).append(node)
+        rack_ids = {rack: place for place, rack in enumerate(self._racks)}
+        self._rack_of = np.array([rack_ids.get(node.rack or "", -1) for node in nodes], dtype=np.intp)
+        self._rack_latch = Latch.clear((len(self._racks),))
+        self._hot_racks: dict[str, Finding] = {}
+        self.notices: tuple[Finding, ...] = ()
+        self.snapshot = self._take_snapshot()
+
+    def survey(self, now: float, step_s: float) -> list[Node]:
+        """Judges the fleet as a whole, and returns the nodes that are now due a review."""
+        self._ticks += 1
+        self._update_norms()
+        self.snapshot = self._take_snapshot()
+        for trend in TRENDS:
+            self._follow(trend, now, step_s)
+        self._follow_racks(now, step_s)
+        found = [*self._hot_racks.values(), *site.source_notices(self._nodes, now)]
+        self.notices = merged(found, self.notices)
+        return [n for n in self._nodes if n.needs_review or (n.findings and self._has_turn(n.index))]
+
+    def review(self, node: Node, now: float) -> None:
+        node.needs_review = False
+        norm = self._norms.get(node.model, Build())
+        self._file(node, norm)
+        if link := link_finding(node):
+            findings = [link]
+        else:
+            lasting = self._lasting.get(node.index, {}).values()
+            if node.rack in self._hot_racks:
+                lasting = {f.key: site.blamed_on_rack(f, node.rack) for f in lasting}.values()
+            findings = [
+                *event_findings(node, now),
+                *driver_findings(node, now),
+                *gpu_findings(node, norm, now),
+                *port_findings(node, norm, now),
+                *growth_findings(node, now),
+                *lasting,
+            ]
+        if any(finding.blind and finding.gpu is None for finding in findings):
+            # Losing sight of a fault does not mend it.
+            findings += [finding for finding in node.findings if finding.is_fault]
+        node.findings = merged(findings, node.findings)
+        node.state = state_of(node.findings)
+
+    def _has_turn(self, index: int) -> bool:
+        return (index + self._ticks) % _TICKS_PER_ROUND == 0
+
+    def _take_snapshot(self) -> Snapshot:
+        if (extra := self._window.width - self._groups.shape[1]) > 0:
+            self._groups = np.pad(self._groups, ((0, 0), (0, extra)), constant_values=-1)
+            self._full_pcie_gen = np.pad(self._full_pcie_gen, ((0, 0), (0, extra)))
+            self._latches = {
+                rule: Latch(*(np.pad(a, ((0, 0), (0, extra))) for a in latch)) if latch.level.ndim == 2 else latch
+                for rule, latch in self._latches.items()
+            }
+            for node in self._nodes:
+                self._file(node, self._norms.get(node.model, Build()))
+        return Snapshot(self._window.hosts, self._window.gpus, self._groups, self._full_pcie_gen)
+
+    def _file(self, node: Node, norm: Build) -> None:
+        """Notes whose peer the node is, and each of its GPUs."""
+        if (build := build_of(node)) and self._builds.get(node.index) != (node.model, build):
+            self._builds[node.index] = node.model, build
+            self._builds_changed = True
+        gpus = node.gpus[: self._groups.shape[1]]
+        self._groups[node.index, : len(gpus)] = [
+            self._group_id(gpu.model, node.job_on(index)) if gpu.model else -1
+            for index, gpu in enumerate(gpus)
+        ]
+        self._full_pcie_gen[node.index, : len(gpus)] = [
+            0 if gpu.shares_host_memory else max(gpu.max_pcie_gen or 0, norm.max_pcie_gen or 0)
+            for gpu in gpus
+        ]
+
+    def _group_id(self, model: str, job: str | None) -> int:
+        return self._group_ids.setdefault((model, job), len(self._group_ids))
+
+    def _update_norms(self) -> None:
+        if len(self._group_ids) > 2 * self._groups.size:  # most are of jobs that have ended
+            self._group_ids.clear()
+            for node in self._nodes:
+                self._file(node, self._norms.get(node.model, Build()))
+        if self._builds_changed:
+            self._builds_changed = False
+            before, self._norms = self._norms, norms_of(self._builds.values())
+            changed = {model for model, norm in self._norms.items() if before.get(model) != norm}
+            for node in self._nodes if changed else ():
+                node.needs_review |= node.model in changed
+
+    def _follow(self, trend: Trend, now: float, step_s: float) -> None:
+        verdicts = trend.judge(self.snapshot)
+        rule = trend.rule.id
+        before = self._latches.get(rule) or Latch.clear(verdicts.bad.shape)
+        latch = self._latches[rule] = before.after(verdicts, now, step_s, trend.raise_after_s)
+        for place in map(tuple, np.argwhere(latch.raised | before.raised).tolist()):
+            node = self._nodes[place[0]]
+            if not latch.raised[place]:
+                self._lasting[node.index].pop((rule, place), None)
+            # While it is clearing, a finding keeps the figures that it was raised on.
+            elif not before.raised[place] or (verdicts.bad[place] and self._has_turn(node.index)):
+                finding = trend.finding(self.snapshot, place, float(latch.since[place]))
+                self._lasting[node.index][rule, place] = finding
+            else:
+                continue
+            node.needs_review = True
+
+    def _follow_racks(self, now: float, step_s: float) -> None:
+        verdicts = site.judge_racks(self.snapshot, self._rack_of, len(self._racks))
+        before = self._rack_latch
+        latch = self._rack_latch = before.after(verdicts, now, step_s, site.HOT_RACK_AFTER_S)
+        racks = list(self._racks.items())
+        for place in np.flatnonzero(latch.raised | before.raised):
+            rack, members = racks[place]
+            if not latch.raised[place]:
+                del self._hot_racks[rack]
+            elif verdicts.bad[place]:
+                since = float(latch.since[place])
+                self._hot_racks[rack] = site.hot_rack_finding(self.snapshot, rack, members, since)
+            for node in members if latch.raised[place] != before.raised[place] else ():
+                node.needs_review = True

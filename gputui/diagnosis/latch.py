@@ -1,0 +1,37 @@
+"""Persistence with hysteresis: a condition must last to be raised, and stay away to be cleared."""
+
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+Bools = NDArray[np.bool_]
+
+CLEAR_AFTER_S = 20.0
+# While a rule cannot judge, as on an idle GPU, what it last saw fades slowly.
+FORGET_AFTER_S = 180.0
+
+
+class Verdicts(NamedTuple):
+    bad: Bools
+    judged: Bools
+
+
+class Latch(NamedTuple):
+    #: From 0 to 1. It is raised on reaching 1, and cleared on reaching 0.
+    level: NDArray[np.float64]
+    raised: Bools
+    since: NDArray[np.float64]
+
+    @classmethod
+    def clear(cls, shape: tuple[int, ...]) -> "Latch":
+        return cls(np.zeros(shape), np.zeros(shape, dtype=bool), np.zeros(shape))
+
+    def after(self, verdicts: Verdicts, now: float, step_s: float, raise_after_s: float) -> "Latch":
+        if not (verdicts.bad.any() or self.level.any()):
+            return self
+        drain_s = np.where(self.raised, CLEAR_AFTER_S, raise_after_s)
+        seconds = np.where(verdicts.bad, raise_after_s, -np.where(verdicts.judged, drain_s, FORGET_AFTER_S))
+        level = np.clip(np.round(self.level + step_s / seconds, 6), 0, 1)
+        raised = (level >= 0.9999) | (self.raised & (level > 0.0001))
+        return Latch(level, raised, np.where(self.level == 0, now, self.since))

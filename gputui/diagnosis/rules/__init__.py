@@ -1,0 +1,1 @@
+"""The rules, as pure functions. docs/findings.md says what each one means."""

@@ -1,0 +1,74 @@
+"""InfiniBand ports. An uncabled port is down for good, so each is held to its peers and its past."""
+
+from collections.abc import Iterator
+
+from gputui.diagnosis.node import Node
+from gputui.diagnosis.norms import Build
+from gputui.diagnosis.rule import Rule
+from gputui.model import Component, Finding, Severity
+from gputui.telemetry import Port
+
+DOWN = Rule(
+    "port-down", Severity.CRITICAL, Component.CABLE, "Drain it, and check the cable and its optics."
+)
+UNMANAGED = Rule(
+    "port-unmanaged",
+    Severity.WARNING,
+    Component.NIC,
+    "Do not drain: the cable is up. Check the subnet manager.",
+)
+SLOW = Rule(
+    "port-slow", Severity.WARNING, Component.CABLE, "Drain it, and reseat or replace the cable."
+)
+SATURATED = Rule(
+    "port-counter-saturated",
+    Severity.INFO,
+    Component.CABLE,
+    "Clear it with `perfquery -R`, so that new errors show.",
+)
+ADAPTER_HUNG = Rule("adapter-hung", Severity.CRITICAL, Component.NIC, "Drain it and reboot it.")
+
+_COUNTER_MAXIMA = {
+    "link_downed": 255,
+    "link_error_recovery": 255,
+    "local_link_integrity_errors": 15,
+    "port_rcv_errors": 65535,
+    "symbol_error": 65535,
+}
+
+
+def port_findings(node: Node, norm: Build, now: float) -> Iterator[Finding]:
+    if node.health is None:
+        return
+    if node.health.adapter_hung:
+        yield ADAPTER_HUNG.finding("an InfiniBand adapter does not answer", now)
+    if node.health.ports is None:
+        return
+    ports = {port.name: port for port in node.health.ports}
+    active = {name for name, port in ports.items() if port.state == "active"}
+    expected = dict.fromkeys(node.ports_seen_active, "it was active earlier")
+    # Other names with as many ports, or half as many ports, are another build and no fault.
+    if norm.active_ports and len(active) < len(norm.active_ports):
+        names = norm.active_ports if 2 * len(ports) > len(norm.active_ports) else frozenset(ports)
+        expected |= dict.fromkeys(names & norm.active_ports, "it is active on this node's peers")
+    for name in sorted(expected.keys() - active):
+        yield _inactive(ports.get(name, Port(name, "gone")), expected[name], now)
+    usual_rates = dict(norm.port_rates or ())
+    for name in sorted(active):
+        yield from _degraded(ports[name], usual_rates.get(name), now)
+
+
+def _inactive(port: Port, why_expected: str, now: float) -> Finding:
+    unmanaged = port.physical_state == "LinkUp" and port.state in ("init", "armed")
+    summary = f"InfiniBand {port.name} is {'up but not active' if unmanaged else port.state or 'down'}"
+    evidence = [why_expected, *([f"physical state {port.physical_state}"] if port.physical_state else [])]
+    return (UNMANAGED if unmanaged else DOWN).finding(summary, now, *evidence, device=port.name)
+
+
+def _degraded(port: Port, usual_gbps: float | None, now: float) -> Iterator[Finding]:
+    if port.rate_gbps and usual_gbps and port.rate_gbps < usual_gbps:
+        summary = f"InfiniBand {port.name} runs at {port.rate_gbps:g} Gb/s, peers {usual_gbps:g}"
+        yield SLOW.finding(summary, now, device=port.name)
+    if stuck := [name for name, count in port.errors.items() if count == _COUNTER_MAXIMA.get(name)]:
+        summary = f"InfiniBand {port.name}: {', '.join(stuck)} saturated, so growth cannot be seen"
+        yield SATURATED.finding(summary, now, device=port.name)

@@ -1,0 +1,90 @@
+"""What concerns a rack or the whole fleet is said once, and not on each node."""
+
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+from numpy.typing import NDArray
+
+from gputui import hostlist
+from gputui.diagnosis.latch import Verdicts
+from gputui.diagnosis.node import Node
+from gputui.diagnosis.rule import Rule
+from gputui.diagnosis.rules.trends import Snapshot
+from gputui.model import Component, Finding, Severity
+from gputui.node.wire import GpuMetric, Holdback
+from gputui.text import counted
+
+HOT_RACK = Rule(
+    "hot-rack",
+    Severity.WARNING,
+    Component.COOLING,
+    "Do not drain its nodes one by one. Have the rack's cooling checked.",
+)
+NO_KERNEL_LOG = Rule(
+    "no-kernel-log",
+    Severity.INFO,
+    Component.CONNECTION,
+    "Xids still arrive through NVML. For the rest, join the group systemd-journal on the nodes.",
+)
+NO_INFINIBAND = Rule("no-infiniband", Severity.INFO, Component.NIC, "Nothing to do.")
+UNKNOWN_KEYS = Rule(
+    "unknown-host-keys",
+    Severity.WARNING,
+    Component.CONNECTION,
+    "Check the fingerprints and accept them: `t` here, or `gputui trust`.",
+    blind=True,
+)
+
+HOT_RACK_AFTER_S = 10
+_MIN_RACK_NODES = 3
+_RACK_SHARE = 0.75
+_RACK_HOTTER_C = 8
+
+
+def judge_racks(fleet: Snapshot, rack_of: NDArray[np.intp], racks: int) -> Verdicts:
+    """A rack is hot when most GPUs are, on most of its busy nodes. `rack_of` is -1 for none."""
+    throttled = fleet.held_back_by(Holdback.THERMAL | Holdback.HARDWARE_THERMAL)
+    compared = fleet.comparable(GpuMetric.TEMPERATURE_C)
+    judged_gpus = (compared | throttled).sum(axis=1)
+    hot_gpus = (throttled | (compared & (fleet.excess(GpuMetric.TEMPERATURE_C) >= _RACK_HOTTER_C))).sum(axis=1)
+    counted_nodes = (judged_gpus > 0) & (rack_of >= 0)
+    hot_nodes = counted_nodes & (2 * hot_gpus > judged_gpus)
+    judged = np.bincount(rack_of[counted_nodes], minlength=racks)
+    hot = np.bincount(rack_of[hot_nodes], minlength=racks)
+    return Verdicts((hot >= _MIN_RACK_NODES) & (hot >= _RACK_SHARE * judged), judged >= _MIN_RACK_NODES)
+
+
+def hot_rack_finding(fleet: Snapshot, rack: str, members: Sequence[Node], since: float) -> Finding:
+    rows = [node.index for node in members]
+    excess = fleet.excess(GpuMetric.TEMPERATURE_C)[rows]
+    above = float(np.median(excess[~np.isnan(excess)])) if not np.isnan(excess).all() else 0.0
+    how = f"{above:.0f} °C above its peers" if above >= 1 else "most of its GPUs are throttled"
+    nodes = hostlist.compress(node.name for node in members)
+    return HOT_RACK.finding(f"rack {rack} runs hot: {how}", since, nodes, device=rack)
+
+
+def blamed_on_rack(finding: Finding, rack: str | None) -> Finding:
+    """Heat in a hot rack is no verdict on the node, unless the hardware is protecting itself."""
+    if finding.component is not Component.COOLING or finding.severity is not Severity.WARNING:
+        return finding
+    action = f"Do not drain: all of rack {rack} is hot. Have the rack's cooling checked."
+    return finding.but(severity=Severity.INFO, action=action, advises_drain=False)
+
+
+def source_notices(nodes: Sequence[Node], now: float) -> Iterator[Finding]:
+    live = [node for node in nodes if node.live and node.inventory and node.health]
+    for rule, summary, lacking in (
+        (
+            UNKNOWN_KEYS,
+            "unknown host key",
+            [n for n in nodes if n.problem is not None and n.problem.offer is not None],
+        ),
+        (
+            NO_KERNEL_LOG,
+            "kernel log unreadable",
+            [n for n in live if n.inventory and n.inventory.kernel_log is None],
+        ),
+        (NO_INFINIBAND, "no InfiniBand", [n for n in live if n.health and n.health.ports == ()]),
+    ):
+        if lacking:
+            yield rule.finding(f"{summary} on {counted(len(lacking), 'node')}", now)

@@ -1,0 +1,229 @@
+"""Conditions that must last to count, judged for the whole fleet at once over arrays."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+
+import numpy as np
+from numpy.typing import NDArray
+
+from gputui.diagnosis.latch import Bools, Verdicts
+from gputui.diagnosis.peers import BUSY_UTIL_PCT, Peers, compare
+from gputui.diagnosis.rule import Rule
+from gputui.diagnosis.window import Floats, known
+from gputui.model import Component, Finding, Severity
+from gputui.node.wire import GpuMetric, Holdback, HostMetric
+from gputui.text import number
+
+_WARNING, _CRITICAL = Severity.WARNING, Severity.CRITICAL
+_COOL_IT = "Drain it, and have its heatsink, fans and airflow checked."
+
+THERMAL = Rule("thermal-slowdown", _WARNING, Component.COOLING, _COOL_IT)
+HARDWARE_THERMAL = Rule("thermal-emergency", _CRITICAL, Component.COOLING, _COOL_IT)
+POWER_BRAKE = Rule(
+    "hardware-slowdown", _CRITICAL, Component.POWER, "Drain it, and have its power supplies checked."
+)
+HOT = Rule(
+    "hot-outlier",
+    _WARNING,
+    Component.COOLING,
+    "Do not drain yet: it is not throttled. Have its cooling checked at the next stop.",
+)
+SLOW_CLOCK = Rule(
+    "slow-clock",
+    _WARNING,
+    Component.GPU,
+    "Drain it: it holds its job back. Then compare its power limit and clocks with its peers'.",
+)
+SLOW_PCIE = Rule(
+    "pcie-slow", _WARNING, Component.PCIE, "Drain it, and have the GPU and its riser reseated."
+)
+DISK_FULL = Rule("disk-full", _WARNING, Component.DISK, "Free some space on the node's root disk.")
+RAM_PRESSURE = Rule(
+    "ram-pressure", _WARNING, Component.SOFTWARE, "Do not drain: the job needs less RAM, or more."
+)
+
+# Across thousands of GPUs a robust z of 3.5 fires all day.
+_MIN_Z = 6
+_MIN_HOTTER_C = 15
+_MIN_SLOWER = 0.15
+# A GPU that draws this much more than its peers is hotter, and capped sooner, for good reason.
+_HARDER_WORK = 1.15
+_COMPARED = (
+    GpuMetric.TEMPERATURE_C,
+    GpuMetric.MEMORY_TEMPERATURE_C,
+    GpuMetric.CLOCK_MHZ,
+    GpuMetric.POWER_W,
+)
+_ANY_SLOWDOWN = (
+    Holdback.THERMAL | Holdback.HARDWARE_THERMAL | Holdback.HARDWARE_SLOWDOWN | Holdback.POWER_BRAKE
+)
+
+Place = tuple[int, ...]
+
+
+class Snapshot:
+    """One moment of the fleet. Peers share a GPU model and a job, and are alike busy or idle."""
+
+    def __init__(
+        self, hosts: Floats, gpus: Floats, groups: NDArray[np.intp], full_pcie_gen: Floats
+    ) -> None:
+        self.hosts = hosts
+        self.full_pcie_gen = full_pcie_gen
+        self._by_metric = np.ascontiguousarray(gpus.transpose(2, 0, 1))
+        self.busy = self[GpuMetric.UTIL_PCT] >= BUSY_UTIL_PCT
+        self.cohorts = np.where(groups < 0, -1, 2 * groups + self.busy)
+        self.peers: dict[GpuMetric, Peers] = {m: compare(self[m], self.cohorts) for m in _COMPARED}
+        self._holdback = np.nan_to_num(self[GpuMetric.HOLDBACK]).astype(np.int32)
+
+    def __getitem__(self, metric: GpuMetric) -> Floats:
+        values: Floats = self._by_metric[metric]
+        return values
+
+    def knows(self, metric: GpuMetric) -> Bools:
+        return ~np.isnan(self[metric])
+
+    def held_back_by(self, reasons: Holdback) -> Bools:
+        held: Bools = (self._holdback & int(reasons)) != 0
+        return held
+
+    def excess(self, metric: GpuMetric) -> Floats:
+        return self[metric] - self.peers[metric].median
+
+    def comparable(self, metric: GpuMetric) -> Bools:
+        works_harder = self[GpuMetric.POWER_W] > _HARDER_WORK * self.peers[GpuMetric.POWER_W].median
+        return self.busy & ~works_harder & ~np.isnan(self.peers[metric].median)
+
+    def reading(self, metric: GpuMetric, place: Place, label: str, unit: str) -> str:
+        peers = known(self.peers[metric].median[place])
+        beside = "" if peers is None else f", peers {number(peers)}"
+        return f"{label}{number(known(self[metric][place]), unit)}{beside}"
+
+
+@dataclass(frozen=True)
+class Trend:
+    rule: Rule
+    raise_after_s: float
+    judge: Callable[[Snapshot], Verdicts]
+    #: The summary, and then the evidence.
+    describe: Callable[[Snapshot, Place], list[str]]
+
+    def finding(self, fleet: Snapshot, place: Place, since: float) -> Finding:
+        summary, *evidence = self.describe(fleet, place)
+        if len(place) == 1:
+            return self.rule.finding(summary, since, *evidence)
+        rule = self.rule
+        if rule is SLOW_CLOCK and fleet.held_back_by(Holdback.SETTING)[place]:
+            rule = replace(rule, action="Do not drain: its clocks were set. `nvidia-smi -rac` frees them.")
+        return rule.finding(f"GPU {place[1]} {summary}", since, *evidence, gpu=place[1])
+
+
+def _thermal(fleet: Snapshot) -> Verdicts:
+    at_limit = fleet.held_back_by(Holdback.THERMAL) | (fleet[GpuMetric.THERMAL_MARGIN_C] <= 0)
+    judged = fleet.knows(GpuMetric.HOLDBACK) | fleet.knows(GpuMetric.THERMAL_MARGIN_C)
+    return Verdicts(at_limit & ~fleet.held_back_by(Holdback.HARDWARE_THERMAL), judged)
+
+
+def _hardware_thermal(fleet: Snapshot) -> Verdicts:
+    return Verdicts(fleet.held_back_by(Holdback.HARDWARE_THERMAL), fleet.knows(GpuMetric.HOLDBACK))
+
+
+def _power_brake(fleet: Snapshot) -> Verdicts:
+    # The general flag is also set for heat, which has rules of its own.
+    braked = fleet.held_back_by(Holdback.POWER_BRAKE) | (
+        fleet.held_back_by(Holdback.HARDWARE_SLOWDOWN)
+        & ~fleet.held_back_by(Holdback.HARDWARE_THERMAL | Holdback.THERMAL)
+    )
+    return Verdicts(braked, fleet.knows(GpuMetric.HOLDBACK))
+
+
+def _hot(fleet: Snapshot) -> Verdicts:
+    core, memory = (
+        fleet.comparable(metric)
+        & (fleet.excess(metric) >= np.maximum(_MIN_HOTTER_C, _MIN_Z * fleet.peers[metric].sigma))
+        for metric in (GpuMetric.TEMPERATURE_C, GpuMetric.MEMORY_TEMPERATURE_C)
+    )
+    explained = fleet.held_back_by(_ANY_SLOWDOWN) | (fleet[GpuMetric.THERMAL_MARGIN_C] <= 0)
+    return Verdicts((core | memory) & ~explained, fleet.comparable(GpuMetric.TEMPERATURE_C))
+
+
+def _slow_clock(fleet: Snapshot) -> Verdicts:
+    median, sigma = fleet.peers[GpuMetric.CLOCK_MHZ]
+    judged = fleet.comparable(GpuMetric.CLOCK_MHZ)
+    slow = -fleet.excess(GpuMetric.CLOCK_MHZ) >= np.maximum(_MIN_SLOWER * median, _MIN_Z * sigma)
+    return Verdicts(judged & slow & ~fleet.held_back_by(_ANY_SLOWDOWN), judged)
+
+
+def _slow_pcie(fleet: Snapshot) -> Verdicts:
+    judged = fleet.busy & fleet.knows(GpuMetric.PCIE_GEN)  # an idle GPU slows its link on purpose
+    return Verdicts(judged & (fleet[GpuMetric.PCIE_GEN] < fleet.full_pcie_gen), judged)
+
+
+def _disk_full(fleet: Snapshot) -> Verdicts:
+    used, free = fleet.hosts[:, HostMetric.DISK_USED_PCT], fleet.hosts[:, HostMetric.DISK_FREE_MIB]
+    return Verdicts((used >= 99) & (free < 256), ~np.isnan(used))
+
+
+def _ram_pressure(fleet: Snapshot) -> Verdicts:
+    pressure = fleet.hosts[:, HostMetric.MEMORY_PRESSURE_PCT]
+    return Verdicts(pressure >= 25, ~np.isnan(pressure))
+
+
+def _heat(fleet: Snapshot, place: Place) -> list[str]:
+    """Core and memory, the one that is further above its peers first."""
+    core, memory = GpuMetric.TEMPERATURE_C, GpuMetric.MEMORY_TEMPERATURE_C
+    readings = [fleet.reading(core, place, "at ", " °C")]
+    if fleet.knows(memory)[place]:
+        core_over, memory_over = (fleet[m][place] - fleet.peers[m].median[place] for m in (core, memory))
+        hbm = fleet.reading(memory, place, "HBM ", " °C")
+        if memory_over > core_over:
+            return [hbm, fleet.reading(core, place, "core ", " °C")]
+        readings.append(hbm)
+    return readings
+
+
+def _clock(fleet: Snapshot, place: Place) -> str:
+    return fleet.reading(GpuMetric.CLOCK_MHZ, place, "clock ", " MHz")
+
+
+def _power(fleet: Snapshot, place: Place) -> str:
+    return fleet.reading(GpuMetric.POWER_W, place, "power ", " W")
+
+
+def _describe_throttling(fleet: Snapshot, place: Place) -> list[str]:
+    hottest, *others = _heat(fleet, place)
+    throttled = fleet.held_back_by(Holdback.THERMAL | Holdback.HARDWARE_THERMAL)[place]
+    verdict = "thermal slowdown" if throttled else "at its thermal limit"
+    return [f"{hottest}: {verdict}", _clock(fleet, place), *others]
+
+
+def _describe_pcie(fleet: Snapshot, place: Place) -> list[str]:
+    now, full = fleet[GpuMetric.PCIE_GEN][place], fleet.full_pcie_gen[place]
+    return [f"PCIe link is Gen{now:.0f} under load, not Gen{full:.0f}"]
+
+
+def _describe_disk(fleet: Snapshot, place: Place) -> list[str]:
+    return [f"the root disk is full: {fleet.hosts[place][HostMetric.DISK_FREE_MIB]:.0f} MiB left"]
+
+
+def _describe_ram(fleet: Snapshot, place: Place) -> list[str]:
+    share = fleet.hosts[place][HostMetric.MEMORY_PRESSURE_PCT]
+    return [f"tasks wait for RAM {share:.0f}% of the time"]
+
+
+TRENDS = (
+    Trend(THERMAL, 3, _thermal, _describe_throttling),
+    Trend(HARDWARE_THERMAL, 3, _hardware_thermal, _describe_throttling),
+    Trend(
+        POWER_BRAKE,
+        3,
+        _power_brake,
+        lambda fleet, place: [f"{_clock(fleet, place)}: hardware slowdown", _power(fleet, place)],
+    ),
+    Trend(HOT, 30, _hot, lambda fleet, place: [*_heat(fleet, place), _power(fleet, place)]),
+    Trend(
+        SLOW_CLOCK, 30, _slow_clock, lambda fleet, place: [_clock(fleet, place), _power(fleet, place)]
+    ),
+    Trend(SLOW_PCIE, 30, _slow_pcie, _describe_pcie),
+    Trend(DISK_FULL, 3, _disk_full, _describe_disk),
+    Trend(RAM_PRESSURE, 30, _ram_pressure, _describe_ram),
+)

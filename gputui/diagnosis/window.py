@@ -1,0 +1,85 @@
+"""The fleet's recent samples, in ring buffers of a fixed size. NaN is unknown."""
+
+import math
+from collections.abc import Sequence
+
+import numpy as np
+from numpy.typing import NDArray
+
+from gputui.node.wire import GpuMetric, HostMetric
+
+Floats = NDArray[np.float32]
+
+_BUDGET_BYTES = 64 << 20
+_MIN_DEPTH, _MAX_DEPTH = 30, 600
+
+
+def _unknown(*shape: int) -> Floats:
+    return np.full(shape, np.nan, dtype=np.float32)
+
+
+def known(value: float | np.floating) -> float | None:
+    return None if math.isnan(value) else round(float(value), 2)
+
+
+class Window:
+    """A larger fleet gets a shorter past, so that memory does not grow with it."""
+
+    def __init__(self, nodes: int) -> None:
+        self.sampled_at = np.zeros(nodes)
+        #: [node, metric]
+        self.hosts = _unknown(nodes, len(HostMetric))
+        #: [node, GPU, metric]
+        self.gpus = _unknown(nodes, 1, len(GpuMetric))
+        self._past_hosts, self._past_gpus = _unknown(0, *self.hosts.shape), self.gpus[:0, None]
+        self._ticks = 0
+        self._make_room(1)
+
+    @property
+    def width(self) -> int:
+        """The most GPUs that any node has."""
+        return int(self.gpus.shape[1])
+
+    def put(self, nodes: Sequence[int], gpus: int, rows: bytes, at: float) -> None:
+        if gpus > self.width:
+            self._make_room(gpus)
+        table = np.frombuffer(rows, dtype=np.float32).reshape(len(nodes), -1)
+        table = np.where(np.abs(table) < 1e9, table, np.float32("nan"))
+        self.hosts[nodes] = table[:, : len(HostMetric)]
+        self.gpus[nodes, :gpus] = table[:, len(HostMetric) :].reshape(len(nodes), gpus, len(GpuMetric))
+        self.gpus[nodes, gpus:] = np.nan
+        self.sampled_at[nodes] = at
+
+    def advance(self, fresh: NDArray[np.bool_]) -> None:
+        """Forgets the values of nodes that are not fresh, and moves the present into the past."""
+        self.hosts[~fresh] = np.nan
+        self.gpus[~fresh] = np.nan
+        row = self._ticks % len(self._past_gpus)
+        self._past_hosts[row], self._past_gpus[row] = self.hosts, self.gpus
+        self._ticks += 1
+
+    def gpu_history(self, nodes: Sequence[int], metric: GpuMetric) -> Floats:
+        """[tick, node, GPU], oldest first."""
+        return self._past_gpus[:, :, :, metric][np.ix_(self._rows(), nodes)]
+
+    def host_history(self, nodes: Sequence[int], metric: HostMetric) -> Floats:
+        """[tick, node], oldest first."""
+        return self._past_hosts[:, :, metric][np.ix_(self._rows(), nodes)]
+
+    def _rows(self) -> NDArray[np.intp]:
+        depth = len(self._past_gpus)
+        return np.arange(max(0, self._ticks - depth), self._ticks) % depth
+
+    def _make_room(self, gpus: int) -> None:
+        nodes, width, metrics = self.gpus.shape
+        wider = _unknown(nodes, gpus, metrics)
+        wider[:, :width] = self.gpus
+        per_tick = max(1, wider.nbytes + self.hosts.nbytes)
+        depth = min(_MAX_DEPTH, max(_MIN_DEPTH, _BUDGET_BYTES // per_tick))
+        past_hosts, past_gpus = _unknown(depth, *self.hosts.shape), _unknown(depth, *wider.shape)
+        if self._ticks:
+            kept = self._rows()[-depth:]
+            past_hosts[: len(kept)] = self._past_hosts[kept]
+            past_gpus[: len(kept), :, :width] = self._past_gpus[kept]
+            self._ticks = len(kept)
+        self.gpus, self._past_hosts, self._past_gpus = wider, past_hosts, past_gpus

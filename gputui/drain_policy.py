@@ -1,0 +1,135 @@
+"""Which nodes may be drained or undrained, and what that leaves. Pure decisions."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+
+from gputui.errors import InputError, did_you_mean
+from gputui.model import Outcome, Result, SchedulerNode
+from gputui.schedulers.protocol import gpu_nodes
+from gputui.text import clean
+
+_OUR_PREFIX = "gputui: "
+_MIN_LIMIT = 2
+MAX_REASON = 300
+
+
+@dataclass(frozen=True)
+class Overrides:
+    force: bool = False
+    beyond_limit: bool = False
+
+    @property
+    def flags(self) -> tuple[str, ...]:
+        return ("--force",) * self.force + ("--beyond-limit",) * self.beyond_limit
+
+
+@dataclass
+class Plan:
+    #: The nodes to write to.
+    writes: list[str] = field(default_factory=list)
+    #: The others, each with why not.
+    settled: list[Result] = field(default_factory=list)
+    #: The overrides that would matter, whether or not they were given.
+    meets_foreign_reason: bool = False
+    passes_limit: bool = False
+
+
+@dataclass(frozen=True)
+class Capacity:
+    nodes: int
+    nodes_in_service: int
+    gpus: int
+    gpus_in_service: int
+    drained_by_gputui: int
+    limit: int
+
+
+def checked_reason(text: str) -> str:
+    if len(text) > MAX_REASON:
+        raise InputError(f"The reason has {len(text):,} characters. Cut it to {MAX_REASON}.")
+    if not (reason := " ".join(clean(text).split())):
+        raise InputError("The reason is empty. Say what is wrong, for whoever looks next.")
+    return reason
+
+
+def signed(reason: str, operator: str) -> str:
+    """Our own words at both ends: Slurm drops a quote there, and under sudo it records root."""
+    return f"{_OUR_PREFIX}{reason} ({operator})"
+
+
+def is_ours(node: SchedulerNode) -> bool:
+    return (node.reason or "").startswith(_OUR_PREFIX)
+
+
+def capacity(
+    nodes: Mapping[str, SchedulerNode], limit_pct: float, *, without: Sequence[str] = ()
+) -> Capacity:
+    """The fleet as it would be with `without` drained by us."""
+    fleet = [nodes[name] for name in gpu_nodes(nodes)]
+    leaving = set(without)
+    serving = [node for node in fleet if node.in_service and node.name not in leaving]
+    return Capacity(
+        nodes=len(fleet),
+        nodes_in_service=len(serving),
+        gpus=sum(node.gpus for node in fleet),
+        gpus_in_service=sum(node.gpus for node in serving),
+        drained_by_gputui=len(leaving | {n.name for n in nodes.values() if n.drained and is_ours(n)}),
+        limit=max(_MIN_LIMIT, int(len(fleet) * limit_pct / 100)),
+    )
+
+
+def plan_drain(
+    targets: Sequence[str], nodes: Mapping[str, SchedulerNode], limit_pct: float, allow: Overrides
+) -> Plan:
+    plan = Plan()
+    for node in _listed(targets, nodes, plan):
+        if node.drained and is_ours(node) and not allow.force:
+            plan.settled.append(Result(node.name, Outcome.UNCHANGED, f"already drained: {node.reason}"))
+        elif _may_touch(node, plan, allow, "overwrites"):
+            plan.writes.append(node.name)
+    after = capacity(nodes, limit_pct, without=plan.writes)
+    adds_drains = after.drained_by_gputui > capacity(nodes, limit_pct).drained_by_gputui
+    plan.passes_limit = adds_drains and after.drained_by_gputui > after.limit
+    if plan.passes_limit and not allow.beyond_limit:
+        # All or none: which of them to leave in service is the operator's choice, not ours.
+        why = (
+            f"gputui would hold {after.drained_by_gputui} of {after.nodes} nodes drained, and its "
+            f"limit is {after.limit}; --beyond-limit passes it"
+        )
+        plan.settled += [Result(name, Outcome.REFUSED, why) for name in plan.writes]
+        plan.writes = []
+    return plan
+
+
+def plan_undrain(
+    targets: Sequence[str], nodes: Mapping[str, SchedulerNode], allow: Overrides
+) -> Plan:
+    plan = Plan()
+    for node in _listed(targets, nodes, plan):
+        if not node.drained:
+            plan.settled.append(Result(node.name, Outcome.UNCHANGED, f"not drained; it is {node.label}"))
+        elif _may_touch(node, plan, allow, "lifts"):
+            plan.writes.append(node.name)
+    return plan
+
+
+def _listed(
+    targets: Sequence[str], nodes: Mapping[str, SchedulerNode], plan: Plan
+) -> list[SchedulerNode]:
+    """Only names that the scheduler listed reach it: to Slurm, others may mean whole sets."""
+    for name in targets:
+        if name not in nodes:
+            hint = did_you_mean(name, nodes) if len(targets) <= 10 else ""
+            why = f"the scheduler lists no such node.{hint}".rstrip(".")
+            plan.settled.append(Result(name, Outcome.REFUSED, why))
+    return [nodes[name] for name in targets if name in nodes]
+
+
+def _may_touch(node: SchedulerNode, plan: Plan, allow: Overrides, verb: str) -> bool:
+    if is_ours(node) or not (node.reason or node.drained):
+        return True
+    plan.meets_foreign_reason = True
+    if not allow.force:
+        why = f"{node.label} by {node.reason_by or 'someone else'}: “{node.reason}”; --force {verb} that"
+        plan.settled.append(Result(node.name, Outcome.REFUSED, why))
+    return allow.force

@@ -1,0 +1,255 @@
+"""The live fleet: hears the agents, the scheduler and the store, and keeps each node judged."""
+
+import asyncio
+import contextlib
+import datetime
+import time
+from collections import defaultdict
+from collections.abc import AsyncIterator, Callable, Mapping
+from dataclasses import replace
+
+import numpy as np
+
+from gputui.diagnosis.diagnostician import Diagnostician, merged
+from gputui.diagnosis.node import Node
+from gputui.diagnosis.rule import Rule
+from gputui.diagnosis.rules import gpus, sight
+from gputui.diagnosis.rules.events import HOLD_S
+from gputui.diagnosis.window import Window
+from gputui.fleet.feed import Feed
+from gputui.fleet.messages import Batch, Garbled, LinkDown, LinkUp, Reported, Start
+from gputui.model import Component, Finding, Job, Severity
+from gputui.recorder import Recorder
+from gputui.schedulers.protocol import Scheduler, SchedulerError
+from gputui.site import Site
+from gputui.store.records import Directives, IncidentKey
+from gputui.telemetry import Health, Inventory, KernelLines, Report, Xids
+
+SCHEDULER_DOWN = Rule("scheduler-down", Severity.WARNING, Component.CONNECTION, "", blind=True)
+STORE_FAILING = Rule("store-failing", Severity.WARNING, Component.CONNECTION, "", blind=True)
+
+_STALE_AFTER_TICKS = 3
+_STALE_SLACK_S = 1.5
+# Agents sample on the clock's tick. Judging a little later finds their samples in.
+_TICK_PHASE = 0.6
+# A burst of reviews is cut into slices, so that a key never waits long behind it.
+_SLICE_S = 0.003
+_STORED_EVENTS_PER_NODE = 200
+_INCIDENT_GOES_ON_WITHIN_S = 600
+_UNDECIDED = {rule.id for rule in (sight.CONNECTING, sight.STARTING, gpus.SLOW)}
+_ANSWER_WITHIN_S = 25
+
+
+class Monitor:
+    def __init__(self, site: Site, hosts: Mapping[str, str]) -> None:
+        config, now = site.config, time.time()
+        rack_of = {name: rack for rack, names in config.racks.items() for name in names}
+        undelivered = config.undelivered(datetime.date.today())
+        self.site = site
+        self.hosts = hosts
+        self.interval_s = config.fleet.interval_s
+        self.nodes = [
+            Node(name, index, rack_of.get(name), name in undelivered, config.fleet.gpus_per_node, heard_at=now)
+            for index, name in enumerate(hosts)
+        ]
+        self.by_name = {node.name: node for node in self.nodes}
+        self.window = Window(len(self.nodes))
+        self.diagnostician = Diagnostician(self.nodes, self.window)
+        self.notices: tuple[Finding, ...] = ()
+        #: Called after each tick, and when the scheduler has news.
+        self.listeners: list[Callable[[], None]] = []
+
+        self._ticked = asyncio.Event()
+        self._recorder = Recorder(site.store)
+        self._exchange_due = asyncio.Event()
+        self._scheduler_due = asyncio.Event()
+        self._scheduler_error: SchedulerError | None = None
+        self._scheduler_heard = site.scheduler is None
+        self._stored_events = site.store.kernel_events(
+            hosts, now - max(HOLD_S.values()), _STORED_EVENTS_PER_NODE
+        )
+        self._open_incidents = site.store.open_incidents(now - _INCIDENT_GOES_ON_WITHIN_S)
+        self._directives = Directives({}, {}, 0)
+        self._feed = Feed(
+            Start(
+                hosts=list(hosts.values()),
+                paused=frozenset(),
+                ssh=site.ssh,
+                python=config.fleet.python,
+                interval_s=self.interval_s,
+                ignored_adapters=config.fleet.ignore_adapters,
+            ),
+            self.receive,
+        )
+        self._obey(site.store.directives())
+        for node in self.nodes:
+            node.findings = (sight.CONNECTING.finding("connecting", now),)
+
+    async def run(self) -> None:
+        """Until it is cancelled. What it has seen by then is stored."""
+        try:
+            async with asyncio.TaskGroup() as tasks:
+                tasks.create_task(self._feed.run())
+                tasks.create_task(self._keep_ticking())
+                tasks.create_task(self._keep_recording())
+                if self.site.scheduler is not None:
+                    tasks.create_task(self._follow_scheduler(self.site.scheduler))
+        finally:
+            await self._recorder.exchange(self.nodes, time.time())
+
+    @contextlib.asynccontextmanager
+    async def running(self) -> AsyncIterator["Monitor"]:
+        async with asyncio.TaskGroup() as tasks:
+            task = tasks.create_task(self.run())
+            yield self
+            task.cancel()
+
+    async def next_tick(self) -> None:
+        await self._ticked.wait()
+
+    async def watch(self, window_s: float) -> None:
+        """Waits for each node to answer or fail, and until each has been watched for `window_s`."""
+        began = time.monotonic()
+        connected_at: float | None = None
+        while True:
+            await self.next_tick()
+            now = time.monotonic()
+            undecided = {f.rule for node in self.nodes for f in node.findings} & _UNDECIDED
+            # Connecting to a large fleet takes a while even when all is well.
+            overdue = now - began > _ANSWER_WITHIN_S + len(self.nodes) / 20
+            if connected_at is None and (overdue or sight.CONNECTING.id not in undecided):
+                connected_at = now
+            if connected_at is None:
+                continue
+            watched = now - connected_at >= window_s - self.interval_s / 2
+            decided = self._scheduler_heard and not undecided
+            nothing_to_watch = all(node.problem for node in self.nodes)
+            if (watched or nothing_to_watch) and (decided or now - connected_at > window_s + 12):
+                return
+
+    def refresh(self) -> None:
+        """After an operation: asks the scheduler and the store now, and retries dead links."""
+        self._scheduler_due.set()
+        self._exchange_due.set()
+        self._feed.retry_now()
+
+    def receive(self, batch: Batch) -> None:
+        for samples in batch.samples:
+            self.window.put(samples.nodes, samples.gpus, samples.rows, batch.at)
+        for event in batch.events:
+            node = self.nodes[event.node]
+            node.needs_review = True
+            match event:
+                case Reported(report=report):
+                    self._take(node, report, batch.at)
+                case LinkUp(login_noise=noise):
+                    node.problem, node.login_noise, node.garbled_lines = None, noise, 0
+                case LinkDown(problem=problem):
+                    node.problem = problem
+                case Garbled(lines=lines):
+                    node.garbled_lines = lines
+
+    async def tick(self, now: float) -> None:
+        sampled_at = self.window.sampled_at
+        stale_after_s = _STALE_AFTER_TICKS * self.interval_s + _STALE_SLACK_S
+        fresh = (now - sampled_at < stale_after_s) & np.array([not n.problem for n in self.nodes])
+        self.window.advance(fresh)
+        for node, live, at in zip(self.nodes, fresh.tolist(), sampled_at.tolist(), strict=True):
+            node.needs_review |= live != node.live
+            node.live, node.heard_at = live, at or node.heard_at
+        slice_began = time.monotonic()
+        for node in self.diagnostician.survey(now, self.interval_s):
+            if time.monotonic() - slice_began > _SLICE_S:
+                await asyncio.sleep(_SLICE_S)
+                slice_began = time.monotonic()
+            self._review(node, now)
+        self.notices = merged([*self._own_notices(now), *self.diagnostician.notices], self.notices)
+        self._exchange_due.set()
+        self._ticked.set()
+        self._ticked.clear()
+        self._tell_listeners()
+
+    def _tell_listeners(self) -> None:
+        for listener in self.listeners:
+            listener()
+
+    def _review(self, node: Node, now: float) -> None:
+        before = node.findings
+        self.diagnostician.review(node, now)
+        if self._open_incidents and node.findings:
+            node.findings = tuple(self._backdated(node, finding) for finding in node.findings)
+        self._recorder.saw_findings(node, before, now)
+
+    def _backdated(self, node: Node, finding: Finding) -> Finding:
+        """A fault that another monitor saw first dates from then."""
+        began = self._open_incidents.pop(IncidentKey(node.name, *finding.key), finding.since)
+        return finding.but(since=min(began, finding.since))
+
+    def _take(self, node: Node, report: Report, at: float) -> None:
+        match report:
+            case Inventory():
+                node.take_inventory(report)
+                node.take_events(self._stored_events.pop(node.name, ()))
+                self._recorder.saw_gpus(node)
+            case Health():
+                node.take_health(report, at)
+            case KernelLines():
+                self._recorder.saw_events(node, node.take_kernel_lines(report, at))
+            case Xids():
+                self._recorder.saw_events(node, node.take_xids(report, at))
+
+    def _own_notices(self, now: float) -> list[Finding]:
+        notices = []
+        if error := self._scheduler_error:
+            notices.append(replace(SCHEDULER_DOWN, action=error.mend).finding(error.cause, now))
+        if failure := self._recorder.error:
+            notices.append(replace(STORE_FAILING, action=str(failure)).finding("not recording", now))
+        return notices
+
+    async def _keep_ticking(self) -> None:
+        while True:
+            await asyncio.sleep((_TICK_PHASE * self.interval_s - time.time()) % self.interval_s + 0.002)
+            await self.tick(time.time())
+
+    async def _keep_recording(self) -> None:
+        while await self._exchange_due.wait():
+            self._exchange_due.clear()
+            if directives := await self._recorder.exchange(self.nodes, time.time()):
+                self._obey(directives)
+
+    def _obey(self, directives: Directives) -> None:
+        if directives == self._directives:
+            return
+        if directives.changes != self._directives.changes:
+            self._scheduler_due.set()
+        self._directives = directives
+        for node in self.nodes:
+            told = directives.pauses.get(node.name), directives.returned_at.get(node.name, 0.0)
+            node.needs_review |= told != (node.pause, node.returned_at)
+            node.pause, node.returned_at = told
+        self._feed.set_paused(frozenset(node.index for node in self.nodes if node.pause))
+
+    async def _follow_scheduler(self, scheduler: Scheduler) -> None:
+        while True:
+            self._scheduler_due.clear()
+            await self._read_scheduler(scheduler)
+            self._scheduler_heard = True
+            self._tell_listeners()
+            with contextlib.suppress(TimeoutError):
+                await asyncio.wait_for(self._scheduler_due.wait(), self.site.config.scheduler.poll_s)
+
+    async def _read_scheduler(self, scheduler: Scheduler) -> None:
+        jobs_on: defaultdict[str, list[Job]] = defaultdict(list)
+        listed = {}
+        try:
+            listed = await scheduler.nodes()
+            for job in await scheduler.jobs():
+                for name in job.nodes:
+                    jobs_on[name].append(job)
+            self._scheduler_error = None
+        except SchedulerError as error:
+            self._scheduler_error = error  # and what it said before is unknown now
+        for node in self.nodes:
+            told = listed.get(node.name), tuple(jobs_on.get(node.name, ()))
+            node.needs_review |= told != (node.scheduled, node.jobs)
+            node.scheduled, node.jobs = told

@@ -1,0 +1,87 @@
+"""Between the monitor and the store: gathers what was seen, and writes it off the event loop."""
+
+import asyncio
+from collections.abc import Sequence
+
+from gputui.diagnosis.node import Node
+from gputui.errors import GputuiError
+from gputui.model import Finding, KernelEvent
+from gputui.store.records import Directives, IncidentKey, Observations, Sighting
+from gputui.store.store import Store
+
+_CONFIRM_EVERY_S = 30
+# Longer than any rule needs to see a fault that was there all along.
+_SETTLED_AFTER_S = 45
+_MAX_PENDING_EVENTS = 50_000
+
+
+class Recorder:
+    def __init__(self, store: Store) -> None:
+        self._store = store
+        self._pending = Observations()
+        self._in_sight_since: dict[str, float] = {}
+        self._confirmed_at = 0.0
+        #: Why the last exchange failed. What it held is kept for the next.
+        self.error: GputuiError | None = None
+
+    def saw_gpus(self, node: Node) -> None:
+        self._pending.gpus[node.name] = node.gpus
+
+    def saw_events(self, node: Node, events: Sequence[KernelEvent]) -> None:
+        room = _MAX_PENDING_EVENTS - len(self._pending.events)
+        self._pending.events += [(node.name, event) for event in events[: max(0, room)]]
+
+    def saw_findings(self, node: Node, before: Sequence[Finding], now: float) -> None:
+        was = {(finding.key, finding.severity) for finding in before if finding.is_fault}
+        faults = [finding for finding in node.findings if finding.is_fault]
+        self._sight(node, [f for f in faults if (f.key, f.severity) not in was])
+        ended = {key for key, _ in was} - {finding.key for finding in faults}
+        self._pending.recovered |= {IncidentKey(node.name, *key) for key in ended}
+        if any(finding.blind for finding in node.findings):
+            self._in_sight_since.pop(node.name, None)
+        else:
+            self._in_sight_since.setdefault(node.name, now)
+
+    async def exchange(self, nodes: Sequence[Node], now: float) -> Directives | None:
+        """Writes what is pending and reads what operators have decided, if the store lets us."""
+        if now - self._confirmed_at >= _CONFIRM_EVERY_S:
+            self._confirm(nodes, now)
+        seen, self._pending = self._pending, Observations()
+        self.error, directives = await asyncio.to_thread(self._exchange, seen, now)
+        if self.error is not None:
+            self._pending = _combined(seen, self._pending)
+        return directives
+
+    def _exchange(self, seen: Observations, now: float) -> tuple[GputuiError | None, Directives | None]:
+        directives = None
+        try:
+            directives = self._store.directives()  # first: a full disk must not hide a pause
+            if seen:
+                self._store.record(seen, now)
+        except GputuiError as error:
+            return error, directives
+        return None, directives
+
+    def _sight(self, node: Node, faults: Sequence[Finding]) -> None:
+        for sighting in (Sighting(node.name, node.rack, fault) for fault in faults):
+            self._pending.faults[sighting.key] = sighting
+            self._pending.recovered.discard(sighting.key)
+
+    def _confirm(self, nodes: Sequence[Node], now: float) -> None:
+        self._confirmed_at = now
+        for node in nodes:
+            if node.live and node.findings:
+                self._sight(node, [finding for finding in node.findings if finding.is_fault])
+        self._pending.settled = {
+            name for name, since in self._in_sight_since.items() if now - since >= _SETTLED_AFTER_S
+        }
+
+
+def _combined(older: Observations, newer: Observations) -> Observations:
+    return Observations(
+        gpus=older.gpus | newer.gpus,
+        events=(older.events + newer.events)[:_MAX_PENDING_EVENTS],
+        faults=older.faults | newer.faults,
+        recovered=(older.recovered - newer.faults.keys()) | newer.recovered,
+        settled=newer.settled,
+    )

@@ -1,0 +1,75 @@
+"""The cluster as this operator reaches it: its config, its database and its scheduler."""
+
+import functools
+import os
+import pwd
+from dataclasses import dataclass
+from pathlib import Path
+
+from gputui.config import Config, user_data_dir
+from gputui.errors import InputError
+from gputui.fleet.messages import SshSettings
+from gputui.schedulers import scheduler_for
+from gputui.schedulers.protocol import Scheduler, SchedulerError, gpu_nodes
+from gputui.store.store import Store
+from gputui.text import clean
+
+
+def operator_name() -> str:
+    """The person, also behind sudo."""
+    if os.getuid() == 0 and (behind_sudo := os.environ.get("SUDO_USER")):
+        return clean(behind_sudo, 64)
+    try:
+        return pwd.getpwuid(os.getuid()).pw_name
+    except KeyError:
+        return f"uid{os.getuid()}"
+
+
+@dataclass
+class Site:
+    config: Config
+    read_only: bool = False
+
+    @functools.cached_property
+    def scheduler(self) -> Scheduler | None:
+        return scheduler_for(self.config.scheduler)
+
+    @functools.cached_property
+    def store(self) -> Store:
+        return Store(self.database_path)
+
+    @property
+    def database_path(self) -> Path:
+        return self.config.store.path or user_data_dir() / "gputui.db"
+
+    @property
+    def ssh(self) -> SshSettings:
+        file = self.config.fleet.ssh_config
+        if file is not None and not (os.access(file, os.R_OK) and not file.is_dir()):
+            raise InputError(f"Cannot read the SSH config {file}. Check the path given to -F.")
+        return SshSettings(file and str(file), str(user_data_dir() / "known_hosts"))
+
+    async def hosts(self) -> dict[str, str]:
+        """Each node of the fleet, and the name by which ssh reaches it."""
+        fleet = self.config.fleet
+        if fleet.nodes is not None and fleet.connect_by == "name":
+            return {name: name for name in fleet.nodes}
+        if self.scheduler is None:
+            raise InputError(
+                "There is no scheduler here to list the nodes. Name them, as in "
+                "`gputui -w 'gpu[001-112]'`, or look around first with `gputui demo`."
+                if fleet.nodes is None
+                else f'connect_by = "{fleet.connect_by}" needs a scheduler, and there is none. '
+                "Remove it from [fleet]."
+            )
+        try:
+            listed = await self.scheduler.nodes()
+        except SchedulerError as error:
+            raise SchedulerError(error.cause, f"{error.mend} Or name the nodes with -w.") from None
+        if not (names := fleet.nodes or gpu_nodes(listed)):
+            raise InputError("The scheduler lists no node. Name the nodes with -w.")
+        return {name: getattr(listed.get(name), fleet.connect_by, None) or name for name in names}
+
+    def close(self) -> None:
+        if "store" in vars(self):
+            self.store.close()
