@@ -163,11 +163,10 @@ class Config(Section):
                     )
         return self
 
-    def nodes_named(self, tranche_or_range: str) -> list[str]:
-        for tranche in self.tranches:
-            if tranche.name == tranche_or_range and tranche.nodes:
-                return tranche.nodes
-        return hostlist.expand(tranche_or_range)
+    def nodes_named(self, *tranches_or_ranges: str) -> list[str]:
+        tranches = {tranche.name: tranche.nodes for tranche in self.tranches if tranche.nodes}
+        ranges = (",".join(tranches.get(word, [word])) for word in tranches_or_ranges)
+        return hostlist.expand(",".join(ranges))
 
     def undelivered(self, today: datetime.date) -> frozenset[str]:
         return frozenset(
@@ -180,7 +179,9 @@ class Config(Section):
 
 def config_files(chosen: Path | None) -> list[Path]:
     """The site's file, and over it the chosen file or the user's own."""
-    found = [path for path in (SITE_FILE, None if chosen else user_file()) if path and path.exists()]
+    found = [
+        path for path in (SITE_FILE, None if chosen else user_file()) if path and path.exists()
+    ]
     return [*found, chosen] if chosen else found
 
 

@@ -73,7 +73,9 @@ def capacity(
         nodes_in_service=len(serving),
         gpus=sum(node.gpus for node in fleet),
         gpus_in_service=sum(node.gpus for node in serving),
-        drained_by_gputui=len(leaving | {n.name for n in nodes.values() if n.drained and is_ours(n)}),
+        drained_by_gputui=len(
+            leaving | {n.name for n in nodes.values() if n.drained and is_ours(n)}
+        ),
         limit=max(_MIN_LIMIT, int(len(fleet) * limit_pct / 100)),
     )
 
@@ -84,7 +86,9 @@ def plan_drain(
     plan = Plan()
     for node in _listed(targets, nodes, plan):
         if node.drained and is_ours(node) and not allow.force:
-            plan.settled.append(Result(node.name, Outcome.UNCHANGED, f"already drained: {node.reason}"))
+            plan.settled.append(
+                Result(node.name, Outcome.UNCHANGED, f"already drained: {node.reason}")
+            )
         elif _may_touch(node, plan, allow, "overwrites"):
             plan.writes.append(node.name)
     after = capacity(nodes, limit_pct, without=plan.writes)
@@ -107,7 +111,9 @@ def plan_undrain(
     plan = Plan()
     for node in _listed(targets, nodes, plan):
         if not node.drained:
-            plan.settled.append(Result(node.name, Outcome.UNCHANGED, f"not drained; it is {node.label}"))
+            plan.settled.append(
+                Result(node.name, Outcome.UNCHANGED, f"not drained; it is {node.label}")
+            )
         elif _may_touch(node, plan, allow, "lifts"):
             plan.writes.append(node.name)
     return plan

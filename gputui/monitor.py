@@ -49,7 +49,14 @@ class Monitor:
         self.hosts = hosts
         self.interval_s = config.fleet.interval_s
         self.nodes = [
-            Node(name, index, rack_of.get(name), name in undelivered, config.fleet.gpus_per_node, heard_at=now)
+            Node(
+                name,
+                index,
+                rack_of.get(name),
+                name in undelivered,
+                config.fleet.gpus_per_node,
+                heard_at=now,
+            )
             for index, name in enumerate(hosts)
         ]
         self.by_name = {node.name: node for node in self.nodes}
@@ -203,12 +210,16 @@ class Monitor:
         if error := self._scheduler_error:
             notices.append(replace(SCHEDULER_DOWN, action=error.mend).finding(error.cause, now))
         if failure := self._recorder.error:
-            notices.append(replace(STORE_FAILING, action=str(failure)).finding("not recording", now))
+            notices.append(
+                replace(STORE_FAILING, action=str(failure)).finding("not recording", now)
+            )
         return notices
 
     async def _keep_ticking(self) -> None:
         while True:
-            await asyncio.sleep((_TICK_PHASE * self.interval_s - time.time()) % self.interval_s + 0.002)
+            await asyncio.sleep(
+                (_TICK_PHASE * self.interval_s - time.time()) % self.interval_s + 0.002
+            )
             await self.tick(time.time())
 
     async def _keep_recording(self) -> None:
@@ -236,7 +247,9 @@ class Monitor:
             self._scheduler_heard = True
             self._tell_listeners()
             with contextlib.suppress(TimeoutError):
-                await asyncio.wait_for(self._scheduler_due.wait(), self.site.config.scheduler.poll_s)
+                await asyncio.wait_for(
+                    self._scheduler_due.wait(), self.site.config.scheduler.poll_s
+                )
 
     async def _read_scheduler(self, scheduler: Scheduler) -> None:
         jobs_on: defaultdict[str, list[Job]] = defaultdict(list)

@@ -72,7 +72,9 @@ class Operations:
         )
         return await self._apply(change, allow)
 
-    async def undrain(self, names: Sequence[str], allow: Overrides, reason: str = "") -> list[Result]:
+    async def undrain(
+        self, names: Sequence[str], allow: Overrides, reason: str = ""
+    ) -> list[Result]:
         scheduler = self._scheduler
         change = _Change(
             action="undrain",
@@ -122,7 +124,9 @@ class Operations:
             try:
                 await asyncio.to_thread(self._store.settle_audit, outcomes)
             except GputuiError as error:
-                written = [Result(r.name, r.outcome, f"{r.detail} {error}".strip()) for r in written]
+                written = [
+                    Result(r.name, r.outcome, f"{r.detail} {error}".strip()) for r in written
+                ]
         results = {result.name: result for result in (*written, *plan.settled)}
         return [results[name] for name in change.reasons]
 
@@ -163,7 +167,9 @@ class Operations:
         pending = [Result(offer.host, Outcome.UNKNOWN) for offer in offers]
         ids = self._audit("trust", pending, fingerprints, Overrides())
         results = [_add_known_host(offer) for offer in offers]
-        self._store.settle_audit({i: (r.outcome, r.detail) for i, r in zip(ids, results, strict=True)})
+        self._store.settle_audit(
+            {i: (r.outcome, r.detail) for i, r in zip(ids, results, strict=True)}
+        )
         return results
 
     def _audit(
@@ -182,7 +188,10 @@ class Operations:
 
 
 def _read_back(
-    change: _Change, before: SchedulerNode, after: SchedulerNode | None, error: SchedulerError | None
+    change: _Change,
+    before: SchedulerNode,
+    after: SchedulerNode | None,
+    error: SchedulerError | None,
 ) -> Result:
     if after is not None and change.landed(after):
         notes = [f"its reason was: {before.reason}"] if before.reason else []

@@ -52,7 +52,9 @@ class Recorder:
             self._pending = _combined(seen, self._pending)
         return directives
 
-    def _exchange(self, seen: Observations, now: float) -> tuple[GputuiError | None, Directives | None]:
+    def _exchange(
+        self, seen: Observations, now: float
+    ) -> tuple[GputuiError | None, Directives | None]:
         directives = None
         try:
             directives = self._store.directives()  # first: a full disk must not hide a pause

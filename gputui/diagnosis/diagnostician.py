@@ -69,7 +69,9 @@ class Diagnostician:
             if node.rack is not None:
                 self._racks.setdefault(node.rack, []).append(node)
         rack_ids = {rack: place for place, rack in enumerate(self._racks)}
-        self._rack_of = np.array([rack_ids.get(node.rack or "", -1) for node in nodes], dtype=np.intp)
+        self._rack_of = np.array(
+            [rack_ids.get(node.rack or "", -1) for node in nodes], dtype=np.intp
+        )
         self._rack_latch = Latch.clear((len(self._racks),))
         self._hot_racks: dict[str, Finding] = {}
         self.notices: tuple[Finding, ...] = ()
@@ -85,7 +87,9 @@ class Diagnostician:
         self._follow_racks(now, step_s)
         found = [*self._hot_racks.values(), *site.source_notices(self._nodes, now)]
         self.notices = merged(found, self.notices)
-        return [n for n in self._nodes if n.needs_review or (n.findings and self._has_turn(n.index))]
+        return [
+            n for n in self._nodes if n.needs_review or (n.findings and self._has_turn(n.index))
+        ]
 
     def review(self, node: Node, now: float) -> None:
         node.needs_review = False
@@ -119,7 +123,9 @@ class Diagnostician:
             self._groups = np.pad(self._groups, ((0, 0), (0, extra)), constant_values=-1)
             self._full_pcie_gen = np.pad(self._full_pcie_gen, ((0, 0), (0, extra)))
             self._latches = {
-                rule: Latch(*(np.pad(a, ((0, 0), (0, extra))) for a in latch)) if latch.level.ndim == 2 else latch
+                rule: Latch(*(np.pad(a, ((0, 0), (0, extra))) for a in latch))
+                if latch.level.ndim == 2
+                else latch
                 for rule, latch in self._latches.items()
             }
             for node in self._nodes:

@@ -33,7 +33,11 @@ _PATTERNS: list[tuple[EventKind, str | None, str]] = [
     ("edac", "corrected", r"EDAC MC\d+: \d+ CE "),
     ("edac", "uncorrected", r"EDAC MC\d+: \d+ UE "),
     ("mce", None, r"mce: \[Hardware Error\]: (?:Machine check|CPU \d+: Machine Check)"),
-    ("nvme", "controller-lost", r"nvme\d+: (?:controller is down|(?:Disabling|Removing) .*failure)"),
+    (
+        "nvme",
+        "controller-lost",
+        r"nvme\d+: (?:controller is down|(?:Disabling|Removing) .*failure)",
+    ),
     ("nvme", "timeout", r"nvme\d+: I/O .{0,120}timeout"),
     ("nvme", "medium-error", r"critical medium error, dev nvme"),
     ("oom", "cgroup", r"Memory cgroup out of memory: Kill"),

@@ -31,7 +31,9 @@ class Latch(NamedTuple):
         if not (verdicts.bad.any() or self.level.any()):
             return self
         drain_s = np.where(self.raised, CLEAR_AFTER_S, raise_after_s)
-        seconds = np.where(verdicts.bad, raise_after_s, -np.where(verdicts.judged, drain_s, FORGET_AFTER_S))
+        seconds = np.where(
+            verdicts.bad, raise_after_s, -np.where(verdicts.judged, drain_s, FORGET_AFTER_S)
+        )
         level = np.clip(np.round(self.level + step_s / seconds, 6), 0, 1)
         raised = (level >= 0.9999) | (self.raised & (level > 0.0001))
         return Latch(level, raised, np.where(self.level == 0, now, self.since))

@@ -81,6 +81,11 @@ class Node:
         return max(claims, key=lambda claim: claim[0])
 
     @property
+    def gpu_count(self) -> int:
+        """With those that are missing."""
+        return max(len(self.gpus), self.expected_gpus[0])
+
+    @property
     def set_aside(self) -> bool:
         """Out of service already, or not expected to answer: it needs no action now."""
         scheduled = self.scheduled
@@ -98,7 +103,9 @@ class Node:
 
     def gpu_at(self, pci: str | None) -> int | None:
         slot = slot_of(pci)
-        return next((i for i, gpu in enumerate(self.gpus) if slot and slot_of(gpu.pci) == slot), None)
+        return next(
+            (i for i, gpu in enumerate(self.gpus) if slot and slot_of(gpu.pci) == slot), None
+        )
 
     def take_inventory(self, inventory: Inventory) -> None:
         if self.inventory is not None and inventory.boot_id != self.inventory.boot_id:

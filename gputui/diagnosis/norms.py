@@ -42,7 +42,9 @@ def norms_of(builds: Iterable[tuple[str | None, Build]]) -> dict[str | None, Bui
     by_model = defaultdict(list)
     for model, build in builds:
         by_model[model].append(build)
-    return {model: Build(*map(usual, zip(*alike, strict=True))) for model, alike in by_model.items()}
+    return {
+        model: Build(*map(usual, zip(*alike, strict=True))) for model, alike in by_model.items()
+    }
 
 
 def usual(values: Iterable[T | None], min_votes: int = _MIN_VOTES) -> T | None:

@@ -4,7 +4,7 @@ import math
 from collections.abc import Sequence
 
 import numpy as np
-from numpy.typing import NDArray
+from numpy.typing import ArrayLike, NDArray
 
 from gputui.node.wire import GpuMetric, HostMetric
 
@@ -31,7 +31,7 @@ class Window:
         self.hosts = _unknown(nodes, len(HostMetric))
         #: [node, GPU, metric]
         self.gpus = _unknown(nodes, 1, len(GpuMetric))
-        self._past_hosts, self._past_gpus = _unknown(0, *self.hosts.shape), self.gpus[:0, None]
+        self._past = _unknown(0, *self.gpus.shape)
         self._ticks = 0
         self._make_room(1)
 
@@ -46,7 +46,9 @@ class Window:
         table = np.frombuffer(rows, dtype=np.float32).reshape(len(nodes), -1)
         table = np.where(np.abs(table) < 1e9, table, np.float32("nan"))
         self.hosts[nodes] = table[:, : len(HostMetric)]
-        self.gpus[nodes, :gpus] = table[:, len(HostMetric) :].reshape(len(nodes), gpus, len(GpuMetric))
+        self.gpus[nodes, :gpus] = table[:, len(HostMetric) :].reshape(
+            len(nodes), gpus, len(GpuMetric)
+        )
         self.gpus[nodes, gpus:] = np.nan
         self.sampled_at[nodes] = at
 
@@ -54,32 +56,27 @@ class Window:
         """Forgets the values of nodes that are not fresh, and moves the present into the past."""
         self.hosts[~fresh] = np.nan
         self.gpus[~fresh] = np.nan
-        row = self._ticks % len(self._past_gpus)
-        self._past_hosts[row], self._past_gpus[row] = self.hosts, self.gpus
+        row = self._ticks % len(self._past)
+        self._past[row] = self.gpus
         self._ticks += 1
 
-    def gpu_history(self, nodes: Sequence[int], metric: GpuMetric) -> Floats:
-        """[tick, node, GPU], oldest first."""
-        return self._past_gpus[:, :, :, metric][np.ix_(self._rows(), nodes)]
-
-    def host_history(self, nodes: Sequence[int], metric: HostMetric) -> Floats:
-        """[tick, node], oldest first."""
-        return self._past_hosts[:, :, metric][np.ix_(self._rows(), nodes)]
+    def history(self, nodes: ArrayLike, gpus: ArrayLike, metric: GpuMetric) -> Floats:
+        """[tick, n] for the n GPUs that `nodes` and `gpus` name pairwise, oldest first."""
+        return self._past[self._rows()[:, None], np.asarray(nodes), np.asarray(gpus), metric]
 
     def _rows(self) -> NDArray[np.intp]:
-        depth = len(self._past_gpus)
+        depth = len(self._past)
         return np.arange(max(0, self._ticks - depth), self._ticks) % depth
 
     def _make_room(self, gpus: int) -> None:
         nodes, width, metrics = self.gpus.shape
         wider = _unknown(nodes, gpus, metrics)
         wider[:, :width] = self.gpus
-        per_tick = max(1, wider.nbytes + self.hosts.nbytes)
+        per_tick = max(1, wider.nbytes)
         depth = min(_MAX_DEPTH, max(_MIN_DEPTH, _BUDGET_BYTES // per_tick))
-        past_hosts, past_gpus = _unknown(depth, *self.hosts.shape), _unknown(depth, *wider.shape)
+        past = _unknown(depth, *wider.shape)
         if self._ticks:
             kept = self._rows()[-depth:]
-            past_hosts[: len(kept)] = self._past_hosts[kept]
-            past_gpus[: len(kept), :, :width] = self._past_gpus[kept]
+            past[: len(kept), :, :width] = self._past[kept]
             self._ticks = len(kept)
-        self.gpus, self._past_hosts, self._past_gpus = wider, past_hosts, past_gpus
+        self.gpus, self._past = wider, past

@@ -11,7 +11,10 @@ class Remedy(enum.Enum):
     JOB = Severity.INFO, "Do not drain: the job did this. Tell its owner."
     NOTE = Severity.INFO, "Nothing to do for this line itself."
     WATCH = Severity.WARNING, "Do not drain yet. Watch whether it comes again."
-    RESET_WHEN_IDLE = Severity.WARNING, "No need to drain. Reset the GPU when it is next idle."
+    RESET_WHEN_IDLE = (
+        Severity.WARNING,
+        "Reset the GPU when it is next idle; this alone needs no drain.",
+    )
     RESET = Severity.CRITICAL, "Drain it, pause it, and reset the GPU with `nvidia-smi -r`."
     REBOOT = Severity.CRITICAL, "Drain it and reboot it. If it recurs, have the hardware inspected."
     INSPECT = Severity.CRITICAL, "Drain it, and have the hardware inspected."

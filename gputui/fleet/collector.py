@@ -81,7 +81,9 @@ async def _collect() -> None:
             match msgspec.msgpack.decode(body, type=Command):
                 case Start() as settings:
                     connector = Connector(settings.ssh)
-                    links = [Link(n, settings, connector, outbox) for n in range(len(settings.hosts))]
+                    links = [
+                        Link(n, settings, connector, outbox) for n in range(len(settings.hosts))
+                    ]
                     for link in links:
                         tasks.create_task(link.run())
                 case SetPaused(nodes):

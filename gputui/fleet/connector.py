@@ -39,7 +39,9 @@ class _Witness(asyncssh.SSHClient):
         self.offered_key: asyncssh.SSHKey | None = None
         self.banner = ""
 
-    def validate_host_public_key(self, host: str, addr: str, port: int, key: asyncssh.SSHKey) -> bool:
+    def validate_host_public_key(
+        self, host: str, addr: str, port: int, key: asyncssh.SSHKey
+    ) -> bool:
         self.offered_key = key
         return False
 

@@ -19,7 +19,9 @@ class Credentials:
 
     async def keys_for(self, route: Route) -> list[asyncssh.SSHKeyPair]:
         in_files = [
-            key for path in route.identity_files for key in self._load(path, route.certificate_files)
+            key
+            for path in route.identity_files
+            for key in self._load(path, route.certificate_files)
         ]
         in_agent = await self._agent_keys(route.agent_socket) if route.agent_socket else []
         if route.identities_only:

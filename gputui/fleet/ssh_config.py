@@ -133,7 +133,9 @@ def _expand_path(value: str, tokens: dict[str, str]) -> str:
 
 
 def _environment(send: list[str], assignments: list[str]) -> tuple[tuple[str, str], ...]:
-    sent = {name: os.environ[name] for wanted in send for name in fnmatch.filter(os.environ, wanted)}
+    sent = {
+        name: os.environ[name] for wanted in send for name in fnmatch.filter(os.environ, wanted)
+    }
     assigned = {name: value for name, _, value in (a.partition("=") for a in assignments)}
     return tuple((sent | assigned).items())
 

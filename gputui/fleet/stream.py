@@ -63,7 +63,9 @@ class StreamDecoder:
         if odd or not 0 <= gpus <= MAX_GPUS:
             raise ValueError("not a sample")
         self.bytes_since_sample = 0
-        return Sample(gpus, array.array("f", [math.nan if v is None else v for v in values]).tobytes())
+        return Sample(
+            gpus, array.array("f", [math.nan if v is None else v for v in values]).tobytes()
+        )
 
 
 def _report(line: bytes) -> Report:

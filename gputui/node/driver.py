@@ -87,7 +87,9 @@ class Driver:
 
     def _gpu_report(self, reading: Reading) -> Report:
         known = self._processes.result or {}
-        processes = [dict(p, **known.get(p["pid"], {})) for p in reading.health.get("processes", ())]
+        processes = [
+            dict(p, **known.get(p["pid"], {})) for p in reading.health.get("processes", ())
+        ]
         return {
             "identity": reading.identity,
             "health": dict(reading.health, state=reading.state, processes=processes),

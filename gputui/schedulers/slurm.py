@@ -52,7 +52,9 @@ class Slurm:
         return slurm_output.parse_nodes(output)
 
     async def jobs(self) -> list[Job]:
-        output, _ = await self._run("squeue", "-ah", "-t", "R,CG,S,CF", "-O", format_option(JOB_FIELDS))
+        output, _ = await self._run(
+            "squeue", "-ah", "-t", "R,CG,S,CF", "-O", format_option(JOB_FIELDS)
+        )
         return slurm_output.parse_jobs(output)
 
     async def drain(self, nodes: Sequence[str], reason: str) -> None:
@@ -88,7 +90,9 @@ class Slurm:
                 stdin=asyncio.subprocess.DEVNULL,
                 stdout=asyncio.subprocess.PIPE,
                 stderr=asyncio.subprocess.PIPE,
-                env={key: value for key, value in os.environ.items() if not key.startswith(filters)},
+                env={
+                    key: value for key, value in os.environ.items() if not key.startswith(filters)
+                },
                 start_new_session=True,
             )
         except OSError as error:

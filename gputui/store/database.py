@@ -109,7 +109,9 @@ def _prepare(db: Database, path: Path) -> None:
             f"{path} was written by a newer gputui, and was left untouched. Upgrade gputui."
         )
     mounts = Path("/proc/mounts")
-    mode = journal_mode_for(filesystem_of(path.resolve(), mounts.read_text()) if mounts.exists() else "")
+    mode = journal_mode_for(
+        filesystem_of(path.resolve(), mounts.read_text()) if mounts.exists() else ""
+    )
     if migrations.pending(db):
         with file_lock(path, "migrate"):
             # Before WAL is on, so that the id reaches the file's header at once.

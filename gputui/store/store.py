@@ -84,7 +84,9 @@ class Store:
                 [node, since, per_node],
             )
             for boot_id, source, sequence, at, *message in reversed(rows):
-                events[node].append(KernelEvent(boot_id, source, sequence, at, KernelMessage(*message)))
+                events[node].append(
+                    KernelEvent(boot_id, source, sequence, at, KernelMessage(*message))
+                )
         return dict(events)
 
     def directives(self) -> Directives:
@@ -93,11 +95,14 @@ class Store:
             "SELECT node, max(at) FROM audit WHERE outcome = ? GROUP BY node", [Outcome.UNDRAINED]
         )
         [(changes,)] = self._query(
-            "SELECT count(*) FROM audit WHERE outcome IN (?, ?)", [Outcome.DRAINED, Outcome.UNDRAINED]
+            "SELECT count(*) FROM audit WHERE outcome IN (?, ?)",
+            [Outcome.DRAINED, Outcome.UNDRAINED],
         )
         return Directives({node: Pause(*rest) for node, *rest in pauses}, dict(returns), changes)
 
-    def set_pause(self, nodes: Sequence[str], pause: Pause | None, audit: Sequence[AuditEntry]) -> None:
+    def set_pause(
+        self, nodes: Sequence[str], pause: Pause | None, audit: Sequence[AuditEntry]
+    ) -> None:
         with self._writing():
             self._insert_audit(audit)
             for node in nodes:
@@ -127,7 +132,9 @@ class Store:
             {"nodes": None if nodes is None else json.dumps(list(nodes)), "limit": limit},
         )
         return [
-            AuditEntry(at, who, action, node, why, Outcome(outcome), detail, tuple(json.loads(flags)))
+            AuditEntry(
+                at, who, action, node, why, Outcome(outcome), detail, tuple(json.loads(flags))
+            )
             for at, who, action, node, why, outcome, detail, flags in reversed(rows)
         ]
 

@@ -91,7 +91,9 @@ def _silent(index: int, identity: GpuIdentity, gpu: GpuHealth, now: float) -> Fi
         "denied": (UNREADABLE, "is closed to this user", now),
         "unreadable": (UNREADABLE, "gives no readings", now),
     }[gpu.state]
-    where = [f"serial {identity.serial or identity.uuid} at {identity.pci}"] if identity.uuid else []
+    where = (
+        [f"serial {identity.serial or identity.uuid} at {identity.pci}"] if identity.uuid else []
+    )
     return rule.finding(f"GPU {index} {summary}", since, *where, gpu=index)
 
 
@@ -104,7 +106,10 @@ def _memory(gpu: GpuHealth) -> Iterator[_Claim]:
     elif gpu.remap_pending:
         yield REMAP_PENDING, "has a memory row waiting to be remapped"
     elif errors := gpu.ecc_uncorrected_since_reset:
-        yield ECC_SINCE_RESET, f"has had {counted(errors, 'uncorrectable ECC error')} since its reset"
+        yield (
+            ECC_SINCE_RESET,
+            f"has had {counted(errors, 'uncorrectable ECC error')} since its reset",
+        )
     if gpu.sram_worn_out:
         yield SRAM_WORN_OUT, "is past its threshold of SRAM errors"
     if gpu.recovery == "reboot":
@@ -113,14 +118,21 @@ def _memory(gpu: GpuHealth) -> Iterator[_Claim]:
         yield NEEDS_RESET, "needs a reset, says the driver"
 
 
-def _links(identity: GpuIdentity, gpu: GpuHealth, norm: Build, links: int | None) -> Iterator[_Claim]:
+def _links(
+    identity: GpuIdentity, gpu: GpuHealth, norm: Build, links: int | None
+) -> Iterator[_Claim]:
     # "Max" is the lesser of GPU and slot, so only peers give a poor slot away.
     full = max(identity.max_pcie_width or 0, norm.max_pcie_width or 0)
     if gpu.pcie_width and gpu.pcie_width < full and not identity.shares_host_memory:
         who = "it can do" if full == identity.max_pcie_width else "its peers have"
         yield NARROW_LINK, f"PCIe link is x{gpu.pcie_width}, not x{full}", f"{who} x{full}"
     # Partitioning turns NVLink off.
-    if links and gpu.gpu_links_up is not None and gpu.gpu_links_up < links and not identity.partitioned:
+    if (
+        links
+        and gpu.gpu_links_up is not None
+        and gpu.gpu_links_up < links
+        and not identity.partitioned
+    ):
         yield LINK_DOWN, f"has {gpu.gpu_links_up} NVLinks up, peers {links}"
 
 

@@ -60,8 +60,13 @@ def port_findings(node: Node, norm: Build, now: float) -> Iterator[Finding]:
 
 def _inactive(port: Port, why_expected: str, now: float) -> Finding:
     unmanaged = port.physical_state == "LinkUp" and port.state in ("init", "armed")
-    summary = f"InfiniBand {port.name} is {'up but not active' if unmanaged else port.state or 'down'}"
-    evidence = [why_expected, *([f"physical state {port.physical_state}"] if port.physical_state else [])]
+    summary = (
+        f"InfiniBand {port.name} is {'up but not active' if unmanaged else port.state or 'down'}"
+    )
+    evidence = [
+        why_expected,
+        *([f"physical state {port.physical_state}"] if port.physical_state else []),
+    ]
     return (UNMANAGED if unmanaged else DOWN).finding(summary, now, *evidence, device=port.name)
 
 

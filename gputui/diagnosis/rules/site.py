@@ -46,12 +46,16 @@ def judge_racks(fleet: Snapshot, rack_of: NDArray[np.intp], racks: int) -> Verdi
     throttled = fleet.held_back_by(Holdback.THERMAL | Holdback.HARDWARE_THERMAL)
     compared = fleet.comparable(GpuMetric.TEMPERATURE_C)
     judged_gpus = (compared | throttled).sum(axis=1)
-    hot_gpus = (throttled | (compared & (fleet.excess(GpuMetric.TEMPERATURE_C) >= _RACK_HOTTER_C))).sum(axis=1)
+    hot_gpus = (
+        throttled | (compared & (fleet.excess(GpuMetric.TEMPERATURE_C) >= _RACK_HOTTER_C))
+    ).sum(axis=1)
     counted_nodes = (judged_gpus > 0) & (rack_of >= 0)
     hot_nodes = counted_nodes & (2 * hot_gpus > judged_gpus)
     judged = np.bincount(rack_of[counted_nodes], minlength=racks)
     hot = np.bincount(rack_of[hot_nodes], minlength=racks)
-    return Verdicts((hot >= _MIN_RACK_NODES) & (hot >= _RACK_SHARE * judged), judged >= _MIN_RACK_NODES)
+    return Verdicts(
+        (hot >= _MIN_RACK_NODES) & (hot >= _RACK_SHARE * judged), judged >= _MIN_RACK_NODES
+    )
 
 
 def hot_rack_finding(fleet: Snapshot, rack: str, members: Sequence[Node], since: float) -> Finding:

@@ -20,7 +20,10 @@ _COOL_IT = "Drain it, and have its heatsink, fans and airflow checked."
 THERMAL = Rule("thermal-slowdown", _WARNING, Component.COOLING, _COOL_IT)
 HARDWARE_THERMAL = Rule("thermal-emergency", _CRITICAL, Component.COOLING, _COOL_IT)
 POWER_BRAKE = Rule(
-    "hardware-slowdown", _CRITICAL, Component.POWER, "Drain it, and have its power supplies checked."
+    "hardware-slowdown",
+    _CRITICAL,
+    Component.POWER,
+    "Drain it, and have its power supplies checked.",
 )
 HOT = Rule(
     "hot-outlier",
@@ -113,7 +116,9 @@ class Trend:
             return self.rule.finding(summary, since, *evidence)
         rule = self.rule
         if rule is SLOW_CLOCK and fleet.held_back_by(Holdback.SETTING)[place]:
-            rule = replace(rule, action="Do not drain: its clocks were set. `nvidia-smi -rac` frees them.")
+            rule = replace(
+                rule, action="Do not drain: its clocks were set. `nvidia-smi -rac` frees them."
+            )
         return rule.finding(f"GPU {place[1]} {summary}", since, *evidence, gpu=place[1])
 
 
@@ -173,7 +178,9 @@ def _heat(fleet: Snapshot, place: Place) -> list[str]:
     core, memory = GpuMetric.TEMPERATURE_C, GpuMetric.MEMORY_TEMPERATURE_C
     readings = [fleet.reading(core, place, "at ", " °C")]
     if fleet.knows(memory)[place]:
-        core_over, memory_over = (fleet[m][place] - fleet.peers[m].median[place] for m in (core, memory))
+        core_over, memory_over = (
+            fleet[m][place] - fleet.peers[m].median[place] for m in (core, memory)
+        )
         hbm = fleet.reading(memory, place, "HBM ", " °C")
         if memory_over > core_over:
             return [hbm, fleet.reading(core, place, "core ", " °C")]
@@ -221,7 +228,10 @@ TRENDS = (
     ),
     Trend(HOT, 30, _hot, lambda fleet, place: [*_heat(fleet, place), _power(fleet, place)]),
     Trend(
-        SLOW_CLOCK, 30, _slow_clock, lambda fleet, place: [_clock(fleet, place), _power(fleet, place)]
+        SLOW_CLOCK,
+        30,
+        _slow_clock,
+        lambda fleet, place: [_clock(fleet, place), _power(fleet, place)],
     ),
     Trend(SLOW_PCIE, 30, _slow_pcie, _describe_pcie),
     Trend(DISK_FULL, 3, _disk_full, _describe_disk),

@@ -1,0 +1,152 @@
+"""Commands that change a node: drain, undrain, pause and unpause."""
+
+import sys
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, NoReturn
+
+import click
+
+from gputui.cli.options import Options, pass_options, shared_options, yes_option
+from gputui.cli.output import aligned, confirm, say, say_json, warn
+from gputui.errors import ExitCode, InputError, did_you_mean
+
+if TYPE_CHECKING:
+    from gputui.drain_policy import Plan
+    from gputui.model import Result
+
+_nodes_argument = click.argument("targets", metavar="NODES", nargs=-1, required=True)
+
+
+@click.command()
+@_nodes_argument
+@click.option("--reason", required=True, metavar="TEXT", help="Why, for whoever looks next.")
+@yes_option
+@click.option("--force", is_flag=True, help="Overwrite a reason that is there already.")
+@click.option("--beyond-limit", is_flag=True, help="Pass the limit on gputui's drains.")
+@shared_options
+@pass_options
+def drain(
+    options: Options,
+    targets: Sequence[str],
+    reason: str,
+    yes: bool,
+    force: bool,
+    beyond_limit: bool,
+) -> None:
+    """Keep new jobs off nodes. Running jobs go on."""
+    import asyncio
+
+    from gputui import briefing, hostlist
+    from gputui.drain_policy import Overrides, checked_reason, plan_drain
+    from gputui.operations import Operations
+
+    site, allow = options.site(), Overrides(force, beyond_limit)
+    names, reason = site.config.nodes_named(*targets), checked_reason(reason)
+    operations = Operations(site)
+    if not yes:
+        now = asyncio.run(operations.situation(names))
+        plan = plan_drain(names, now.nodes, operations.limit_pct, allow)
+        if plan.writes:
+            warn(briefing.capacity_left(now, plan, operations.limit_pct))
+            for line in briefing.jobs_left_running(now):
+                warn(line)
+        _ask(plan, f"Drain {hostlist.compress(plan.writes)}?")
+    finish(options, asyncio.run(operations.drain(dict.fromkeys(names, reason), allow)))
+
+
+@click.command()
+@_nodes_argument
+@click.option("--reason", default="", metavar="TEXT", help="What was mended, for the audit log.")
+@yes_option
+@click.option("--force", is_flag=True, help="Lift a drain that gputui did not make.")
+@shared_options
+@pass_options
+def undrain(options: Options, targets: Sequence[str], reason: str, yes: bool, force: bool) -> None:
+    """Return drained nodes to service."""
+    import asyncio
+
+    from gputui import hostlist
+    from gputui.drain_policy import Overrides, plan_undrain
+    from gputui.operations import Operations
+
+    site, allow = options.site(), Overrides(force)
+    names = site.config.nodes_named(*targets)
+    operations = Operations(site)
+    if not yes:
+        now = asyncio.run(operations.situation(names))
+        plan = plan_undrain(names, now.nodes, allow)
+        for name in plan.writes:
+            warn(f"{name} is drained for: {now.nodes[name].reason}")
+        _ask(plan, f"Undrain {hostlist.compress(plan.writes)}?")
+    finish(options, asyncio.run(operations.undrain(names, allow, reason)))
+
+
+@click.command()
+@_nodes_argument
+@click.option("--reason", default="", metavar="TEXT", help="Why; every operator sees it.")
+@yes_option
+@shared_options
+@pass_options
+def pause(options: Options, targets: Sequence[str], reason: str, yes: bool) -> None:
+    """Free nodes' NVML handles, so that a GPU can be reset.
+
+    Every gputui that shares this database lets go within a few seconds, and stays off until
+    `gputui unpause`.
+    """
+    import asyncio
+
+    from gputui import hostlist
+    from gputui.operations import Operations
+
+    site = options.site()
+    names, operations = site.config.nodes_named(*targets), Operations(site)
+    fleet = site.config.fleet.nodes
+    if fleet is not None and (strangers := sorted(set(names) - set(fleet))):
+        raise InputError(
+            f"{strangers[0]} is not in the fleet.{did_you_mean(strangers[0], fleet)} "
+            "To pause it all the same, name it with -w too."
+        )
+    if not yes:
+        confirm(f"Stop watching the GPUs of {hostlist.compress(names)}, for every operator?")
+    finish(options, asyncio.run(operations.pause(names, reason)))
+
+
+@click.command()
+@_nodes_argument
+@click.option("-y", "--yes", is_flag=True, expose_value=False, hidden=True)
+@shared_options
+@pass_options
+def unpause(options: Options, targets: Sequence[str]) -> None:
+    """Watch paused nodes' GPUs again."""
+    import asyncio
+
+    from gputui.operations import Operations
+
+    site = options.site()
+    finish(options, asyncio.run(Operations(site).unpause(site.config.nodes_named(*targets))))
+
+
+def _ask(plan: "Plan", question: str) -> None:
+    if plan.writes:
+        for result in plan.settled:
+            warn(f"Not {result.name}: {result.detail}")
+        confirm(question)
+
+
+def finish(options: Options, results: Sequence["Result"]) -> NoReturn:
+    import msgspec
+
+    from gputui.model import Outcome
+
+    failures = (Outcome.REFUSED, Outcome.FAILED)
+    if options.json:
+        say_json({"nodes": msgspec.to_builtins(results)})
+    else:
+        for result, line in zip(
+            results, aligned([(r.name, r.outcome, r.detail) for r in results]), strict=True
+        ):
+            say(line, tone="critical" if result.outcome in failures else result.outcome)
+    outcomes = {result.outcome for result in results}
+    if not outcomes.isdisjoint(failures):
+        sys.exit(ExitCode.FAILED)
+    sys.exit(ExitCode.UNKNOWN if Outcome.UNKNOWN in outcomes else ExitCode.OK)

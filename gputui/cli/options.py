@@ -1,0 +1,95 @@
+"""The options that every command takes, before or after its name."""
+
+import os
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, TypeVar
+
+import click
+
+from gputui.errors import InputError
+
+if TYPE_CHECKING:
+    from gputui.site import Site
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+
+@dataclass
+class Options:
+    config: str | None = None
+    db: str | None = None
+    nodes: tuple[str, ...] = ()
+    ssh_config: str | None = None
+    read_only: bool = False
+    json: bool = False
+    ascii: bool = False
+
+    @property
+    def config_file(self) -> Path | None:
+        return _path(self.config, "--config", "GPUTUI_CONFIG")
+
+    @property
+    def database(self) -> Path | None:
+        return _path(self.db, "--db", "GPUTUI_DB")
+
+    def site(self) -> "Site":
+        """The config, with these options laid over it. It is closed when the command ends."""
+        from gputui import config
+        from gputui.site import Site
+
+        settings = config.load(config.config_files(self.config_file))
+        fleet: dict[str, object] = {}
+        if self.nodes:
+            fleet["nodes"] = settings.nodes_named(*self.nodes)
+        if ssh_config := _path(self.ssh_config, "--ssh-config"):
+            fleet["ssh_config"] = ssh_config
+        store = config.StoreSettings(path=self.database or settings.store.path)
+        changes = {"fleet": settings.fleet.model_copy(update=fleet), "store": store}
+        site = Site(settings.model_copy(update=changes), self.read_only)
+        self.ascii |= settings.ui.ascii
+        click.get_current_context().call_on_close(site.close)
+        return site
+
+
+def _path(given: str | None, flag: str, variable: str = "") -> Path | None:
+    if given == "":
+        raise InputError(f"{flag} is empty. Give it a file, or leave it out.")
+    text = given or os.environ.get(variable)
+    return Path(os.path.expanduser(text)).absolute() if text else None  # noqa: PTH111
+
+
+def _remember(context: click.Context, option: click.Parameter, value: object) -> None:
+    options = context.ensure_object(Options)
+    if value not in (None, False, ()):
+        setattr(options, str(option.name), value)
+
+
+def shared_options(command: F) -> F:
+    options: list[tuple[str, str, dict[str, Any]]] = [
+        (
+            "-w --nodes",
+            "The nodes to watch, such as 'gpu[001-112]', or a tranche. [default: the scheduler's]",
+            {"metavar": "RANGE", "multiple": True},
+        ),
+        ("-F --ssh-config", "Use this in place of ~/.ssh/config.", {"metavar": "FILE"}),
+        ("--config", "gputui's config. [env: GPUTUI_CONFIG]", {"metavar": "FILE"}),
+        ("--db", "The database. [env: GPUTUI_DB]", {"metavar": "FILE"}),
+        ("--read-only", "Refuse every action that changes something.", {"is_flag": True}),
+        ("--json", "Print JSON.", {"is_flag": True}),
+        (
+            "--ascii",
+            "Draw with ASCII alone. [default: if the locale is not UTF-8]",
+            {"is_flag": True},
+        ),
+    ]
+    for flags, text, settings in reversed(options):
+        command = click.option(
+            *flags.split(), help=text, expose_value=False, callback=_remember, **settings
+        )(command)
+    return command
+
+
+pass_options = click.make_pass_decorator(Options, ensure=True)
+yes_option = click.option("-y", "--yes", is_flag=True, help="Do not ask.")

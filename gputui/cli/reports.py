@@ -1,0 +1,162 @@
+"""Commands that only look: status, explain and audit."""
+
+import sys
+import time
+from typing import TYPE_CHECKING
+
+import click
+
+from gputui.cli.options import Options, pass_options, shared_options
+from gputui.cli.output import aligned, say, say_json, warn
+from gputui.errors import ExitCode, InputError
+from gputui.text import counted, timestamp
+
+if TYPE_CHECKING:
+    from gputui.model import Finding
+    from gputui.monitor import Monitor
+
+_MAX_WINDOW_S = 86_400
+
+
+@click.command()
+@click.option(
+    "--window",
+    default=5.0,
+    metavar="SECONDS",
+    show_default=True,
+    help="How long to watch. Peer outliers take 35 to show.",
+)
+@shared_options
+@pass_options
+def status(options: Options, window: float) -> None:
+    """Watch the fleet for a moment, and say what is wrong."""
+    import asyncio
+
+    from gputui import views
+    from gputui.monitor import Monitor
+
+    if not 0 <= window <= _MAX_WINDOW_S:
+        raise InputError(f"--window is {window:g}. Give seconds from 0 to {_MAX_WINDOW_S:,}.")
+    site = options.site()
+
+    async def watch() -> Monitor:
+        monitor = Monitor(site, await site.hosts())
+        if sys.stderr.isatty():
+            warn(f"Watching {counted(len(monitor.nodes), 'node')} for {window:g} s…")
+        async with monitor.running():
+            await monitor.watch(window)
+        return monitor
+
+    monitor, now = asyncio.run(watch()), time.time()
+    if options.json:
+        say_json(
+            {
+                "fleet": site.config.fleet.name,
+                "nodes": [views.node_json(node, monitor.window, now) for node in monitor.nodes],
+                "notices": [views.finding_json(notice) for notice in monitor.notices],
+            }
+        )
+    else:
+        _print_status(monitor, now)
+    sys.exit(views.exit_code(monitor.nodes, monitor.notices))
+
+
+def _print_status(monitor: "Monitor", now: float) -> None:
+    from gputui import hostlist, views
+    from gputui.model import State
+
+    # Nodes of which the same is said, such as all those behind a dead jump host, are said once.
+    alike: dict[object, list[str]] = {}
+    for node in sorted(monitor.nodes, key=views.urgency):
+        scheduled = node.scheduled if node.scheduled and node.scheduled.reason else None
+        aside = f" ({scheduled.label}: {scheduled.reason})" if scheduled else ""
+        findings = tuple((f.summary, f.action, f.evidence) for f in node.findings)
+        alike.setdefault((node.state, aside, findings), []).append(node.name)
+    for (state, aside, _), names in alike.items():  # type: ignore[misc]
+        say(f"{views.SYMBOLS[state]} {hostlist.compress(names)}  {state}{aside}", tone=state)  # type: ignore[has-type]
+        for finding in monitor.by_name[names[0]].findings:
+            _print_finding(finding, f"    {views.dated(finding, now)}")
+    for notice in monitor.notices:
+        _print_finding(notice, f"{views.SYMBOLS[notice.severity]} {notice.summary}")
+    tally = views.tally(monitor.nodes, monitor.window)
+    states = ", ".join(f"{tally.states[state]:,} {state}" for state in State if tally.states[state])
+    name = f"{name}: " if (name := monitor.site.config.fleet.name) else ""
+    say()
+    say(
+        f"{name}{counted(len(monitor.nodes), 'node')}: {states}. "
+        f"{tally.gpus_answering:,} of {counted(tally.gpus, 'GPU')} answer."
+    )
+
+
+def _print_finding(finding: "Finding", title: str) -> None:
+    say(title, tone="" if title.startswith(" ") else finding.severity)
+    for line in finding.evidence:
+        say(f"      {line}")
+    if finding.action != "Nothing to do.":
+        say(f"      → {finding.action}")
+
+
+@click.command()
+@click.argument("file")
+@shared_options
+@pass_options
+def explain(options: Options, file: str) -> None:
+    """Say what a saved kernel log shows.
+
+    FILE is the output of dmesg or journalctl -k, or a syslog file, gzipped or not; - is stdin.
+    """
+    import msgspec
+
+    from gputui import explain as explaining
+    from gputui import views
+
+    explanation = explaining.explain(file)
+    if options.json:
+        say_json(
+            {
+                "kind": "kernel-log",
+                "verdict": explanation.verdict,
+                "events": [
+                    {"line": line, "last_line": last_line, **msgspec.structs.asdict(message)}
+                    for line, last_line, message in explanation.entries
+                ],
+                "findings": [views.finding_json(f) | {"since": None} for f in explanation.findings],
+            }
+        )
+    else:
+        for finding in explanation.findings:
+            title = f"{views.SYMBOLS[finding.severity]} {finding.severity}: {finding.summary}"
+            _print_finding(finding, title)
+        faults = sum(finding.is_fault for finding in explanation.findings)
+        say(
+            f"Kernel log: {counted(len(explanation.entries), 'hardware event')}, "
+            f"{counted(faults, 'fault')}: {explanation.verdict}."
+        )
+    sys.exit(ExitCode.FAILED if explanation.verdict == "fail" else ExitCode.OK)
+
+
+@click.command()
+@click.option(
+    "--limit", default=100, type=click.IntRange(1, 10**9), show_default=True, help="The newest N."
+)
+@shared_options
+@pass_options
+def audit(options: Options, limit: int) -> None:
+    """List who drained, undrained, paused or trusted what, and why."""
+    import msgspec
+
+    site = options.site()
+    entries = site.store.audit(site.config.fleet.nodes if options.nodes else None, limit)
+    if options.json:
+        say_json({"entries": [msgspec.to_builtins(e) | {"at": timestamp(e.at)} for e in entries]})
+        return
+    if not entries:
+        say(f"Nothing is on record in {site.database_path}.")
+        return
+    rows = [("TIME", "OPERATOR", "ACTION", "NODE", "OUTCOME", "WHY")]
+    for entry in entries:
+        action = " ".join((entry.action, *entry.overrides))
+        why = " ".join(filter(None, (entry.reason, entry.detail and f"[{entry.detail}]")))
+        rows.append((timestamp(entry.at), entry.operator, action, entry.node, entry.outcome, why))
+    for line in aligned(rows):
+        say(line)

@@ -1,0 +1,53 @@
+"""Commands that open the UI."""
+
+import sys
+from typing import TYPE_CHECKING
+
+import click
+
+from gputui.cli.options import Options, pass_options, shared_options
+from gputui.errors import InputError
+from gputui.text import locale_is_utf8
+
+if TYPE_CHECKING:
+    from gputui.site import Site
+
+
+@pass_options
+def live(options: Options) -> None:
+    _open(options.site(), options)
+
+
+@click.command()
+@click.option(
+    "--size", default=48, type=click.IntRange(1, 4096), show_default=True, help="How many nodes."
+)
+@shared_options
+@pass_options
+def demo(options: Options, size: int) -> None:
+    """Open the UI on a simulated fleet, whose faults unfold in a minute.
+
+    It touches no real node, scheduler or database, and reads no config.
+    """
+    from gputui.demo.launch import simulated_site
+
+    _need_terminal()
+    with simulated_site(size, read_only=options.read_only) as site:
+        _open(site, options)
+
+
+def _open(site: "Site", options: Options) -> None:
+    import asyncio
+
+    from gputui.monitor import Monitor
+
+    monitor = Monitor(site, asyncio.run(site.hosts()))
+    _need_terminal()
+    from gputui.ui.app import run
+
+    sys.exit(run(monitor, ascii_only=options.ascii or not locale_is_utf8()))
+
+
+def _need_terminal() -> None:
+    if not (sys.stdin and sys.stdin.isatty() and sys.stdout.isatty() and sys.stderr.isatty()):
+        raise InputError("The UI needs a terminal. In a script or a pipe, use `gputui status`.")

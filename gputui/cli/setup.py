@@ -1,0 +1,105 @@
+"""Commands for a first run: init, doctor and trust."""
+
+import sys
+from collections.abc import Sequence
+
+import click
+
+from gputui.cli.changes import finish
+from gputui.cli.options import Options, pass_options, shared_options, yes_option
+from gputui.cli.output import aligned, confirm, say, say_json, warn
+from gputui.errors import ExitCode
+from gputui.text import counted
+
+_MARKS = {"ok": ("✔", "ok"), "note": ("·", ""), "broken": ("✖", "critical")}
+
+
+@click.command()
+@shared_options
+@pass_options
+def init(options: Options) -> None:
+    """Write a commented config to start from.
+
+    It goes to --config, or else to your own config folder, and never over a file that is there.
+    What you give with -w, -F and --db is filled in.
+    """
+    from gputui import config, hostlist, starter_config
+
+    path = options.config_file or config.user_file()
+    nodes = hostlist.expand(",".join(options.nodes)) if options.nodes else None
+    starter_config.write(path, nodes, options.ssh_config, options.database)
+    if options.json:
+        say_json({"config": str(path)})
+    else:
+        say(f"Wrote {path}. Edit it, then run `gputui doctor`.")
+
+
+@click.command()
+@shared_options
+@pass_options
+def doctor(options: Options) -> None:
+    """Try each link, from SSH to NVML to the scheduler."""
+    import asyncio
+
+    from gputui.config import config_files
+    from gputui.doctor import examine
+
+    steps = asyncio.run(examine(options.site(), config_files(options.config_file)))
+    broken = sum(step.verdict == "broken" for step in steps)
+    if options.json:
+        say_json({"ok": not broken, "steps": [step._asdict() for step in steps]})
+    else:
+        for step in steps:
+            mark, tone = _MARKS[step.verdict]
+            say(
+                f"{mark} {step.link:<11} {step.nodes and step.nodes + ': '}{step.detail}", tone=tone
+            )
+            if step.mend:
+                say(f"{'':<14}→ {step.mend}")
+        say()
+        say(f"{counted(broken, 'thing')} to mend." if broken else "Every link works.")
+    sys.exit(ExitCode.FAILED if broken else ExitCode.OK)
+
+
+@click.command()
+@click.argument("targets", metavar="[TRANCHE_OR_NODES]", nargs=-1)
+@yes_option
+@shared_options
+@pass_options
+def trust(options: Options, targets: Sequence[str], yes: bool) -> None:
+    """Show new nodes' host keys, and accept them in one step.
+
+    With no argument it looks at the whole fleet. A key that has changed is never accepted.
+    """
+    import asyncio
+
+    from gputui.fleet.survey import survey
+    from gputui.model import Outcome, Result
+    from gputui.operations import Operations
+
+    options.nodes = tuple(targets) or options.nodes
+    site = options.site()
+    operations, hosts = Operations(site), asyncio.run(site.hosts())
+    results: dict[str, Result] = {}
+    # Nodes show their keys only once the jump host ahead of them is trusted: hence the rounds.
+    while True:
+        problems = asyncio.run(survey(hosts, site.ssh))
+        offers = {p.offer.host: p.offer for p in problems.values() if p and p.offer}
+        if not (new := [offer for host, offer in offers.items() if host not in results]):
+            break
+        for line in aligned([(offer.host, offer.fingerprint) for offer in new]):
+            warn(line)
+        if not yes:
+            confirm(
+                f"Do these match what the nodes' consoles show? Trust {counted(len(new), 'key')}?"
+            )
+        results |= {result.name: result for result in asyncio.run(operations.trust(new))}
+    for name, problem in problems.items():
+        if problem is None or problem.stage == "login":
+            results.setdefault(hosts[name], Result(name, Outcome.UNCHANGED, "trusted already"))
+        else:
+            outcome = Outcome.REFUSED if problem.stage == "host-key" else Outcome.UNKNOWN
+            results.setdefault(
+                hosts[name], Result(name, outcome, f"{problem.cause}. {problem.mend}")
+            )
+    finish(options, list(results.values()))

@@ -1,0 +1,1 @@
+"""Simulated hardware behind a real SSH server. Everything above the hardware is the real gputui."""

@@ -1,0 +1,165 @@
+"""A simulated node: eight GPUs that heat and throttle, and the files that its kernel would keep."""
+
+import math
+import random
+import zlib
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from gputui.demo.scenario import Fault, FaultKind, NodePlan
+
+GPUS = 8
+PORTS = 8
+HBM_LIMIT_C = 95
+FULL_CLOCK_MHZ = 1980
+_UPTIME_AT_START_S = 86_400
+_IDLE_POWER_W = 72
+_BUSES = (0x18, 0x2A, 0x3A, 0x5D, 0x9A, 0xAB, 0xBA, 0xDB)
+
+
+@dataclass
+class SimulatedGpu:
+    serial: str
+    bus: int
+    #: Cards further down the airflow run warmer.
+    warmth_c: float
+    pid: int | None
+    util_pct: float = 0
+    power_w: float = _IDLE_POWER_W
+    core_c: float = 0
+    hbm_c: float = 0
+    clock_mhz: float = 345
+    memory_mib: int = 0
+    link_kib: int = 0
+    throttled: bool = False
+    lost: bool = False
+    pcie_width: int = 16
+    ecc_corrected: int = 0
+    ecc_uncorrected: int = 0
+    ecc_uncorrected_since_reset: int = 0
+    xids: list[int] = field(default_factory=list)
+
+
+class SimulatedNode:
+    def __init__(self, plan: NodePlan, root: Path) -> None:
+        self.root = root
+        self._plan = plan
+        self._random = random.Random(plan.name)
+        self._elapsed_s = 0.0
+        self._begun: list[Fault] = []
+        self._kernel_records = 0
+        self.gpus = [
+            SimulatedGpu(
+                serial=f"SIM-{plan.name}-{index}",
+                bus=_BUSES[index],
+                warmth_c=index % 2 * 2 + self._random.uniform(-1.5, 1.5),
+                pid=plan.job and 20_000 + index,
+            )
+            for index in range(GPUS)
+        ]
+        self._write_fixed_files()
+
+    def advance(self, elapsed_s: float) -> None:
+        """Moves the hardware on to `elapsed_s` after the demo's start."""
+        step_s, self._elapsed_s = elapsed_s - self._elapsed_s, elapsed_s
+        for fault in self._plan.faults:
+            if fault.at_s <= elapsed_s and fault not in self._begun:
+                self._begun.append(fault)
+                self._strike(fault)
+        for index, gpu in enumerate(self.gpus):
+            self._run(index, gpu, step_s)
+        self._write_counters()
+
+    def _suffers(self, kind: FaultKind, gpu: int | None = None) -> Fault | None:
+        return next((f for f in self._begun if f.kind == kind and gpu in (None, f.gpu)), None)
+
+    def _run(self, index: int, gpu: SimulatedGpu, step_s: float) -> None:
+        job, noise = self._plan.job, self._random.gauss
+        gpu.throttled = gpu.hbm_c >= HBM_LIMIT_C
+        if job is not None:
+            pace = 0.56 if gpu.throttled else 0.71 if self._suffers("slow-clock", index) else 1.0
+            swell = math.sin(self._elapsed_s / 7 + zlib.crc32(job.id.encode()))
+            gpu.util_pct = min(100, 96 + 2 * swell + noise(0, 1.5))
+            gpu.clock_mhz = FULL_CLOCK_MHZ * pace - 15 * self._random.randrange(3)
+            gpu.power_w = job.power_w * (0.4 + 0.6 * pace) * (1 + 0.03 * swell) + noise(0, 8)
+            gpu.memory_mib = 100 * job.power_w + 2 * self._random.randrange(256)
+            gpu.link_kib += int(step_s * 90e6 * pace)
+        core_c = 29 + 0.055 * gpu.power_w + gpu.warmth_c + 13 * bool(self._suffers("hot-rack"))
+        hbm_c = 101 if self._suffers("hot-hbm", index) else core_c + 4 + gpu.util_pct / 25
+        settling = 1 - math.exp(-step_s / 3) if gpu.core_c else 1
+        gpu.core_c += (core_c - gpu.core_c) * settling + noise(0, 0.25)
+        gpu.hbm_c += (hbm_c - gpu.hbm_c) * settling + noise(0, 0.25)
+
+    def _strike(self, fault: Fault) -> None:
+        gpu = self.gpus[fault.gpu]
+        match fault.kind:
+            case "old-ecc-counts":
+                gpu.ecc_corrected, gpu.ecc_uncorrected = 48_211, 2
+            case "narrow-link":
+                gpu.pcie_width = 8
+            case "job-xid":
+                self._xid(gpu, 31, f"pid={gpu.pid}, name=python3, MMU Fault: ENGINE GRAPHICS")
+            case "double-bit-error":
+                gpu.ecc_uncorrected += 1
+                gpu.ecc_uncorrected_since_reset += 1
+                self._xid(gpu, 48, "An uncorrectable double bit error (DBE) has been detected")
+            case "off-the-bus":
+                gpu.lost = True
+                self._xid(gpu, 79, "GPU has fallen off the bus.")
+                self._log(f"NVRM: GPU 0000:{gpu.bus:02x}:00.0: GPU has fallen off the bus.")
+                self._log(
+                    "nvidia-nvswitch0: SXid (PCI:0000:05:00.0): 20034, Fatal, Link 30 LTSSM Fault Up"
+                )
+
+    def _xid(self, gpu: SimulatedGpu, code: int, text: str) -> None:
+        gpu.xids.append(code)
+        self._log(f"NVRM: Xid (PCI:0000:{gpu.bus:02x}:00): {code}, {text}")
+
+    def _log(self, text: str) -> None:
+        self._kernel_records += 1
+        micros = int((_UPTIME_AT_START_S + self._elapsed_s) * 1e6)
+        with (self.root / "dev/kmsg").open("a") as log:
+            log.write(f"4,{self._kernel_records},{micros},-;{text}\n")
+
+    def _write_fixed_files(self) -> None:
+        files = {
+            "dev/kmsg": "",
+            "proc/sys/kernel/random/boot_id": f"simulated-{self._plan.name}",
+            "proc/meminfo": "MemTotal: 2113929216 kB\nMemAvailable: "
+            + ("1493172224 kB" if self._plan.job else "2080374784 kB"),
+            **{f"proc/pressure/{name}": "some avg10=0.00" for name in ("cpu", "memory", "io")},
+        }
+        for port in map(_port_folder, range(PORTS)):
+            files[f"{port}/state"] = "4: ACTIVE"
+            files[f"{port}/phys_state"] = "5: LinkUp"
+            files[f"{port}/rate"] = "400 Gb/sec (4X NDR)"
+            files[f"{port}/counters/symbol_error"] = files[f"{port}/counters/link_downed"] = "0"
+        for gpu in self.gpus if self._plan.job else ():
+            files[f"proc/{gpu.pid}/comm"] = "python3"
+            files[f"proc/{gpu.pid}/cgroup"] = (
+                f"0::/system.slice/slurmstepd.scope/job_{self._plan.job and self._plan.job.id}/step_0"
+            )
+        for path, text in files.items():
+            (self.root / path).parent.mkdir(parents=True, exist_ok=True)
+            (self.root / path).write_text(text)
+
+    def _write_counters(self) -> None:
+        uptime_s, load = _UPTIME_AT_START_S + self._elapsed_s, 1.0 if self._plan.job else 0.01
+        busy, idle = int(uptime_s * 3800 * load), int(uptime_s * (10_000 - 3800 * load))
+        words = str(int(uptime_s * 9e9 * load))
+        files = {
+            "proc/uptime": f"{uptime_s:.2f} 0",
+            "proc/stat": f"cpu {busy} 0 0 {idle} 0 0 0 0 0 0",
+            "proc/diskstats": f"259 0 nvme0n1 0 0 {int(uptime_s * 6e5 * load)} 0 0 0 {int(uptime_s * 900)} 0",
+            f"{_port_folder(0)}/counters/port_rcv_data": words,
+            f"{_port_folder(0)}/counters/port_xmit_data": words,
+        }
+        if fault := self._suffers("bad-cable"):
+            errors = min(65_535, int(23 * (self._elapsed_s - fault.at_s)))
+            files[f"{_port_folder(3)}/counters/symbol_error"] = str(errors)
+        for path, text in files.items():
+            (self.root / path).write_text(text)
+
+
+def _port_folder(adapter: int) -> str:
+    return f"sys/class/infiniband/mlx5_{adapter}/ports/1"

@@ -1,0 +1,130 @@
+"""Sets the demo up in a temporary folder: keys, an ssh_config, Slurm's commands and a config."""
+
+import contextlib
+import json
+import shlex
+import socket
+import subprocess
+import sys
+import tempfile
+from collections import defaultdict
+from collections.abc import Iterator
+from pathlib import Path
+
+from gputui import hostlist
+from gputui.config import Config, FleetSettings, SchedulerSettings, StoreSettings
+from gputui.demo.hardware import GPUS
+from gputui.demo.scenario import NodePlan, plan_fleet
+from gputui.errors import GputuiError
+from gputui.site import Site
+
+SERVER_MODULE = "gputui.demo.server"
+
+
+@contextlib.contextmanager
+def simulated_site(size: int, *, read_only: bool = False) -> Iterator[Site]:
+    fleet = plan_fleet(size)
+    with (
+        tempfile.TemporaryDirectory(prefix="gputui-demo-", ignore_cleanup_errors=True) as name,
+        socket.create_server(("127.0.0.1", 0), backlog=1024) as listener,
+        socket.socket() as refuser,
+    ):
+        folder = Path(name)
+        refuser.bind(("127.0.0.1", 0))  # bound but not listening: a node that is down
+        _write_ssh_files(folder, fleet, listener.getsockname()[1], refuser.getsockname()[1])
+        _write_slurm(folder, fleet)
+        with (
+            subprocess.Popen(
+                [
+                    sys.executable,
+                    "-P",
+                    "-m",
+                    SERVER_MODULE,
+                    name,
+                    str(size),
+                    str(listener.fileno()),
+                ],
+                stdin=subprocess.PIPE,
+                stderr=subprocess.DEVNULL,
+                pass_fds=[listener.fileno()],
+                start_new_session=True,
+            ),
+            contextlib.closing(Site(_config(folder, fleet), read_only)) as site,
+        ):
+            yield site
+
+
+def _config(folder: Path, fleet: list[NodePlan]) -> Config:
+    racks = defaultdict(list)
+    for node in fleet:
+        racks[node.rack].append(node.name)
+    return Config(
+        fleet=FleetSettings(name="SIMULATED", ssh_config=folder / "ssh_config"),
+        scheduler=SchedulerSettings(kind="slurm", bin_dir=folder / "bin"),
+        store=StoreSettings(path=folder / "gputui.db"),
+        racks=dict(racks),
+    )
+
+
+def _write_ssh_files(folder: Path, fleet: list[NodePlan], port: int, dead_port: int) -> None:
+    for key in ("host_key", "client_key"):
+        try:
+            subprocess.run(
+                ["ssh-keygen", "-q", "-t", "ed25519", "-N", "", "-C", "demo", "-f", folder / key],
+                check=True,
+                capture_output=True,
+            )
+        except (OSError, subprocess.CalledProcessError):
+            raise GputuiError("The demo needs ssh-keygen. Install the OpenSSH client.") from None
+    (folder / "known_hosts").write_text(
+        f"[127.0.0.1]:{port} {(folder / 'host_key.pub').read_text()}"
+    )
+    # The server tells its nodes apart by the name that logs in.
+    hosts = "".join(
+        f"Host {node.name}\n  User {node.name}\n"
+        + f"  Port {dead_port}\n" * any(fault.kind == "unreachable" for fault in node.faults)
+        for node in fleet
+    )
+    (folder / "ssh_config").write_text(
+        f"""{hosts}Host *
+  HostName 127.0.0.1
+  Port {port}
+  IdentityFile "{folder}/client_key"
+  IdentitiesOnly yes
+  IdentityAgent none
+  UserKnownHostsFile "{folder}/known_hosts"
+  GlobalKnownHostsFile /dev/null
+  BatchMode yes
+"""
+    )
+
+
+def _write_slurm(folder: Path, fleet: list[NodePlan]) -> None:
+    nodes = [
+        {
+            **dict.fromkeys(("NodeList", "NodeHost", "NodeAddr"), node.name),
+            "StateComplete": ("allocated" if node.job else "idle") + "+drain" * bool(node.drain),
+            "Gres": f"gpu:h100:{GPUS}",
+            "User": node.drain.by if node.drain else "Unknown",
+            "Reason": node.drain.reason if node.drain else "none",
+        }
+        for node in fleet
+    ]
+    jobs = [
+        {
+            "JobID": job.id,
+            "UserName": job.user,
+            "State": "RUNNING",
+            "NodeList": hostlist.compress(node.name for node in fleet if node.job == job),
+            "Name": job.name,
+        }
+        for job in dict.fromkeys(node.job for node in fleet)
+        if job is not None
+    ]
+    state = folder / "slurm.json"
+    state.write_text(json.dumps({"sinfo": nodes, "squeue": jobs}))
+    (folder / "bin").mkdir()
+    for tool in ("sinfo", "squeue", "scontrol"):
+        command = shlex.join([sys.executable, "-P", "-m", "gputui.demo.slurm", str(state), tool])
+        (folder / "bin" / tool).write_text(f'#!/bin/sh\nexec {command} "$@"\n')
+        (folder / "bin" / tool).chmod(0o700)

@@ -1,0 +1,102 @@
+"""pynvml's interface over simulated GPUs, for the real agent to read."""
+
+from collections.abc import Callable, Sequence
+from types import SimpleNamespace
+from typing import Any
+
+import pynvml
+
+from gputui.demo.hardware import FULL_CLOCK_MHZ, HBM_LIMIT_C, SimulatedGpu
+
+_LINKS = 18
+_MEMORY_MIB = 81_559
+
+# Each answers nvmlDeviceGet<name>. Any other query is not supported.
+_QUERIES: dict[str, Callable[..., Any]] = {
+    "Name": lambda gpu: "Simulated H100 80GB",
+    "UUID": lambda gpu: f"GPU-{gpu.serial}",
+    "Serial": lambda gpu: gpu.serial,
+    "VbiosVersion": lambda gpu: "96.00.00.00.00",
+    "PciInfo": lambda gpu: SimpleNamespace(domain=0, bus=gpu.bus, device=0),
+    "MaxClockInfo": lambda gpu, clock: FULL_CLOCK_MHZ,
+    "EnforcedPowerLimit": lambda gpu: 700_000,
+    "TemperatureThreshold": lambda gpu, kind: HBM_LIMIT_C if kind == 2 else 87,
+    "MaxPcieLinkGeneration": lambda gpu: 5,
+    "MaxPcieLinkWidth": lambda gpu: 16,
+    "CurrPcieLinkGeneration": lambda gpu: 5 if gpu.pid else 1,
+    "CurrPcieLinkWidth": lambda gpu: gpu.pcie_width,
+    "PcieReplayCounter": lambda gpu: 0,
+    "PcieThroughput": lambda gpu, received: int(gpu.util_pct * (14_000 if received else 3_000)),
+    "UtilizationRates": lambda gpu: SimpleNamespace(
+        gpu=round(gpu.util_pct), memory=round(gpu.util_pct * 0.6)
+    ),
+    "MemoryInfo": lambda gpu, version=None: SimpleNamespace(
+        total=_MEMORY_MIB << 20, used=gpu.memory_mib << 20
+    ),
+    "TemperatureV": lambda gpu, sensor: round(gpu.core_c),
+    "PowerUsage": lambda gpu: int(gpu.power_w * 1000),
+    "ClockInfo": lambda gpu, clock: 2619 if clock == 2 else round(gpu.clock_mhz),
+    "CurrentClocksEventReasons": lambda gpu: (
+        0x20 if gpu.throttled else 0x1 if gpu.pid is None else 0x4 if gpu.power_w > 650 else 0
+    ),
+    "TotalEccErrors": lambda gpu, uncorrected, lifetime: (
+        gpu.ecc_corrected
+        if not uncorrected
+        else gpu.ecc_uncorrected
+        if lifetime
+        else gpu.ecc_uncorrected_since_reset
+    ),
+    "RemappedRows": lambda gpu: (0, gpu.ecc_uncorrected, gpu.ecc_uncorrected_since_reset, 0),
+    "NvLinkState": lambda gpu, link: 1,
+    "ComputeRunningProcesses": lambda gpu: (
+        [SimpleNamespace(pid=gpu.pid, usedGpuMemory=gpu.memory_mib << 20)] if gpu.pid else []
+    ),
+    "FieldValues": lambda gpu, ids: [_field(gpu, field) for field in ids],
+}
+
+
+def _field(gpu: SimulatedGpu, field: int | tuple[int, int]) -> SimpleNamespace:
+    fields = {
+        82: round(gpu.hbm_c),
+        91: _LINKS,
+        138: gpu.link_kib,
+        139: gpu.link_kib,
+        161: 0,
+        162: 0,
+    }
+    value = fields.get(field if isinstance(field, int) else field[0])
+    return SimpleNamespace(
+        nvmlReturn=pynvml.NVML_ERROR_NOT_SUPPORTED if value is None else 0,
+        valueType=pynvml.NVML_VALUE_TYPE_UNSIGNED_LONG_LONG,
+        value=SimpleNamespace(ullVal=value),
+    )
+
+
+def simulated_nvml(gpus: Sequence[SimulatedGpu]) -> SimpleNamespace:
+    def device_query(answer: Callable[..., Any]) -> Callable[..., Any]:
+        def query(gpu: SimulatedGpu, *arguments: Any) -> Any:
+            if gpu.lost:
+                raise pynvml.NVMLError(pynvml.NVML_ERROR_GPU_IS_LOST)
+            return answer(gpu, *arguments)
+
+        return query
+
+    def next_xid(event_set: list[SimulatedGpu], timeout_ms: int) -> SimpleNamespace:
+        if not event_set[0].xids:
+            raise pynvml.NVMLError(pynvml.NVML_ERROR_TIMEOUT)
+        return SimpleNamespace(eventData=event_set[0].xids.pop(0))
+
+    return SimpleNamespace(
+        NVMLError=pynvml.NVMLError,
+        nvmlMemory_v2=pynvml.nvmlMemory_v2,
+        c_nvmlEccSramErrorStatus_v1_t=pynvml.c_nvmlEccSramErrorStatus_v1_t,
+        c_nvmlGpuFabricInfoV_t=pynvml.c_nvmlGpuFabricInfoV_t,
+        nvmlInit=lambda: None,
+        nvmlSystemGetDriverVersion=lambda: "simulated",
+        nvmlDeviceGetCount=lambda: len(gpus),
+        nvmlDeviceGetHandleByIndex=gpus.__getitem__,
+        nvmlEventSetCreate=list,
+        nvmlDeviceRegisterEvents=lambda gpu, kinds, event_set: event_set.append(gpu),
+        nvmlEventSetWait_v2=next_xid,
+        **{f"nvmlDeviceGet{name}": device_query(answer) for name, answer in _QUERIES.items()},
+    )

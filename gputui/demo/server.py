@@ -1,0 +1,153 @@
+"""The demo's SSH server. It runs no command: it answers the agent's with the real agent, in here.
+
+Run as `server.py FOLDER SIZE LISTENING_FD`. It ends with its stdin, and removes the folder.
+"""
+
+import asyncio
+import contextlib
+import json
+import os
+import shutil
+import socket
+import sys
+import threading
+import time
+from pathlib import Path
+
+from gputui.fleet import payload  # ahead of asyncssh, whose warnings that package silences
+
+# isort: split
+import asyncssh
+import uvloop
+
+from gputui.demo.hardware import SimulatedNode
+from gputui.demo.nvml import simulated_nvml
+from gputui.demo.scenario import NodePlan, plan_fleet
+from gputui.fleet.collector import raise_open_files_limit
+from gputui.node.agent import Agent, until_next_tick_s
+from gputui.node.driver import Driver
+from gputui.node.files import Files
+from gputui.node.wire import MARKER, PAUSE
+
+Process = asyncssh.SSHServerProcess[bytes]
+
+# One process can run only so many agents. Past this, healthy nodes of a job take after one another.
+_UNIQUE_UP_TO = 64
+_TWINS_PER_JOB = 8
+
+
+class _InProcessDriver(Driver):
+    def release(self) -> bool:
+        return True
+
+
+class _Source:
+    """One real agent on one simulated node, heard by each session that shows this node."""
+
+    def __init__(self, plan: NodePlan, root: Path, paused: bool) -> None:
+        self._name = plan.name.encode()
+        self._paused = paused
+        self._hardware = SimulatedNode(plan, root)
+        files = Files(str(root))
+        self._agent = Agent(files, _InProcessDriver(simulated_nvml(self._hardware.gpus), files))
+        self._reports: dict[bytes, bytes] = {}
+        self.listeners: dict[Process, bytes] = {}
+
+    def join(self, process: Process, name: bytes) -> None:
+        self.listeners[process] = name
+        self._send(process, b"".join(self._reports.values()))
+
+    def sample(self, elapsed_s: float) -> bytes:
+        self._hardware.advance(elapsed_s)
+        return self._agent.tick(self._paused)
+
+    def broadcast(self, lines: bytes) -> None:
+        for line in lines.splitlines(keepends=True):
+            if line.startswith(b"{") and (kind := json.loads(line)["type"]) != "xids":
+                self._reports[line if kind == "kernel" else kind] = line
+        for process in self.listeners:
+            self._send(process, lines)
+
+    def _send(self, process: Process, lines: bytes) -> None:
+        with contextlib.suppress(BrokenPipeError):
+            process.stdout.write(lines.replace(self._name, self.listeners[process]))
+
+
+class _Fleet:
+    def __init__(self, folder: Path, size: int) -> None:
+        self._folder = folder
+        self._began = time.monotonic()
+        self._sources: dict[tuple[str, bool], _Source] = {}
+        twins: dict[object, NodePlan] = {}
+        self._shown_as = {
+            plan.name: plan
+            if plan.faults or size <= _UNIQUE_UP_TO
+            else twins.setdefault((plan.job, index % _TWINS_PER_JOB), plan)
+            for index, plan in enumerate(plan_fleet(size))
+        }
+
+    async def serve(self, process: Process) -> None:
+        name = process.get_extra_info("username")
+        if process.command != payload.remote_command(None) or name not in self._shown_as:
+            process.stderr.write(b"This node is simulated: it has no shell.\r\n")
+            process.exit(1)
+            return
+        with contextlib.suppress(asyncio.IncompleteReadError, asyncssh.Error, ValueError):
+            await process.stdin.readexactly(int(await process.stdin.readline()))
+            paused = json.loads(await process.stdin.readline())["paused"]
+            process.stdout.write(MARKER)
+            while (paused := await self._stream(process, name, paused)) is not None:
+                pass
+        process.close()
+
+    async def keep_sampling(self) -> None:
+        while True:
+            await asyncio.sleep(until_next_tick_s(1.0))
+            for source in [source for source in self._sources.values() if source.listeners]:
+                source.broadcast(source.sample(time.monotonic() - self._began))
+                await asyncio.sleep(0)
+
+    async def _stream(self, process: Process, name: str, paused: bool) -> bool | None:
+        """Until told to pause or resume, which it returns, or until the session ends."""
+        plan = self._shown_as[name]
+        if (plan.name, paused) not in self._sources:
+            root = self._folder / "nodes" / f"{plan.name}{'-paused' * paused}"
+            self._sources[plan.name, paused] = _Source(plan, root, paused)
+        source = self._sources[plan.name, paused]
+        source.join(process, name.encode())
+        try:
+            while word := await process.stdin.readline():
+                if (word == PAUSE) != paused:
+                    return not paused
+            return None
+        finally:
+            del source.listeners[process]
+
+
+async def _serve(folder: Path, size: int, listening_fd: int) -> None:
+    fleet = _Fleet(folder, size)
+    await asyncssh.listen(
+        sock=socket.socket(fileno=listening_fd),
+        backlog=1024,
+        config=None,
+        server_host_keys=[folder / "host_key"],
+        authorized_client_keys=str(folder / "client_key.pub"),
+        process_factory=fleet.serve,
+        encoding=None,
+        agent_forwarding=False,
+        gss_host=None,
+    )
+    await fleet.keep_sampling()
+
+
+def _end_with_stdin(folder: Path) -> None:
+    os.read(0, 1)
+    for _ in range(3):  # a tick may write a file behind the first pass
+        shutil.rmtree(folder, ignore_errors=True)
+    os._exit(0)
+
+
+if __name__ == "__main__":
+    raise_open_files_limit()
+    threading.Thread(target=_end_with_stdin, args=[Path(sys.argv[1])]).start()
+    uvloop.run(_serve(Path(sys.argv[1]), int(sys.argv[2]), int(sys.argv[3])))

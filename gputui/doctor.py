@@ -1,0 +1,136 @@
+"""Tries each link from this host to the GPUs and the scheduler, and says how to mend a broken one."""
+
+import asyncio
+import shutil
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Literal, NamedTuple
+
+from gputui import hostlist
+from gputui.config import SITE_FILE
+from gputui.diagnosis.node import Node
+from gputui.diagnosis.rules import gpus, sight, site
+from gputui.errors import GputuiError
+from gputui.model import Component
+from gputui.monitor import Monitor
+from gputui.schedulers.protocol import SchedulerError
+from gputui.site import Site
+from gputui.text import counted
+
+Verdict = Literal["ok", "note", "broken"]
+
+_LINK_OF_STAGE = {"python": "python", "stream": "agent", "host-key": "host key"}
+_ORDER = ("ssh", "host key", "python", "agent", "nvml", "kernel log", "infiniband", "scheduler")
+
+
+class Step(NamedTuple):
+    link: str
+    verdict: Verdict
+    detail: str
+    mend: str = ""
+    nodes: str = ""
+
+
+async def examine(place: Site, config_files: Sequence[Path]) -> list[Step]:
+    files = ", ".join(map(str, config_files)) or "none; the defaults apply"
+    database = await asyncio.to_thread(_database, place)
+    steps = [Step("config", "ok", files), database]
+    return [*steps, *await _nodes(place, database), *await _scheduler(place)]
+
+
+def _database(place: Site) -> Step:
+    try:
+        place.store.check_writable()
+    except GputuiError as error:
+        return Step("database", "broken", str(error))
+    detail = f"{place.database_path} ({place.store.journal_mode} journal)"
+    if place.config.store.path is not None:
+        return Step("database", "ok", detail)
+    mend = (
+        f"To share pauses and the audit log with your team, set `path` in [store] of {SITE_FILE}."
+    )
+    return Step("database", "note", f"{detail} is yours alone", mend)
+
+
+async def _nodes(place: Site, database: Step) -> list[Step]:
+    if database.verdict == "broken":  # it holds the pauses, and no agent may start without them
+        return [Step("nodes", "note", "not tried", "Mend the database first.")]
+    try:
+        hosts = await place.hosts()
+    except GputuiError as error:
+        return [Step("nodes", "broken", str(error))]
+    if set(hosts.values()) != {hostlist.THIS_HOST} and not shutil.which("ssh"):
+        return [Step("ssh", "broken", "ssh is not installed here", "Install the OpenSSH client.")]
+    async with Monitor(place, hosts).running() as monitor:
+        await monitor.watch(0)
+    scheduler_answers = any(node.scheduled for node in monitor.nodes)
+    alike = defaultdict(list)
+    for node in monitor.nodes:
+        for step in _chain(node, hosts[node.name]):
+            alike[step].append(node.name)
+        if scheduler_answers and node.scheduled is None:
+            mend = "It cannot be drained. Name it as the scheduler does."
+            alike[Step("scheduler", "note", "the scheduler lists no such node", mend)].append(
+                node.name
+            )
+    steps = [step._replace(nodes=hostlist.compress(names)) for step, names in alike.items()]
+    return sorted(steps, key=lambda step: (_ORDER.index(step.link), step.verdict != "ok"))
+
+
+def _chain(node: Node, host: str) -> Iterator[Step]:
+    """Each link in turn, as far as the first that is broken."""
+    problem = node.problem
+    if problem is None or problem.stage in ("python", "stream"):
+        yield Step("ssh", "ok", "not needed" if host == hostlist.THIS_HOST else "logged in")
+    if problem is not None:
+        yield Step(_LINK_OF_STAGE.get(problem.stage, "ssh"), "broken", problem.cause, problem.mend)
+        return
+    if not node.live or node.inventory is None or node.health is None:
+        yield Step("agent", "broken", "no sample came", "Try `ssh NODE true`, and time it.")
+        return
+    yield Step("python", "ok", f"Python {node.inventory.python}")
+    if node.login_noise:
+        yield Step("agent", "note", f"the login prints text, which is skipped: {node.login_noise}")
+    yield _nvml(node)
+    if source := node.inventory.kernel_log:
+        yield Step("kernel log", "ok", f"read through {source}")
+    else:
+        yield Step("kernel log", "note", "unreadable", site.NO_KERNEL_LOG.action)
+    active = sum(port.state == "active" for port in node.health.ports or ())
+    if node.health.ports:
+        yield Step("infiniband", "ok" if active else "note", counted(active, "active port"))
+    else:
+        yield Step("infiniband", "note", "no adapter found")
+
+
+def _nvml(node: Node) -> Step:
+    for finding in node.findings:
+        if finding.rule in (sight.PAUSED.id, gpus.CONFINED.id):
+            return Step("nvml", "note", finding.summary, finding.action)
+        if finding.component is Component.DRIVER and not finding.rule.startswith(("xid", "client")):
+            return Step("nvml", "broken", finding.summary, finding.action)
+    version = node.inventory and node.inventory.driver_version
+    return Step("nvml", "ok", f"{len(node.gpus)} × {node.model or 'GPU'}, driver {version}")
+
+
+async def _scheduler(place: Site) -> list[Step]:
+    scheduler = place.scheduler
+    if scheduler is None:
+        mend = "To drain, run gputui where `sinfo` works, or set bin_dir under [scheduler]."
+        return [Step("scheduler", "note", "none", mend)]
+    try:
+        nodes, jobs = await scheduler.nodes(), await scheduler.jobs()
+    except SchedulerError as error:
+        return [Step("scheduler", "broken", error.cause, error.mend)]
+    listing = (
+        f"{scheduler.name} lists {counted(len(nodes), 'node')} and {counted(len(jobs), 'job')}"
+    )
+    steps = [Step("scheduler", "ok", listing)]
+    if place.read_only:
+        return steps
+    try:
+        await scheduler.check_rights()
+    except SchedulerError as error:
+        return [*steps, Step("drain", "broken", error.cause, error.mend)]
+    return [*steps, Step("drain", "ok", "you may drain nodes")]

@@ -1,0 +1,106 @@
+"""The application: runs the monitor, and has the screen in view redraw when there is news."""
+
+import asyncio
+import gc
+import os
+import signal
+from collections.abc import Sequence
+from typing import ClassVar
+
+import uvloop
+from textual.app import App
+from textual.binding import Binding, BindingType
+from textual.filter import LineFilter
+
+from gputui.monitor import Monitor
+from gputui.ui.actions import OPERATIONS_GROUP, Actions
+from gputui.ui.base_screen import BaseScreen
+from gputui.ui.commands import Commands
+from gputui.ui.fleet_screen import FleetScreen
+from gputui.ui.help_screen import HelpScreen
+from gputui.ui.palette import DARK, LIGHT, PALETTES, AsciiFilter
+
+
+class GputuiApp(App[int], inherit_bindings=False):
+    TITLE = "gputui"
+    CSS_PATH = "app.tcss"
+    COMMANDS: ClassVar = {Commands}
+    BINDINGS: ClassVar[list[BindingType]] = [
+        Binding("1", "fleet", show=False, tooltip="Go to the fleet"),
+        Binding(
+            "T", "switch_theme", show=False, tooltip="Switch between the dark and light themes"
+        ),
+        Binding("ctrl+p", "command_palette", show=False, tooltip="Find a command or a node"),
+        Binding("question_mark", "help", "help", tooltip="Help"),
+        Binding("q", "quit", "quit", tooltip="Quit"),
+        Binding("ctrl+c,ctrl+q", "quit", show=False, priority=True),
+    ]
+
+    def __init__(self, monitor: Monitor, *, ascii_only: bool = False) -> None:
+        self._extra_filters: list[LineFilter] = [AsciiFilter()] * ascii_only
+        super().__init__()
+        self.monitor = monitor
+        self.actions = None if monitor.site.read_only else Actions(self, monitor)
+        self.animation_level = "none"
+        for palette in PALETTES.values():
+            self.register_theme(palette.theme)
+        self.theme = f"gputui-{monitor.site.config.ui.theme}"
+
+    def get_default_screen(self) -> FleetScreen:
+        return FleetScreen(self.monitor)
+
+    def get_line_filters(self) -> Sequence[LineFilter]:
+        return [*super().get_line_filters(), *self._extra_filters]
+
+    def on_mount(self) -> None:
+        self.monitor.listeners.append(self._redraw)
+        self.run_worker(self.monitor.run(), group="monitor")
+
+    def on_unmount(self) -> None:
+        self.monitor.listeners.remove(self._redraw)
+
+    def action_fleet(self) -> None:
+        while len(self.screen_stack) > 1:
+            self.pop_screen()
+
+    def action_switch_theme(self) -> None:
+        self.theme = (LIGHT if self.current_theme.dark else DARK).theme.name
+
+    def action_help(self) -> None:
+        if isinstance(self.screen, BaseScreen):
+            self.push_screen(HelpScreen(self.screen.offered_bindings))
+
+    async def action_quit(self) -> None:
+        self.run_worker(self._quit_when_done())
+
+    async def _quit_when_done(self) -> None:
+        if writing := [worker for worker in self.workers if worker.group == OPERATIONS_GROUP]:
+            self.notify("Quitting once the scheduler has answered…")
+            await self.workers.wait_for_complete(writing)
+        self.exit(0)
+
+    def _redraw(self) -> None:
+        """The screen beneath a dialog stays live too."""
+        if screens := [screen for screen in self.screen_stack if isinstance(screen, BaseScreen)]:
+            screens[-1].redraw()
+
+
+def run(monitor: Monitor, *, ascii_only: bool) -> int:
+    app = GputuiApp(monitor, ascii_only=ascii_only)
+    monitor.listeners.append(_hang_up_without_terminal)
+
+    async def main() -> None:
+        asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, app.exit)
+        await app.run_async()
+
+    # What is loaded by now stays for good. Left in the collector's care, it makes keys stutter.
+    gc.freeze()
+    uvloop.run(main())
+    return app.return_code or 0
+
+
+def _hang_up_without_terminal() -> None:
+    """Under nohup, or behind some wrappers, no signal tells that the login has dropped."""
+    if not os.isatty(0):
+        signal.signal(signal.SIGHUP, signal.SIG_DFL)
+        signal.raise_signal(signal.SIGHUP)

@@ -1,0 +1,83 @@
+"""What the screens share: the frame, and the keys that act on nodes."""
+
+import time
+from collections.abc import Iterator, Sequence
+from typing import TYPE_CHECKING, ClassVar, cast
+
+from textual.binding import Binding, BindingType
+from textual.screen import Screen
+from textual.widget import Widget
+
+from gputui.diagnosis.node import Node
+from gputui.monitor import Monitor
+from gputui.ui import chrome, findings_panel
+from gputui.ui.canvas import Canvas
+from gputui.ui.lines import Line
+
+if TYPE_CHECKING:
+    from gputui.ui.app import GputuiApp
+
+
+class BaseScreen(Screen[None], inherit_bindings=False):
+    def __init__(self, monitor: Monitor) -> None:
+        super().__init__()
+        self.monitor = monitor
+
+    @property
+    def offered_bindings(self) -> list[Binding]:
+        """The keys that work here now, each action once, with this screen's own first."""
+        by_action = {}
+        for active in self.active_bindings.values():
+            if active.binding.tooltip:
+                by_action.setdefault(active.binding.action, active.binding)
+        return list(by_action.values())
+
+    def top(self) -> Iterator[Widget]:
+        yield Canvas(
+            lambda width, _: [chrome.header(self.monitor, width)], id="header", paper="bar"
+        )
+        yield Canvas(lambda width, _: chrome.notices(self.monitor.notices, width), id="notices")
+
+    def bottom(self) -> Widget:
+        return Canvas(self._draw_keys, id="keys", paper="bar")
+
+    def redraw(self) -> None:
+        for canvas in self.query(Canvas):
+            canvas.redraw()
+
+    def on_screen_resume(self) -> None:
+        self.redraw()
+
+    def _draw_keys(self, width: int, height: int) -> list[Line]:
+        shown = [binding for binding in self.offered_bindings if binding.show]
+        return [chrome.key_bar([(chrome.key_name(b), b.description) for b in shown], width)]
+
+
+class ActingScreen(BaseScreen):
+    """A screen with nodes to act on."""
+
+    BINDINGS: ClassVar[list[BindingType]] = [
+        Binding("d", "act('drain')", "drain", tooltip="Drain: keep new jobs off the node"),
+        Binding("u", "act('undrain')", "undrain", tooltip="Undrain: return the node to service"),
+        Binding("p", "act('pause')", "pause", tooltip="Pause or resume: free the GPUs for a reset"),
+        Binding("s", "act('shell')", "shell", tooltip="Open a shell on the node"),
+        Binding("t", "act('trust')", show=False, tooltip="Trust the unknown host keys"),
+    ]
+
+    def targets(self, action: str) -> Sequence[Node]:
+        raise NotImplementedError
+
+    def acted(self) -> None:
+        """Called once an action on the targets is confirmed."""
+
+    def check_action(self, action: str, parameters: tuple[object, ...]) -> bool:
+        return action != "act" or not self.monitor.site.read_only
+
+    def action_act(self, action: str) -> None:
+        actions = cast("GputuiApp", self.app).actions
+        if actions is not None and self.is_active and (nodes := self.targets(action)):
+            getattr(actions, action)(nodes, self.acted)
+
+    def verdict(self, node: Node, width: int, height: int) -> list[Line]:
+        can_act = not self.monitor.site.read_only
+        return findings_panel.verdict(node, time.time(), width, height, can_act=can_act)

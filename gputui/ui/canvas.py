@@ -1,0 +1,62 @@
+"""The widget that most of the UI is made of: lines from a function, repainted where they change."""
+
+from collections.abc import Callable
+
+from textual.content import Content
+from textual.geometry import Region, Size
+from textual.strip import Strip
+from textual.widget import Widget
+
+from gputui.ui.lines import Line
+from gputui.ui.palette import DARK, PALETTES, paint
+
+#: From a width and a height. A canvas whose height is `auto` passes 0.
+Draw = Callable[[int, int], list[Line]]
+
+
+class Canvas(Widget):
+    ALLOW_SELECT = False
+
+    def __init__(self, draw: Draw, *, id: str, title: str = "", paper: str = "paper") -> None:
+        super().__init__(id=id)
+        self._draw = draw
+        self._paper = paper
+        self._lines: list[Line] = []
+        self._drawn_for: Size | None = None
+        self._title: str | None = None
+        self.retitle(title)
+
+    def retitle(self, title: str) -> None:
+        if title != self._title:
+            self._title = title
+            self.border_title = Content(title) if title else None
+
+    def redraw(self) -> None:
+        if self._drawn_for is None or not self.display:
+            self._drawn_for = None
+            return
+        before, self._lines = self._lines, self._draw(*self._drawn_for)
+        if len(before) != len(self._lines):
+            self.refresh(layout=self._grows)
+            return
+        for y, (old, new) in enumerate(zip(before, self._lines, strict=True)):
+            if old != new:
+                self.refresh(Region(0, y, self.size.width, 1))
+
+    def get_content_height(self, container: Size, viewport: Size, width: int) -> int:
+        return len(self._lines_for(Size(width, 0)))
+
+    def render_line(self, y: int) -> Strip:
+        width, height = self.size
+        lines = self._lines_for(Size(width, 0 if self._grows else height))
+        palette = PALETTES.get(self.app.theme, DARK)
+        return paint(palette, tuple(lines[y]) if y < len(lines) else (), width, self._paper)
+
+    @property
+    def _grows(self) -> bool:
+        return self.styles.height is not None and self.styles.height.is_auto
+
+    def _lines_for(self, size: Size) -> list[Line]:
+        if size != self._drawn_for:
+            self._drawn_for, self._lines = size, self._draw(*size)
+        return self._lines

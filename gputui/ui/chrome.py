@@ -1,0 +1,71 @@
+"""What frames every screen: the header, the fleet's notices and the key bar."""
+
+from collections.abc import Iterable, Sequence
+
+from textual.binding import Binding
+
+from gputui import views
+from gputui.model import Finding, Severity, State
+from gputui.monitor import Monitor
+from gputui.text import counted
+from gputui.ui.lines import Line, clipped, joined, spread, width_of
+
+_WARNINGS_SHOWN = 2
+_KEY_NAMES = {"question_mark": "?", "slash": "/", "escape": "esc", "left": "←", "right": "→"}
+
+
+def header(monitor: Monitor, width: int) -> Line:
+    tally = views.tally(monitor.nodes, monitor.window)
+    labels = [monitor.site.config.fleet.name, "read-only" if monitor.site.read_only else None]
+    title: Line = [(" gputui ", "accent bold")]
+    title += [
+        span
+        for label in labels
+        if label
+        for span in ((f" {label} ", "accent bold reverse"), (" ", ""))
+    ]
+
+    def counts(words: bool) -> Line:
+        return [
+            (
+                f"  {views.SYMBOLS[state]} {tally.states[state]:,}{f' {state}' * words}",
+                f"{state} bold",
+            )
+            for state in State
+            if tally.states[state]
+        ]
+
+    nodes: Line = [(f" {counted(len(monitor.nodes), 'node')}", "muted")]
+    gpus: Line = [(f"{tally.gpus_answering:,}/{tally.gpus:,} GPUs ", "muted")]
+    choices = (title + nodes + counts(True), title + counts(True), title + counts(False))
+    left = next((line for line in choices if width_of(line + gpus) < width), choices[-1])
+    return spread(left, gpus, width)
+
+
+def notices(found: Sequence[Finding], width: int) -> list[Line]:
+    warnings = [notice for notice in found if notice.severity is not Severity.INFO]
+    lines: list[Line] = [
+        [(f" ▲ {notice.summary}. ", "warning"), (notice.action, "muted")]
+        for notice in warnings[:_WARNINGS_SHOWN]
+    ]
+    others = [
+        (notice.summary, "muted") for notice in found if notice not in warnings[:_WARNINGS_SHOWN]
+    ]
+    if others:
+        lines.append([(" · ", "muted"), *joined(others)])
+    return [clipped(line, width) for line in lines]
+
+
+def key_name(binding: Binding) -> str:
+    key = binding.key.partition(",")[0]
+    return binding.key_display or _KEY_NAMES.get(key, key)
+
+
+def key_bar(keys: Iterable[tuple[str, str]], width: int) -> Line:
+    """As many keys as fit. The last two, which are the ways out, always do."""
+    items: list[Line] = [
+        [(f" {key}", "accent bold"), (f" {label} ", "muted")] for key, label in keys
+    ]
+    while len(items) > 2 and sum(map(width_of, items)) > width:
+        del items[-3]
+    return [span for item in items for span in item]

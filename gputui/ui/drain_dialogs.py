@@ -1,0 +1,210 @@
+"""The drain and undrain dialogs. Their targets are fixed when they open."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import ClassVar
+
+from textual.binding import Binding, BindingType
+from textual.widget import Widget
+from textual.widgets import Input
+
+from gputui import briefing, hostlist, views
+from gputui.diagnosis.node import Node
+from gputui.drain_policy import (
+    MAX_REASON,
+    Overrides,
+    Plan,
+    checked_reason,
+    plan_drain,
+    plan_undrain,
+)
+from gputui.errors import GputuiError
+from gputui.model import Outcome
+from gputui.operations import Operations, Situation
+from gputui.text import counted
+from gputui.ui.dialogs import Dialog, Paragraph
+
+_NODES_DETAILED = 5
+_GAP: Paragraph = ("", "")
+
+
+@dataclass(frozen=True)
+class Decision:
+    reasons: dict[str, str]
+    allow: Overrides
+
+
+def named(names: Sequence[str]) -> str:
+    return names[0] if len(names) == 1 else f"{len(names)} nodes: {hostlist.compress(names)}"
+
+
+class _SchedulerDialog(Dialog[Decision]):
+    BINDINGS: ClassVar[list[BindingType]] = [Binding("f", "force")]
+
+    def __init__(self, verb: str, nodes: Sequence[Node], operations: Operations) -> None:
+        self._nodes = nodes
+        self._names = [node.name for node in nodes]
+        super().__init__(f"{verb.capitalize()} {named(self._names)}?", verb)
+        self._operations = operations
+        self._reasons = dict.fromkeys(self._names, "")
+        self._allow = Overrides()
+        self._situation: Situation | None = None
+        self._error = ""
+
+    def plan(self, situation: Situation) -> Plan:
+        raise NotImplementedError
+
+    @property
+    def _plan(self) -> Plan:
+        return self.plan(self._situation) if self._situation else Plan(writes=self._names)
+
+    def on_mount(self) -> None:
+        self.run_worker(self._ask_scheduler())
+
+    def keys(self) -> list[tuple[str, str]]:
+        yes, no = super().keys()
+        force = [("f", "force: on" if self._allow.force else "force")]
+        return [yes, *force * self._plan.meets_foreign_reason, no]
+
+    def action_force(self) -> None:
+        if self._plan.meets_foreign_reason:
+            self._allow = replace(self._allow, force=not self._allow.force)
+            self.redraw()
+
+    def action_confirm(self) -> None:
+        plan = self._plan
+        if plan.writes or all(result.outcome is not Outcome.REFUSED for result in plan.settled):
+            self.close(Decision(self._reasons, self._allow))
+        else:
+            self.redraw("That is refused, for the reason above.")
+
+    async def _ask_scheduler(self) -> None:
+        try:
+            self._situation = await self._operations.situation(self._names)
+        except GputuiError as error:
+            self._error = str(error)
+        self.redraw()
+
+    def _caveats(self) -> list[Paragraph]:
+        if self._situation is None:
+            return [
+                (self._error, "critical") if self._error else ("Asking the scheduler…", "muted")
+            ]
+        alike: dict[tuple[Outcome, str], list[str]] = {}
+        for result in self._plan.settled:
+            alike.setdefault((result.outcome, result.detail), []).append(result.name)
+        return [
+            (
+                f"Not {hostlist.compress(names)}: "
+                + detail.replace("; --force", "; f").replace("; --beyond-limit", "; l"),
+                "critical" if outcome is Outcome.REFUSED else "muted",
+            )
+            for (outcome, detail), names in alike.items()
+        ]
+
+
+class DrainDialog(_SchedulerDialog):
+    BINDINGS: ClassVar[list[BindingType]] = [Binding("e", "edit"), Binding("l", "beyond_limit")]
+
+    def __init__(self, nodes: Sequence[Node], operations: Operations) -> None:
+        super().__init__("drain", nodes, operations)
+        self._reasons = {node.name: views.drain_reason(node) for node in nodes}
+        self._unadvised = [n for n in nodes if not any(f.advises_drain for f in n.findings)]
+        self._editor = Input(max_length=MAX_REASON, select_on_focus=False, compact=True)
+        self._editor.display = False
+
+    def plan(self, situation: Situation) -> Plan:
+        return plan_drain(self._names, situation.nodes, self._operations.limit_pct, self._allow)
+
+    def extras(self) -> Sequence[Widget]:
+        return [self._editor]
+
+    def keys(self) -> list[tuple[str, str]]:
+        if self._editor.display:
+            return [("enter", "keep this reason"), ("esc", "leave it as it was")]
+        *first, no = super().keys()
+        limit = [("l", "pass the limit: on" if self._allow.beyond_limit else "pass the limit")]
+        return [*first, *limit * self._plan.passes_limit, ("e", "edit reason"), no]
+
+    def paragraphs(self) -> Sequence[Paragraph]:
+        # What stands in the way comes first: on a small screen the rest may need scrolling.
+        blocks = [self._caveats(), self._reason_paragraphs(), self._doubts()]
+        if (situation := self._situation) and (plan := self._plan).writes:
+            overwritten = [
+                situation.nodes[name] for name in plan.writes if situation.nodes[name].reason
+            ]
+            blocks += [
+                [
+                    (f"Overwrites {node.name}'s reason: {node.reason}", "warning")
+                    for node in overwritten
+                ],
+                [(briefing.capacity_left(situation, plan, self._operations.limit_pct), "")],
+                [(line, "") for line in briefing.jobs_left_running(situation)],
+            ]
+        return [paragraph for block in blocks if block for paragraph in (_GAP, *block)]
+
+    def action_beyond_limit(self) -> None:
+        if self._plan.passes_limit:
+            self._allow = replace(self._allow, beyond_limit=not self._allow.beyond_limit)
+            self.redraw()
+
+    def action_edit(self) -> None:
+        self._editor.value = self._reasons[self._names[0]]
+        self._editor.cursor_position = len(self._editor.value)
+        self._show_editor(True)
+
+    def action_cancel(self) -> None:
+        if self._editor.display:
+            self._show_editor(False)
+        else:
+            super().action_cancel()
+
+    def on_input_submitted(self, event: Input.Submitted) -> None:
+        try:
+            self._reasons = dict.fromkeys(self._names, checked_reason(event.value))
+        except GputuiError as error:
+            self.redraw(str(error))
+        else:
+            self._show_editor(False)
+
+    def _show_editor(self, shown: bool) -> None:
+        self._editor.display = shown
+        self.set_focus(self._editor if shown else self.query_one("VerticalScroll"))
+        self.redraw()
+
+    def _reason_paragraphs(self) -> list[Paragraph]:
+        if len(set(self._reasons.values())) == 1:
+            return [(f"Reason: {self._reasons[self._names[0]]}", "accent")]
+        listed = [
+            (f"  {name}: {self._reasons[name]}", "accent") for name in self._names[:_NODES_DETAILED]
+        ]
+        others = len(self._names) - _NODES_DETAILED
+        more = [(f"  and {counted(others, 'more node')}, each with its own", "accent")]
+        return [("Reasons:", "accent"), *listed, *more * (others > 0)]
+
+    def _doubts(self) -> list[Paragraph]:
+        if not self._unadvised:
+            return []
+        names = hostlist.compress(node.name for node in self._unadvised)
+        return [(f"gputui sees nothing on {names} that a drain would mend.", "warning")]
+
+
+class UndrainDialog(_SchedulerDialog):
+    def __init__(self, nodes: Sequence[Node], operations: Operations) -> None:
+        super().__init__("undrain", nodes, operations)
+
+    def plan(self, situation: Situation) -> Plan:
+        return plan_undrain(self._names, situation.nodes, self._allow)
+
+    def paragraphs(self) -> Sequence[Paragraph]:
+        paragraphs = [_GAP, *self._caveats()]
+        writes = self._plan.writes if self._situation else []
+        for node in (node for node in self._nodes if node.name in writes):
+            assert self._situation is not None
+            reason = self._situation.nodes[node.name].reason
+            paragraphs.append((f"{node.name} is drained for: {reason}", "accent"))
+            if node.state != "ok":
+                paragraphs.append(
+                    (f"  It is still {node.state}: {node.findings[0].summary}", node.state)
+                )
+        return [*paragraphs, *[_GAP, ("New jobs may start there at once.", "")] * bool(writes)]

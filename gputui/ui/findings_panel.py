@@ -1,0 +1,62 @@
+"""A node's verdict in words: each finding with its evidence, what to do, and the key that does it."""
+
+from gputui import views
+from gputui.diagnosis.node import Node
+from gputui.model import Finding
+from gputui.text import counted
+from gputui.ui.lines import Line, clipped, joined, spread, wrapped
+
+
+def identity(node: Node) -> Line:
+    model = f"{len(node.gpus)} × {node.model}" if node.model else ""
+    jobs = [(f"job {job.id} {job.name} ({job.user})", "muted") for job in node.jobs[:2]]
+    return joined([(model, "muted"), (f"rack {node.rack}" if node.rack else "", "muted"), *jobs])
+
+
+def verdict(node: Node, now: float, width: int, height: int, *, can_act: bool) -> list[Line]:
+    """With a `height`, the evidence is the first thing to go, and then the later findings."""
+    status = [line for text, ink in _standing(node, can_act) for line in wrapped(text, ink, width)]
+    if not node.findings:
+        return [[("✔ ", "ok"), ("No findings.", "")], *status, clipped(identity(node), width)]
+    offer_drain = can_act and node.scheduled is not None and not node.scheduled.drained
+    lines: list[Line] = []
+    for place, finding in enumerate(node.findings):
+        title, evidence, action = _finding(finding, now, width, offer_drain, brief=bool(height))
+        later = len(node.findings) - place - 1
+        room = height - len(status) - len(lines) - len(title) - len(action) - bool(later)
+        if height and room < 0 and lines:
+            lines.append(
+                [(f"  and {counted(later + 1, 'more finding')}: enter shows all", "muted")]
+            )
+            break
+        lines += [*title, *(evidence[: max(0, room)] if height else evidence), *action]
+    return lines + status
+
+
+def _standing(node: Node, can_act: bool) -> list[tuple[str, str]]:
+    standing = []
+    if (scheduled := node.scheduled) is not None and scheduled.reason:
+        key = " (u undrains)" if can_act and scheduled.drained else ""
+        standing.append((f"{scheduled.label.capitalize()}{key}: {scheduled.reason}", "accent"))
+    if node.pause is not None:
+        key = " (p resumes)" if can_act else ""
+        standing.append((f"Paused by {node.pause.operator}{key}", "accent"))
+    return standing
+
+
+def _finding(
+    finding: Finding, now: float, width: int, offer_drain: bool, *, brief: bool
+) -> tuple[list[Line], list[Line], list[Line]]:
+    ink = "unknown" if finding.blind else finding.severity
+    title = wrapped(views.dated(finding, now), "text bold", width, (views.SYMBOLS[ink] + " ", ink))
+    title[-1] = spread(title[-1], [(finding.component, "muted")], width)
+    if brief:
+        evidence = [clipped([("  ", ""), (line, "muted")], width) for line in finding.evidence]
+    else:
+        evidence = [
+            row for line in finding.evidence for row in wrapped(line, "muted", width, ("  ", ""))
+        ]
+    action = wrapped(finding.action, "", width, ("  → ", "accent"))
+    if finding.advises_drain and offer_drain:
+        action[-1] = spread(action[-1], [(" d ", "accent bold reverse")], width)
+    return title, evidence, action

@@ -1,0 +1,152 @@
+"""The fleet: worst first, with the verdict on the node under the cursor."""
+
+from collections.abc import Sequence
+from typing import ClassVar
+
+from textual import events, on
+from textual.app import ComposeResult
+from textual.binding import Binding, BindingType
+from textual.containers import Horizontal
+from textual.widgets import Input
+
+from gputui.diagnosis.node import Node
+from gputui.monitor import Monitor
+from gputui.text import counted
+from gputui.ui.base_screen import ActingScreen
+from gputui.ui.canvas import Canvas
+from gputui.ui.fleet_table import FleetTable
+from gputui.ui.lines import Line, joined
+from gputui.ui.listing import ORDERS, Listing
+from gputui.ui.node_screen import NodeScreen
+from gputui.ui.rack_map import RackMap
+from gputui.ui.rack_screen import RackScreen
+
+
+class FleetScreen(ActingScreen):
+    AUTO_FOCUS = "FleetTable"
+    BINDINGS: ClassVar[list[BindingType]] = [
+        Binding("enter", "open", "open", tooltip="Open the node: charts, events and jobs"),
+        Binding(
+            "slash", "filter", "filter", tooltip="Filter by word or host range; !word excludes"
+        ),
+        Binding("space", "mark", "mark", tooltip="Mark the node; actions then take the marks"),
+        Binding("ctrl+a", "mark_all", show=False, tooltip="Mark every node that is listed"),
+        Binding("o", "order", "sort", tooltip="Change the order"),
+        Binding("m", "racks", "racks", tooltip="Show the rack heat map"),
+        Binding("escape", "clear", show=False, tooltip="Clear the filter, then the marks"),
+    ]
+
+    def __init__(self, monitor: Monitor) -> None:
+        super().__init__(monitor)
+        self.listing = Listing(monitor.nodes, monitor.window)
+        self._rack_map = RackMap(monitor.nodes, monitor.window)
+        self._table = FleetTable(monitor, self.listing)
+        self._detail = Canvas(self._draw_detail, id="detail")
+        self._filter = Input(
+            placeholder="name, range, state, rack, job or fault",
+            compact=True,
+            select_on_focus=False,
+        )
+        self._filter.display = False
+
+    def compose(self) -> ComposeResult:
+        yield from self.top()
+        yield self._table
+        yield Canvas(self._draw_view, id="view")
+        with Horizontal(id="lower"):
+            yield self._detail
+            yield Canvas(self._rack_map.draw, id="racks", title="Racks: hottest GPU of each node")
+        yield self._filter
+        yield self.bottom()
+
+    def targets(self, action: str) -> Sequence[Node]:
+        listing = self.listing
+        listing.move_to(listing.cursor)
+        if action == "shell":
+            return listing.rows[listing.cursor : listing.cursor + 1]
+        return listing.rows if action == "trust" and not listing.marks else listing.targets
+
+    def acted(self) -> None:
+        self.listing.marks.clear()
+
+    def redraw(self) -> None:
+        self.listing.arrange()
+        self._table.redraw()
+        self._retitle_detail()
+        super().redraw()
+
+    def on_resize(self, event: events.Resize) -> None:
+        self.set_class(event.size.width < 120, "-narrow")
+        self.set_class(event.size.height >= 36, "-tall")
+        self.set_class(event.size.height < 16, "-short")
+
+    @on(FleetTable.Moved)
+    def _follow_cursor(self) -> None:
+        self._retitle_detail()
+        self._detail.redraw()
+
+    @on(FleetTable.Opened)
+    def action_open(self) -> None:
+        self.listing.move_to(self.listing.cursor)
+        if self.is_active and (node := self.listing.current):
+            self.app.push_screen(NodeScreen(self.monitor, node))
+
+    def action_racks(self) -> None:
+        self.app.push_screen(RackScreen(self.monitor, self._rack_map))
+
+    def action_mark(self) -> None:
+        if node := self.listing.current:
+            self.listing.marks ^= {node}
+            self._table.action_move(1)
+            self.redraw()
+
+    def action_mark_all(self) -> None:
+        self.listing.marks.update(self.listing.rows)
+        self.redraw()
+
+    def action_order(self) -> None:
+        self.listing.next_order()
+        self.redraw()
+
+    def action_filter(self) -> None:
+        self._filter.display = True
+        self.set_focus(self._filter)
+
+    def action_clear(self) -> None:
+        if self._filter.display or self.listing.query:
+            self._filter.value = ""
+            self._leave_filter()
+        else:
+            self.listing.marks.clear()
+            self.redraw()
+
+    @on(Input.Changed)
+    def _apply_filter(self, event: Input.Changed) -> None:
+        self.listing.filter(event.value)
+        self.redraw()
+
+    @on(Input.Submitted)
+    def _leave_filter(self) -> None:
+        self._filter.display = False
+        self.set_focus(self._table)
+        self.redraw()
+
+    def _retitle_detail(self) -> None:
+        self._detail.retitle(self.listing.current.name if self.listing.current else "")
+
+    def _draw_detail(self, width: int, height: int) -> list[Line]:
+        return self.verdict(node, width, height) if (node := self.listing.current) else []
+
+    def _draw_view(self, width: int, height: int) -> list[Line]:
+        """How the list differs from the usual one, if it does."""
+        listing = self.listing
+        matching = (
+            f"“{listing.query}”: {len(listing.rows)} of {counted(len(self.monitor.nodes), 'node')}"
+        )
+        notes = [
+            matching if listing.query else "",
+            f"{len(listing.marks)} marked" if listing.marks else "",
+            listing.order if listing.order != next(iter(ORDERS)) else "",
+        ]
+        line = joined([(note, "accent") for note in notes])
+        return [[("    ", ""), *line]] if line else []

@@ -1,0 +1,70 @@
+"""Lines of inked text. The drawing functions return these, and know neither Textual nor themes."""
+
+import textwrap
+from collections.abc import Iterable, Sequence
+from typing import NamedTuple
+
+from rich.cells import cell_len, set_cell_size
+
+#: Some text, and the name of its ink.
+Span = tuple[str, str]
+Line = list[Span]
+
+BARS = "▁▂▃▄▅▆▇█"
+
+
+class Column(NamedTuple):
+    title: str
+    width: int
+    right: bool = False
+
+    def cell(self, text: str, ink: str = "") -> Span:
+        fitted = text.rjust(self.width) if self.right else text
+        return fit(fitted, self.width) + "  ", ink
+
+
+def fit(text: str, width: int) -> str:
+    """Exactly `width` cells: padded, or cut with an ellipsis."""
+    if width <= 0:
+        return ""
+    return (
+        set_cell_size(text, width)
+        if cell_len(text) <= width
+        else set_cell_size(text, width - 1) + "…"
+    )
+
+
+def width_of(line: Iterable[Span]) -> int:
+    return sum(cell_len(text) for text, _ in line)
+
+
+def clipped(line: Line, width: int) -> Line:
+    room, kept = width, []
+    for text, ink in line:
+        if cell_len(text) > room:
+            return [*kept, (fit(text, room), ink)]
+        kept.append((text, ink))
+        room -= cell_len(text)
+    return kept
+
+
+def spread(left: Line, right: Line, width: int) -> Line:
+    """`right` is at the right edge, or left out if there is no room for both."""
+    gap = width - width_of(left) - width_of(right)
+    return [*left, (" " * gap, ""), *right] if gap >= 1 else clipped(left, width)
+
+
+def wrapped(text: str, ink: str, width: int, lead: Span = ("", "")) -> list[Line]:
+    """`lead` opens the first line, and the others are indented to match."""
+    indent = cell_len(lead[0])
+    rows = textwrap.wrap(text, max(8, width - indent), break_on_hyphens=False) or [""]
+    return [[lead if n == 0 else (" " * indent, ""), (row, ink)] for n, row in enumerate(rows)]
+
+
+def joined(spans: Sequence[Span], separator: str = " · ") -> Line:
+    return [part for span in spans if span[0] for part in ((separator, "faint"), span)][1:]
+
+
+def level(value: float, low: float, high: float, levels: int) -> int:
+    share = (value - low) / (high - low) if high > low else 0.0
+    return max(0, min(levels - 1, int(share * levels)))

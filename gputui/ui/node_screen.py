@@ -1,0 +1,100 @@
+"""One node: its findings, its GPUs against their peers, its kernel events and its jobs."""
+
+import functools
+import time
+from collections.abc import Sequence
+from typing import ClassVar
+
+from textual import events
+from textual.app import ComposeResult
+from textual.binding import Binding, BindingType
+from textual.containers import Container, VerticalScroll
+
+from gputui import views
+from gputui.diagnosis.node import Node
+from gputui.monitor import Monitor
+from gputui.ui import chart, findings_panel, node_panels
+from gputui.ui.base_screen import ActingScreen
+from gputui.ui.canvas import Canvas
+from gputui.ui.lines import Line, clipped
+from gputui.ui.node_panels import CHARTS, Charted
+
+
+class NodeScreen(ActingScreen):
+    BINDINGS: ClassVar[list[BindingType]] = [
+        Binding("escape", "app.pop_screen", "back", tooltip="Back to the fleet"),
+        Binding(
+            "right,l", "gpu(1)", "GPU", key_display="←→", tooltip="Chart another GPU", priority=True
+        ),
+        Binding("left,h", "gpu(-1)", show=False, priority=True),
+        Binding("down,j", "scroll(3)", "scroll", key_display="↑↓", tooltip="Scroll", priority=True),
+        Binding("up,k", "scroll(-3)", show=False, priority=True),
+    ]
+
+    def __init__(self, monitor: Monitor, node: Node) -> None:
+        super().__init__(monitor)
+        self.node = node
+        self.gpu = next((finding.gpu for finding in node.findings if finding.gpu is not None), 0)
+        self._charts = {
+            charted: Canvas(
+                functools.partial(self._draw_chart, charted), id=charted.metric.name.lower()
+            )
+            for charted in CHARTS
+        }
+
+    def compose(self) -> ComposeResult:
+        node, window = self.node, self.monitor.window
+        yield from self.top()
+        yield Canvas(self._draw_title, id="title")
+        with VerticalScroll():
+            yield Canvas(functools.partial(self.verdict, node), id="findings", title="Findings")
+            yield Canvas(
+                lambda width, _: node_panels.gpu_table(node, window, self.gpu, width),
+                id="gpus",
+                title="GPUs",
+            )
+            yield Container(*self._charts.values(), id="charts")
+            with Container(id="details"):
+                yield Canvas(
+                    lambda width, _: node_panels.event_lines(node, time.time(), width),
+                    id="events",
+                    title="Kernel events",
+                )
+                yield Canvas(
+                    lambda width, _: node_panels.job_lines(node, width), id="jobs", title="Jobs"
+                )
+                yield Canvas(
+                    lambda width, _: node_panels.host_lines(node, window, width),
+                    id="host",
+                    title="Host",
+                )
+        yield self.bottom()
+
+    def targets(self, action: str) -> Sequence[Node]:
+        return [self.node]
+
+    def on_resize(self, event: events.Resize) -> None:
+        self.set_class(event.size.width < 132, "-narrow")
+
+    def action_gpu(self, step: int) -> None:
+        self.gpu = (self.gpu + step) % max(1, len(self.node.gpus))
+        self.redraw()
+
+    def action_scroll(self, rows: int) -> None:
+        self.query_one(VerticalScroll).scroll_relative(y=rows, animate=False)
+
+    def _draw_title(self, width: int, height: int) -> list[Line]:
+        node = self.node
+        scheduled = f"  {node.scheduled.label}" if node.scheduled else ""
+        title: Line = [
+            (f" {views.SYMBOLS[node.state]} ", node.state),
+            (node.name, "text bold"),
+            (f"  {node.state}", node.state),
+            (f"{scheduled}  ", "accent"),
+        ]
+        return [clipped(title + findings_panel.identity(node), width)]
+
+    def _draw_chart(self, charted: Charted, width: int, height: int) -> list[Line]:
+        series = node_panels.series(self.monitor, self.node, self.gpu, charted)
+        self._charts[charted].retitle(node_panels.chart_title(self.gpu, charted, series))
+        return chart.draw(series, width, height, ink="accent", shade_band=self.app.no_color)

@@ -1,0 +1,147 @@
+"""The monitor's state in the forms that both the screens and the commands show."""
+
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from typing import Any, NamedTuple
+
+import msgspec
+import numpy as np
+
+from gputui.diagnosis.node import Node
+from gputui.diagnosis.window import Window, known
+from gputui.drain_policy import MAX_REASON
+from gputui.errors import ExitCode
+from gputui.model import Finding, Severity, State
+from gputui.node.wire import GpuMetric, Holdback, HostMetric
+from gputui.telemetry import GpuHealth, GpuIdentity
+from gputui.text import duration, timestamp
+
+SYMBOLS = {"critical": "✖", "warning": "▲", "unknown": "?", "ok": "✔", "info": "·"}
+_STATE_RANKS = {state: rank for rank, state in enumerate(State)}
+
+
+class Gpu(NamedTuple):
+    index: int  # type: ignore[assignment]
+    identity: GpuIdentity
+    #: None while the node or its driver cannot be seen.
+    health: GpuHealth | None
+    values: list[float | None]
+
+    @property
+    def state(self) -> str:
+        return self.health.state if self.health else "unknown"
+
+    @property
+    def holdbacks(self) -> list[str] | None:
+        bits = self.values[GpuMetric.HOLDBACK]
+        return None if bits is None else [str(f.name).lower() for f in Holdback if int(bits) & f]
+
+
+class Tally(NamedTuple):
+    states: Counter[State]
+    gpus_answering: int
+    gpus: int
+
+
+def gpus_of(node: Node, window: Window) -> list[Gpu]:
+    healths = node.health.gpus if node.health and node.live else ()
+    rows = window.gpus[node.index].tolist()
+    blank = [None] * len(GpuMetric)
+    return [
+        Gpu(
+            index,
+            identity,
+            healths[index] if index < len(healths) else None,
+            [known(value) for value in rows[index]] if index < len(rows) else list(blank),
+        )
+        for index, identity in enumerate(node.gpus)
+    ]
+
+
+def tally(nodes: Sequence[Node], window: Window) -> Tally:
+    answering = int(np.count_nonzero(~np.isnan(window.gpus).all(axis=2)))
+    return Tally(Counter(node.state for node in nodes), answering, sum(n.gpu_count for n in nodes))
+
+
+def urgency(node: Node) -> tuple[bool, int, bool]:
+    """A sort key: what needs action comes first, and what has been dealt with comes after it."""
+    needs_action = node.state is not State.OK and not node.set_aside and node.pause is None
+    advised = any(finding.advises_drain for finding in node.findings)
+    return not needs_action, 2 * _STATE_RANKS[node.state] - node.set_aside, not advised
+
+
+def dated(finding: Finding, now: float) -> str:
+    """The summary, and how long it has held."""
+    age = duration(now - finding.since)
+    if finding.summary.startswith("no answer"):
+        return finding.summary.replace("no answer", f"no answer for {age}", 1)
+    return f"{finding.summary}, for {age}" if finding.blind else f"{finding.summary}, {age} ago"
+
+
+def headline(node: Node, now: float) -> str:
+    scheduled = node.scheduled
+    serious = [f for f in node.findings if f.blind or f.severity is not Severity.INFO]
+    if not serious and scheduled is not None and scheduled.reason:
+        return scheduled.reason
+    if not node.findings:
+        return ""
+    more = f" (+{len(serious) - 1} more)" if len(serious) > 1 else ""
+    return dated((serious or node.findings)[0], now) + more
+
+
+def drain_reason(node: Node) -> str:
+    """What the evidence says, for the scheduler's reason field."""
+    telling = [f for f in node.findings if f.is_fault] or [
+        f for f in node.findings if f.severity is not Severity.INFO
+    ]
+    return "; ".join(f.summary for f in telling[:2])[:MAX_REASON] or "drained by hand, no finding"
+
+
+def exit_code(nodes: Iterable[Node], notices: Iterable[Finding]) -> ExitCode:
+    states = {node.state for node in nodes}
+    if states & {State.CRITICAL, State.WARNING} or any(notice.is_fault for notice in notices):
+        return ExitCode.FAILED
+    return ExitCode.UNKNOWN if State.UNKNOWN in states else ExitCode.OK
+
+
+def finding_json(finding: Finding) -> dict[str, Any]:
+    fields: dict[str, Any] = msgspec.to_builtins(finding)
+    return fields | {"since": timestamp(finding.since)}
+
+
+def node_json(node: Node, window: Window, now: float) -> dict[str, Any]:
+    scheduled, health = node.scheduled, node.health if node.live else None
+    sampled_at = float(window.sampled_at[node.index])
+    return {
+        "name": node.name,
+        "state": node.state,
+        "rack": node.rack,
+        "sample_age_s": round(max(0.0, now - sampled_at), 1) if sampled_at else None,
+        "findings": [finding_json(finding) for finding in node.findings],
+        "scheduler": scheduled
+        and {"state": scheduled.label, "drained": scheduled.drained, "reason": scheduled.reason},
+        "jobs": [{"id": job.id, "user": job.user, "name": job.name} for job in node.jobs],
+        "paused": node.pause is not None,
+        "driver": health and health.driver,
+        "driver_version": node.inventory and node.inventory.driver_version,
+        "kernel_log": node.inventory and node.inventory.kernel_log,
+        "host": {m.name.lower(): known(window.hosts[node.index, m]) for m in HostMetric},
+        "gpus": [_gpu_json(gpu) for gpu in gpus_of(node, window)],
+        "ports": msgspec.to_builtins(health and health.ports),
+        "events": [
+            {"at": timestamp(event.at), **msgspec.structs.asdict(event.message)}
+            for event in node.events
+        ],
+    }
+
+
+def _gpu_json(gpu: Gpu) -> dict[str, Any]:
+    """The same keys for every GPU, lost or not."""
+    return {
+        "index": gpu.index,
+        **msgspec.structs.asdict(gpu.identity),
+        **{metric.name.lower(): gpu.values[metric] for metric in GpuMetric},
+        "holdback": gpu.holdbacks,
+        **msgspec.to_builtins(gpu.health or GpuHealth("unreadable")),
+        "state": gpu.state,
+    }
