@@ -1,6 +1,7 @@
 """TOML files to validated settings."""
 
 import datetime
+import os
 import re
 import tomllib
 from collections.abc import Iterator
@@ -24,8 +25,11 @@ from gputui import hostlist
 from gputui.errors import InputError, did_you_mean
 from gputui.text import clean, encoding_of
 
-SITE_FILE = Path("/etc/gputui/config.toml")
 _MAX_BYTES = 1 << 20
+
+
+def site_file() -> Path:
+    return Path(os.environ.get("GPUTUI_SITE_CONFIG") or "/etc/gputui/config.toml")
 
 
 def user_file() -> Path:
@@ -41,7 +45,7 @@ def _node_names(value: object) -> list[str]:
     if not all(isinstance(item, str) for item in ranges):
         raise ValueError('write a node range in quotes, like "gpu[001-016]"')
     try:
-        return hostlist.expand(",".join(ranges))
+        return hostlist.expand(",".join(map(str, ranges)))
     except InputError as error:
         raise ValueError(str(error)) from None
 
@@ -82,11 +86,11 @@ class Section(BaseModel):
 class FleetSettings(Section):
     name: Text | None = None
     nodes: Nodes | None = None
-    gpus_per_node: int | None = Field(None, ge=1, le=64)
+    gpus_per_node: int | None = Field(default=None, ge=1, le=64)
     ssh_config: LocalPath | None = None
     connect_by: Literal["name", "hostname", "address"] = "name"
     python: Program | None = None
-    interval_s: float = Field(1.0, ge=0.1, le=10)
+    interval_s: float = Field(default=1.0, ge=0.1, le=10)
     ignore_adapters: list[Text] = []
     check_python: Program | None = None
     timings_dir: Text = "/dev/shm/gputui"
@@ -96,8 +100,8 @@ class SchedulerSettings(Section):
     kind: Literal["auto", "slurm", "none"] = "auto"
     bin_dir: LocalPath | None = None
     write_prefix: list[Text] = []
-    drain_limit_pct: float = Field(10.0, ge=0, le=100)
-    poll_s: float = Field(30.0, ge=1, le=3600)
+    drain_limit_pct: float = Field(default=10.0, ge=0, le=100)
+    poll_s: float = Field(default=30.0, ge=1, le=3600)
 
 
 class StoreSettings(Section):
@@ -117,9 +121,9 @@ class CheckSettings(Section):
 
 class PlanSettings(Section):
     start: datetime.date | None = None
-    gpu_hours: float | None = Field(None, gt=0)
-    min_gpus: int = Field(256, ge=1)
-    efficiency: float = Field(0.85, gt=0, le=1)
+    gpu_hours: float | None = Field(default=None, gt=0)
+    min_gpus: int = Field(default=256, ge=1)
+    efficiency: float = Field(default=0.85, gt=0, le=1)
     job: Text | None = None
 
 
@@ -131,8 +135,8 @@ class Stage(Section):
 class Tranche(Section):
     name: Text
     nodes: Nodes = []
-    gpus: int | None = Field(None, ge=1)
-    week: int | None = Field(None, ge=0)
+    gpus: int | None = Field(default=None, ge=1)
+    week: int | None = Field(default=None, ge=0)
     due: datetime.date | None = None
     stages: dict[Text, Stage] = {}
 
@@ -179,10 +183,9 @@ class Config(Section):
 
 def config_files(chosen: Path | None) -> list[Path]:
     """The site's file, and over it the chosen file or the user's own."""
-    found = [
-        path for path in (SITE_FILE, None if chosen else user_file()) if path and path.exists()
-    ]
-    return [*found, chosen] if chosen else found
+    # One that is there but closed to us is an error, so this looks no further than its name.
+    usual = [site_file()] if chosen else [site_file(), user_file()]
+    return [path for path in usual if os.path.lexists(path)] + ([chosen] if chosen else [])
 
 
 def load(files: list[Path]) -> Config:

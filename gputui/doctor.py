@@ -1,4 +1,4 @@
-"""Tries each link from this host to the GPUs and the scheduler, and says how to mend a broken one."""
+"""Tries each link from here to the GPUs and the scheduler, and says how to mend a broken one."""
 
 import asyncio
 import shutil
@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Literal, NamedTuple
 
 from gputui import hostlist
-from gputui.config import SITE_FILE
+from gputui.config import site_file
 from gputui.diagnosis.node import Node
 from gputui.diagnosis.rules import gpus, sight, site
 from gputui.errors import GputuiError
@@ -47,9 +47,7 @@ def _database(place: Site) -> Step:
     detail = f"{place.database_path} ({place.store.journal_mode} journal)"
     if place.config.store.path is not None:
         return Step("database", "ok", detail)
-    mend = (
-        f"To share pauses and the audit log with your team, set `path` in [store] of {SITE_FILE}."
-    )
+    mend = f"To share pauses and the audit log with a team, set `path` in [store] of {site_file()}."
     return Step("database", "note", f"{detail} is yours alone", mend)
 
 

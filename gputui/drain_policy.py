@@ -136,6 +136,7 @@ def _may_touch(node: SchedulerNode, plan: Plan, allow: Overrides, verb: str) -> 
         return True
     plan.meets_foreign_reason = True
     if not allow.force:
-        why = f"{node.label} by {node.reason_by or 'someone else'}: “{node.reason}”; --force {verb} that"
+        who = node.reason_by or "someone else"
+        why = f"{who} took it out of service: “{node.reason}”; --force {verb} that"
         plan.settled.append(Result(node.name, Outcome.REFUSED, why))
     return allow.force

@@ -65,7 +65,7 @@ def explain(file: str) -> Explanation:
 def _opened(file: str) -> Iterator[IO[str]]:
     if file != "-" and Path(file).stat().st_size > MAX_BYTES:
         raise _too_large(file)
-    with open(sys.stdin.fileno() if file == "-" else file, "rb", closefd=file != "-") as raw:  # noqa: PTH123
+    with open(sys.stdin.fileno() if file == "-" else file, "rb", closefd=file != "-") as raw:
         data = gzip.GzipFile(fileobj=raw) if raw.peek(2).startswith(b"\x1f\x8b") else raw
         yield io.TextIOWrapper(data, encoding_of(data.peek(4)), errors="replace")
 

@@ -47,7 +47,7 @@ class Site:
         file = self.config.fleet.ssh_config
         if file is not None and not (os.access(file, os.R_OK) and not file.is_dir()):
             raise InputError(f"Cannot read the SSH config {file}. Check the path given to -F.")
-        return SshSettings(file and str(file), str(user_data_dir() / "known_hosts"))
+        return SshSettings(str(file) if file else None, str(user_data_dir() / "known_hosts"))
 
     async def hosts(self) -> dict[str, str]:
         """Each node of the fleet, and the name by which ssh reaches it."""

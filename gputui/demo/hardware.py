@@ -53,7 +53,7 @@ class SimulatedNode:
                 serial=f"SIM-{plan.name}-{index}",
                 bus=_BUSES[index],
                 warmth_c=index % 2 * 2 + self._random.uniform(-1.5, 1.5),
-                pid=plan.job and 20_000 + index,
+                pid=20_000 + index if plan.job else None,
             )
             for index in range(GPUS)
         ]
@@ -107,9 +107,7 @@ class SimulatedNode:
                 gpu.lost = True
                 self._xid(gpu, 79, "GPU has fallen off the bus.")
                 self._log(f"NVRM: GPU 0000:{gpu.bus:02x}:00.0: GPU has fallen off the bus.")
-                self._log(
-                    "nvidia-nvswitch0: SXid (PCI:0000:05:00.0): 20034, Fatal, Link 30 LTSSM Fault Up"
-                )
+                self._log("nvidia-nvswitch0: SXid (PCI:0000:05:00.0): 20034, Fatal, Link 30 down")
 
     def _xid(self, gpu: SimulatedGpu, code: int, text: str) -> None:
         gpu.xids.append(code)
@@ -134,11 +132,10 @@ class SimulatedNode:
             files[f"{port}/phys_state"] = "5: LinkUp"
             files[f"{port}/rate"] = "400 Gb/sec (4X NDR)"
             files[f"{port}/counters/symbol_error"] = files[f"{port}/counters/link_downed"] = "0"
-        for gpu in self.gpus if self._plan.job else ():
-            files[f"proc/{gpu.pid}/comm"] = "python3"
-            files[f"proc/{gpu.pid}/cgroup"] = (
-                f"0::/system.slice/slurmstepd.scope/job_{self._plan.job and self._plan.job.id}/step_0"
-            )
+        if job := self._plan.job:
+            for gpu in self.gpus:
+                files[f"proc/{gpu.pid}/comm"] = "python3"
+                files[f"proc/{gpu.pid}/cgroup"] = f"0::/slurmstepd.scope/job_{job.id}/step_0"
         for path, text in files.items():
             (self.root / path).parent.mkdir(parents=True, exist_ok=True)
             (self.root / path).write_text(text)
@@ -146,11 +143,11 @@ class SimulatedNode:
     def _write_counters(self) -> None:
         uptime_s, load = _UPTIME_AT_START_S + self._elapsed_s, 1.0 if self._plan.job else 0.01
         busy, idle = int(uptime_s * 3800 * load), int(uptime_s * (10_000 - 3800 * load))
-        words = str(int(uptime_s * 9e9 * load))
+        words, sectors_read = str(int(uptime_s * 9e9 * load)), int(uptime_s * 6e5 * load)
         files = {
             "proc/uptime": f"{uptime_s:.2f} 0",
             "proc/stat": f"cpu {busy} 0 0 {idle} 0 0 0 0 0 0",
-            "proc/diskstats": f"259 0 nvme0n1 0 0 {int(uptime_s * 6e5 * load)} 0 0 0 {int(uptime_s * 900)} 0",
+            "proc/diskstats": f"259 0 nvme0n1 0 0 {sectors_read} 0 0 0 {int(uptime_s * 900)} 0",
             f"{_port_folder(0)}/counters/port_rcv_data": words,
             f"{_port_folder(0)}/counters/port_xmit_data": words,
         }

@@ -98,9 +98,9 @@ class Diagnostician:
         if link := link_finding(node):
             findings = [link]
         else:
-            lasting = self._lasting.get(node.index, {}).values()
+            lasting = list(self._lasting.get(node.index, {}).values())
             if node.rack in self._hot_racks:
-                lasting = {f.key: site.blamed_on_rack(f, node.rack) for f in lasting}.values()
+                lasting = [site.blamed_on_rack(finding, node.rack) for finding in lasting]
             findings = [
                 *event_findings(node, now),
                 *driver_findings(node, now),
@@ -122,12 +122,7 @@ class Diagnostician:
         if (extra := self._window.width - self._groups.shape[1]) > 0:
             self._groups = np.pad(self._groups, ((0, 0), (0, extra)), constant_values=-1)
             self._full_pcie_gen = np.pad(self._full_pcie_gen, ((0, 0), (0, extra)))
-            self._latches = {
-                rule: Latch(*(np.pad(a, ((0, 0), (0, extra))) for a in latch))
-                if latch.level.ndim == 2
-                else latch
-                for rule, latch in self._latches.items()
-            }
+            self._latches = {rule: latch.widened(extra) for rule, latch in self._latches.items()}
             for node in self._nodes:
                 self._file(node, self._norms.get(node.model, Build()))
         return Snapshot(self._window.hosts, self._window.gpus, self._groups, self._full_pcie_gen)

@@ -27,6 +27,13 @@ class Latch(NamedTuple):
     def clear(cls, shape: tuple[int, ...]) -> "Latch":
         return cls(np.zeros(shape), np.zeros(shape, dtype=bool), np.zeros(shape))
 
+    def widened(self, extra: int) -> "Latch":
+        """With room for more GPUs a node, if it has a place for each GPU."""
+        if self.level.ndim == 1:
+            return self
+        room = ((0, 0), (0, extra))
+        return Latch(np.pad(self.level, room), np.pad(self.raised, room), np.pad(self.since, room))
+
     def after(self, verdicts: Verdicts, now: float, step_s: float, raise_after_s: float) -> "Latch":
         if not (verdicts.bad.any() or self.level.any()):
             return self

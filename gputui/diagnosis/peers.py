@@ -10,7 +10,7 @@ from gputui.diagnosis.window import Floats
 MIN_COHORT = 5
 BUSY_UTIL_PCT = 80
 _MAD_TO_SIGMA = 1.4826
-# Far above any metric, so that one sort of cohort × this + value orders by both.
+# Far above any metric, so that one sort of cohort * this + value orders by both.
 _COHORT_STRIDE = 2.0**32
 
 

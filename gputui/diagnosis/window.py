@@ -62,7 +62,9 @@ class Window:
 
     def history(self, nodes: ArrayLike, gpus: ArrayLike, metric: GpuMetric) -> Floats:
         """[tick, n] for the n GPUs that `nodes` and `gpus` name pairwise, oldest first."""
-        return self._past[self._rows()[:, None], np.asarray(nodes), np.asarray(gpus), metric]
+        rows = self._rows()[:, None]
+        values: Floats = self._past[rows, np.asarray(nodes), np.asarray(gpus), metric]
+        return values
 
     def _rows(self) -> NDArray[np.intp]:
         depth = len(self._past)

@@ -84,7 +84,7 @@ class _Session:
         if not self.decoder.started:
             self._fail(self._launch_problem(None))
         else:
-            self._fail(problems.GARBLED if self.decoder.bytes_since_sample else problems.STALLED)
+            self._fail(problems.GARBLED if self.decoder.garbled_lines else problems.STALLED)
 
     def _launch_problem(self, status: int | None) -> LinkProblem:
         return problems.launch_problem(self._python, status, self.decoder.noise + self._errors)

@@ -1,4 +1,4 @@
-"""Opening the file: only if it is ours, migrated under a lock, with a journal that is safe there."""
+"""Opening the file: only if it is ours, migrated under a lock, with a journal that is safe."""
 
 import contextlib
 import fcntl

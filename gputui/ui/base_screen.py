@@ -17,6 +17,8 @@ from gputui.ui.lines import Line
 if TYPE_CHECKING:
     from gputui.ui.app import GputuiApp
 
+_WAYS_OUT = ("app.pop_screen", "help", "quit")
+
 
 class BaseScreen(Screen[None], inherit_bindings=False):
     def __init__(self, monitor: Monitor) -> None:
@@ -26,7 +28,7 @@ class BaseScreen(Screen[None], inherit_bindings=False):
     @property
     def offered_bindings(self) -> list[Binding]:
         """The keys that work here now, each action once, with this screen's own first."""
-        by_action = {}
+        by_action: dict[str, Binding] = {}
         for active in self.active_bindings.values():
             if active.binding.tooltip:
                 by_action.setdefault(active.binding.action, active.binding)
@@ -50,7 +52,9 @@ class BaseScreen(Screen[None], inherit_bindings=False):
 
     def _draw_keys(self, width: int, height: int) -> list[Line]:
         shown = [binding for binding in self.offered_bindings if binding.show]
-        return [chrome.key_bar([(chrome.key_name(b), b.description) for b in shown], width)]
+        shown.sort(key=lambda binding: binding.action in _WAYS_OUT)
+        keys = [(chrome.key_name(binding), binding.description) for binding in shown]
+        return [chrome.key_bar(keys, width, sum(b.action in _WAYS_OUT for b in shown))]
 
 
 class ActingScreen(BaseScreen):

@@ -7,8 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from gputui.diagnosis.window import Floats
-from gputui.text import duration
-from gputui.ui.lines import Line, level, spread
+from gputui.ui.lines import Line, level
 
 _BRAILLE = 0x2800
 _DOTS = ((0x01, 0x02, 0x04, 0x40), (0x08, 0x10, 0x20, 0x80))
@@ -19,6 +18,7 @@ _AXIS_WIDTH = 6
 class Series:
     """One value for each tick, oldest first. NaN leaves a gap."""
 
+    name: str
     values: Floats
     peers_low: Floats
     peers_high: Floats
@@ -61,8 +61,9 @@ def draw(series: Series, width: int, height: int, *, ink: str, shade_band: bool)
                 [(line[-1][0] + text, style)] if line[-1][1] == style else [line[-1], (text, style)]
             )
         lines.append(line)
-    past: Line = [(" " * _AXIS_WIDTH + f"-{duration(2 * columns * series.interval_s)}", "muted")]
-    return [*lines, spread(past, [("now", "muted")], width)]
+    past = f"-{2 * columns * series.interval_s:.0f}s"
+    axis = past + series.name.center(columns - len(past) - 3) + "now"
+    return [*lines, [(" " * _AXIS_WIDTH + axis, "muted")]]
 
 
 def _last(values: Floats, count: int) -> list[float]:

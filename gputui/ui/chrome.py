@@ -1,6 +1,6 @@
 """What frames every screen: the header, the fleet's notices and the key bar."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 
 from textual.binding import Binding
 
@@ -25,19 +25,20 @@ def header(monitor: Monitor, width: int) -> Line:
         for span in ((f" {label} ", "accent bold reverse"), (" ", ""))
     ]
 
-    def counts(words: bool) -> Line:
+    def counts(form: str) -> Line:
         return [
-            (
-                f"  {views.SYMBOLS[state]} {tally.states[state]:,}{f' {state}' * words}",
-                f"{state} bold",
-            )
+            (form.format(sign=views.SYMBOLS[state], n=count, state=state), f"{state} bold")
             for state in State
-            if tally.states[state]
+            if (count := tally.states[state])
         ]
 
     nodes: Line = [(f" {counted(len(monitor.nodes), 'node')}", "muted")]
     gpus: Line = [(f"{tally.gpus_answering:,}/{tally.gpus:,} GPUs ", "muted")]
-    choices = (title + nodes + counts(True), title + counts(True), title + counts(False))
+    choices = (
+        title + nodes + counts("  {sign} {n:,} {state}"),
+        title + counts(" {n:,} {state} "),
+        title + counts(" {sign} {n:,} "),
+    )
     left = next((line for line in choices if width_of(line + gpus) < width), choices[-1])
     return spread(left, gpus, width)
 
@@ -61,11 +62,11 @@ def key_name(binding: Binding) -> str:
     return binding.key_display or _KEY_NAMES.get(key, key)
 
 
-def key_bar(keys: Iterable[tuple[str, str]], width: int) -> Line:
-    """As many keys as fit. The last two, which are the ways out, always do."""
+def key_bar(keys: Sequence[tuple[str, str]], width: int, ways_out: int = 1) -> Line:
+    """As many keys as fit. The last `ways_out` of them are never the ones left out."""
     items: list[Line] = [
         [(f" {key}", "accent bold"), (f" {label} ", "muted")] for key, label in keys
     ]
-    while len(items) > 2 and sum(map(width_of, items)) > width:
-        del items[-3]
+    while len(items) > ways_out and sum(map(width_of, items)) > width:
+        del items[-ways_out - 1]
     return [span for item in items for span in item]

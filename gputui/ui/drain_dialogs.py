@@ -42,7 +42,7 @@ class _SchedulerDialog(Dialog[Decision]):
     BINDINGS: ClassVar[list[BindingType]] = [Binding("f", "force")]
 
     def __init__(self, verb: str, nodes: Sequence[Node], operations: Operations) -> None:
-        self._nodes = nodes
+        self._targets = nodes
         self._names = [node.name for node in nodes]
         super().__init__(f"{verb.capitalize()} {named(self._names)}?", verb)
         self._operations = operations
@@ -199,12 +199,12 @@ class UndrainDialog(_SchedulerDialog):
     def paragraphs(self) -> Sequence[Paragraph]:
         paragraphs = [_GAP, *self._caveats()]
         writes = self._plan.writes if self._situation else []
-        for node in (node for node in self._nodes if node.name in writes):
+        for node in (node for node in self._targets if node.name in writes):
             assert self._situation is not None
             reason = self._situation.nodes[node.name].reason
             paragraphs.append((f"{node.name} is drained for: {reason}", "accent"))
             if node.state != "ok":
                 paragraphs.append(
-                    (f"  It is still {node.state}: {node.findings[0].summary}", node.state)
+                    (f"  Its state is still {node.state}: {node.findings[0].summary}", node.state)
                 )
         return [*paragraphs, *[_GAP, ("New jobs may start there at once.", "")] * bool(writes)]

@@ -1,4 +1,4 @@
-"""A node's verdict in words: each finding with its evidence, what to do, and the key that does it."""
+"""A node's verdict in words: each finding, its evidence, what to do and the key for it."""
 
 from gputui import views
 from gputui.diagnosis.node import Node

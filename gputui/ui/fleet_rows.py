@@ -14,20 +14,23 @@ from gputui.ui.lines import BARS, Column, Line, Span, clipped, fit, level, width
 
 _WHY_WIDTH = 48
 _MAX_CELLS = 16
+_ROOMY_WIDTH = 140
 
 
 @dataclass(frozen=True)
 class Layout:
     width: int
+    cell_gap: str
     columns: dict[str, Column]
 
     @classmethod
     def fitting(cls, width: int, names: int, racks: int, gpus: int, scheduler: bool) -> "Layout":
+        cell_gap = " " * (width >= _ROOMY_WIDTH)
         # In order of need. Each comes with the room that it must leave for the WHY column.
         wanted = [
             (Column("NODE", min(max(4, names), max(6, width // 3))), -width),
             (Column("STATE", 8), -width),
-            (Column("GPUS", max(4, min(gpus, _MAX_CELLS))), 12),
+            (Column("GPUS", max(4, min(gpus, _MAX_CELLS) * len(cell_gap + " "))), 12),
             (Column("SCHED", 8 * scheduler), 12),
             (Column("UTIL", 4, right=True), _WHY_WIDTH),
             (Column("GPU°C", 5, right=True), _WHY_WIDTH),
@@ -42,7 +45,7 @@ class Layout:
                 room -= column.width + 2
                 chosen[column.title] = column
         order = ("NODE", "RACK", "STATE", "SCHED", "JOB", "GPUS", "UTIL", "GPU°C", "HBM°C", "POWER")
-        return cls(width, {title: chosen[title] for title in order if title in chosen})
+        return cls(width, cell_gap, {title: chosen[title] for title in order if title in chosen})
 
     def heading(self) -> Line:
         titles = [column.cell(column.title, "muted bold") for column in self.columns.values()]
@@ -76,8 +79,9 @@ def row(
     ]
     for title, column in layout.columns.items():
         if title == "GPUS":
-            cells = gpu_cells(node, gpus)[: column.width]
-            line += [*cells, (" " * (column.width - len(cells) + 2), "")]
+            cells = [(sign + layout.cell_gap, ink) for sign, ink in gpu_cells(node, gpus)]
+            cells = clipped(cells, column.width)
+            line += [*cells, (" " * (column.width - width_of(cells) + 2), "")]
         else:
             line.append(column.cell(*texts[title]))
     why = views.headline(node, now)

@@ -39,10 +39,13 @@ def width_of(line: Iterable[Span]) -> int:
 
 
 def clipped(line: Line, width: int) -> Line:
-    room, kept = width, []
+    if width_of(line) <= width:
+        return line
+    room = width
+    kept: Line = []
     for text, ink in line:
-        if cell_len(text) > room:
-            return [*kept, (fit(text, room), ink)]
+        if cell_len(text) >= room:
+            return [*kept, (fit(text + "  ", room), ink)]
         kept.append((text, ink))
         room -= cell_len(text)
     return kept

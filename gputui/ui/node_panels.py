@@ -10,12 +10,12 @@ from gputui.diagnosis.node import Node
 from gputui.diagnosis.window import Window, known
 from gputui.monitor import Monitor
 from gputui.node.wire import GpuMetric, HostMetric
+from gputui.telemetry import GpuHealth, Process
 from gputui.text import UNKNOWN, counted, duration, number
 from gputui.ui.chart import Series
 from gputui.ui.lines import Column, Line, clipped, fit, joined, wrapped
 
 _EVENTS_SHOWN = 12
-_PROCESSES_SHOWN = 16
 _PEERS_SAMPLED = 96
 _USUAL_HOLDBACKS = {"idle", "power_cap", "setting"}
 
@@ -29,10 +29,10 @@ class Charted(NamedTuple):
 
 
 CHARTS = (
-    Charted("core", GpuMetric.TEMPERATURE_C, " °C", 20),
+    Charted("Core", GpuMetric.TEMPERATURE_C, " °C", 20),
     Charted("HBM", GpuMetric.MEMORY_TEMPERATURE_C, " °C", 20),
-    Charted("clock", GpuMetric.CLOCK_MHZ, " MHz", 400),
-    Charted("power", GpuMetric.POWER_W, " W", 200),
+    Charted("Clock", GpuMetric.CLOCK_MHZ, " MHz", 400),
+    Charted("Power", GpuMetric.POWER_W, " W", 200),
     Charted("SM busy", GpuMetric.UTIL_PCT, "%", 40, 100),
     Charted("PCIe in", GpuMetric.PCIE_RX_MBS, " MB/s", 1000),
 )
@@ -70,15 +70,17 @@ def series(monitor: Monitor, node: Node, gpu: int, charted: Charted) -> Series:
         window.history(peer_nodes[::stride], peer_gpus[::stride], charted.metric)
     )
     own = window.history([node.index], [gpu], charted.metric)[:, 0]
-    return Series(own, low, high, monitor.interval_s, charted.min_span, charted.ceiling)
+    return Series(
+        f"GPU {gpu}", own, low, high, monitor.interval_s, charted.min_span, charted.ceiling
+    )
 
 
-def chart_title(gpu: int, charted: Charted, line: Series) -> str:
+def chart_title(charted: Charted, line: Series) -> str:
     if not len(line.values):
         return charted.title
     low, high = known(line.peers_low[-1]), known(line.peers_high[-1])
     band = "" if low is None else f", peers {number(low)}–{number(high)}"
-    return f"GPU {gpu} {charted.title} {number(known(line.values[-1]), charted.unit)}{band}"
+    return f"{charted.title} {number(known(line.values[-1]), charted.unit)}{band}"
 
 
 def gpu_table(node: Node, window: Window, selected: int, width: int) -> list[Line]:
@@ -106,28 +108,29 @@ def gpu_table(node: Node, window: Window, selected: int, width: int) -> list[Lin
 
 
 def _gpu_texts(gpu: views.Gpu, host_ram_mib: float) -> dict[str, str]:
-    values, identity = gpu.values, gpu.identity
-    health = gpu.health if gpu.state == "ok" else None
+    identity = gpu.identity
+    health = gpu.health if gpu.health and gpu.state == "ok" else GpuHealth("unreadable")
     total_mib = known(host_ram_mib) if identity.shares_host_memory else identity.memory_total_mib
 
-    def count(name: str) -> str:
-        return number(getattr(health, name, None))
+    def value(metric: GpuMetric, unit: str = "", per: float = 1) -> str:
+        return _scaled(gpu.values[metric], per, unit)
 
+    generation = f"{value(GpuMetric.PCIE_GEN)}/{number(identity.max_pcie_gen)}"
     return {
         "GPU": str(gpu.index),
-        "UTIL": number(values[GpuMetric.UTIL_PCT], "%"),
-        "MEM": number(values[GpuMetric.MEMORY_UTIL_PCT], "%"),
-        "USED GiB": f"{_scaled(values[GpuMetric.MEMORY_USED_MIB], 1024)}/{_scaled(total_mib, 1024)}",
-        "°C": number(values[GpuMetric.TEMPERATURE_C]),
-        "HBM": number(values[GpuMetric.MEMORY_TEMPERATURE_C]),
-        "WATTS": number(values[GpuMetric.POWER_W]),
-        "MHz": number(values[GpuMetric.CLOCK_MHZ]),
-        "PCIe": f"{number(values[GpuMetric.PCIE_GEN])}/{number(identity.max_pcie_gen)} x{count('pcie_width')}",
-        "REPLAYS": count("pcie_replays"),
-        "NVLINK": f"{count('gpu_links_up')}/{count('gpu_links')}",
-        "NVL GB/s": _scaled(values[GpuMetric.GPU_LINK_TX_MBS], 1000),
-        "ECC c/u": f"{count('ecc_corrected')}/{count('ecc_uncorrected')}",
-        "REMAP": count("remapped_rows"),
+        "UTIL": value(GpuMetric.UTIL_PCT, "%"),
+        "MEM": value(GpuMetric.MEMORY_UTIL_PCT, "%"),
+        "USED GiB": f"{value(GpuMetric.MEMORY_USED_MIB, per=1024)}/{_scaled(total_mib, 1024)}",
+        "°C": value(GpuMetric.TEMPERATURE_C),
+        "HBM": value(GpuMetric.MEMORY_TEMPERATURE_C),
+        "WATTS": value(GpuMetric.POWER_W),
+        "MHz": value(GpuMetric.CLOCK_MHZ),
+        "PCIe": f"{generation} x{number(health.pcie_width)}",
+        "REPLAYS": number(health.pcie_replays),
+        "NVLINK": f"{number(health.gpu_links_up)}/{number(health.gpu_links)}",
+        "NVL GB/s": value(GpuMetric.GPU_LINK_TX_MBS, per=1000),
+        "ECC c/u": f"{number(health.ecc_corrected)}/{number(health.ecc_uncorrected)}",
+        "REMAP": number(health.remapped_rows),
         "SERIAL": identity.serial or UNKNOWN,
     }
 
@@ -143,33 +146,28 @@ def _gpu_notes(gpu: views.Gpu) -> Line:
     return joined(notes)
 
 
-def _scaled(value: float | None, divisor: float) -> str:
-    return number(None if value is None else value / divisor)
+def _scaled(value: float | None, divisor: float, unit: str = "") -> str:
+    return number(None if value is None else value / divisor, unit)
 
 
 def host_lines(node: Node, window: Window, width: int) -> list[Line]:
-    host = {metric: known(window.hosts[node.index, metric]) for metric in HostMetric}
-    pressures = (
-        HostMetric.CPU_PRESSURE_PCT,
-        HostMetric.MEMORY_PRESSURE_PCT,
-        HostMetric.IO_PRESSURE_PCT,
+    def value(name: str, unit: str = "", per: float = 1) -> str:
+        return _scaled(known(window.hosts[node.index, HostMetric[name.upper()]]), per, unit)
+
+    ports = (node.health.ports if node.health and node.live else None) or ()
+    active = sum(port.state == "active" for port in ports)
+    fabric = (
+        f"in {value('infiniband_rx_mbs', per=1000)}, out {value('infiniband_tx_mbs', per=1000)}"
     )
-    ports = node.health.ports if node.health and node.live else None
-    active = (
-        f"{sum(port.state == 'active' for port in ports)} of {len(ports)} active" if ports else None
-    )
-    inventory = node.inventory
+    disk = f"read {value('disk_read_mbs')}, write {value('disk_write_mbs')} MB/s"
+    waits = [value(f"{resource}_pressure_pct", "%") for resource in ("cpu", "memory", "io")]
     rows = {
-        "CPU": f"{number(host[HostMetric.CPU_PCT], '%')}, iowait {number(host[HostMetric.IOWAIT_PCT], '%')}",
-        "RAM": f"{_scaled(host[HostMetric.RAM_USED_MIB], 1024)} of {_scaled(host[HostMetric.RAM_TOTAL_MIB], 1024)} GiB",
-        "Pressure": "CPU {}, RAM {}, I/O {}".format(*(number(host[m], "%") for m in pressures)),
-        "Disk": f"root {number(host[HostMetric.DISK_USED_PCT], '%')} full, "
-        f"read {number(host[HostMetric.DISK_READ_MBS])}, write {number(host[HostMetric.DISK_WRITE_MBS])} MB/s",
-        "InfiniBand": f"{active}, in {_scaled(host[HostMetric.INFINIBAND_RX_MBS], 1000)}, "
-        f"out {_scaled(host[HostMetric.INFINIBAND_TX_MBS], 1000)} GB/s"
-        if active
-        else UNKNOWN,
-        "Driver": (inventory and inventory.driver_version) or UNKNOWN,
+        "CPU": f"{value('cpu_pct', '%')}, iowait {value('iowait_pct', '%')}",
+        "RAM": f"{value('ram_used_mib', per=1024)} of {value('ram_total_mib', per=1024)} GiB",
+        "Pressure": "CPU {}, RAM {}, I/O {}".format(*waits),
+        "Disk": f"{value('disk_used_pct', '%')} full, {disk}",
+        "InfiniBand": f"{active} of {len(ports)} active, {fabric} GB/s" if ports else UNKNOWN,
+        "Driver": (node.inventory and node.inventory.driver_version) or UNKNOWN,
     }
     return [clipped([(fit(label, 12), "muted"), (text, "")], width) for label, text in rows.items()]
 
@@ -186,24 +184,17 @@ def job_lines(node: Node, width: int) -> list[Line]:
         )
         for job in node.jobs
     ]
-    gpus = node.health.gpus if node.health and node.live else ()
-    processes = [
-        (index, process)
-        for index, gpu in enumerate(gpus)
-        if gpu.state == "ok"
-        for process in gpu.processes
-    ]
-    for index, process in processes[:_PROCESSES_SHOWN]:
-        job = process.job or node.job_on(index)
-        about = (
-            f"GPU {index}",
-            f"pid {process.pid}",
-            process.name,
-            process.user,
-            job and f"job {job}",
-        )
-        memory = f"{_scaled(process.memory_mib, 1024)} GiB"
-        lines.append(joined([(text or "", "muted") for text in (*about, memory)]))
+    alike: dict[tuple[str | None, str | None, str | None], list[tuple[int, Process]]] = {}
+    for index, gpu in enumerate(node.health.gpus if node.health and node.live else ()):
+        for process in gpu.processes if gpu.state == "ok" else ():
+            job = process.job or node.job_on(index)
+            about = process.name, process.user, job and f"job {job}"
+            alike.setdefault(about, []).append((index, process))
+    for about, processes in alike.items():
+        gpus = ",".join(dict.fromkeys(str(index) for index, _ in processes))
+        pids = ", ".join(dict.fromkeys(str(process.pid) for _, process in processes))
+        lines.append(joined([(text or "", "") for text in (f"GPU {gpus}", *about)]))
+        lines.append([(f"  pid {pids}", "muted")])
     return [clipped(line, width) for line in lines] or [[("None seen.", "muted")]]
 
 

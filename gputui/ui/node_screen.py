@@ -96,5 +96,5 @@ class NodeScreen(ActingScreen):
 
     def _draw_chart(self, charted: Charted, width: int, height: int) -> list[Line]:
         series = node_panels.series(self.monitor, self.node, self.gpu, charted)
-        self._charts[charted].retitle(node_panels.chart_title(self.gpu, charted, series))
+        self._charts[charted].retitle(node_panels.chart_title(charted, series))
         return chart.draw(series, width, height, ink="accent", shade_band=self.app.no_color)

@@ -27,7 +27,7 @@ CLIENT_MISMATCH = Rule(
     "client-mismatch",
     _WARNING,
     Component.DRIVER,
-    "If `nvidia-smi` fails too, drain it and reboot it. If not, a container brought its own driver.",
+    "If `nvidia-smi` fails too, drain and reboot it. If not, a container brought its own driver.",
 )
 AER_FATAL = Rule("aer-fatal", _CRITICAL, Component.PCIE, Remedy.REBOOT.action)
 AER_UNCORRECTED = Rule("aer-uncorrected", _WARNING, Component.PCIE, Remedy.WATCH.action)

@@ -9,7 +9,7 @@ from gputui.diagnosis.xid import Remedy
 from gputui.model import Component, Finding, Severity
 from gputui.node.driver import HUNG_AFTER_S
 from gputui.telemetry import GpuHealth, GpuIdentity
-from gputui.text import counted
+from gputui.text import counted, number
 
 _INFO, _WARNING, _CRITICAL = Severity.INFO, Severity.WARNING, Severity.CRITICAL
 
@@ -102,7 +102,11 @@ _Claim = tuple[Rule, str, *tuple[str, ...]]
 
 def _memory(gpu: GpuHealth) -> Iterator[_Claim]:
     if gpu.remap_failed:
-        yield REMAP_FAILED, "failed to remap a memory row", f"rows remapped: {gpu.remapped_rows}"
+        yield (
+            REMAP_FAILED,
+            "failed to remap a memory row",
+            f"rows remapped: {number(gpu.remapped_rows)}",
+        )
     elif gpu.remap_pending:
         yield REMAP_PENDING, "has a memory row waiting to be remapped"
     elif errors := gpu.ecc_uncorrected_since_reset:

@@ -1,4 +1,4 @@
-"""InfiniBand ports. An uncabled port is down for good, so each is held to its peers and its past."""
+"""InfiniBand ports. An uncabled one is down for good, so each is held to its peers and past."""
 
 from collections.abc import Iterator
 

@@ -7,6 +7,7 @@ from gputui.diagnosis.node import Node
 from gputui.diagnosis.rule import Rule
 from gputui.model import Component, Finding, Severity
 from gputui.node.driver import HUNG_AFTER_S
+from gputui.telemetry import Health
 from gputui.text import counted
 
 _INFO, _WARNING, _CRITICAL = Severity.INFO, Severity.WARNING, Severity.CRITICAL
@@ -52,6 +53,18 @@ DRIVER_MISMATCH = Rule(
 )
 DRIVER_HUNG = Rule("driver-hung", _CRITICAL, _DRIVER, "Drain it and reboot it.")
 
+_NO_LIBRARY = "no NVIDIA driver: libnvidia-ml.so.1 is missing"
+_DRIVER_STATES = {
+    "starting": (STARTING, "waiting for the GPU driver"),
+    "pausing": (PAUSE_STUCK, "paused, but the sampler is stuck in the driver"),
+    "no-library": (NO_DRIVER, _NO_LIBRARY),
+    "not-loaded": (DRIVER_DOWN, "the NVIDIA driver is not loaded"),
+    "mismatch": (DRIVER_MISMATCH, "driver version mismatch between library and kernel module"),
+    "hung": (DRIVER_HUNG, "driver hung: NVML does not answer"),
+    "denied": (DRIVER_UNREADABLE, "no permission to read the GPUs"),
+    "failed": (DRIVER_UNREADABLE, "the GPUs cannot be read"),
+}
+
 
 def link_finding(node: Node) -> Finding | None:
     if node.live:
@@ -72,37 +85,19 @@ def link_finding(node: Node) -> Finding | None:
 def driver_findings(node: Node, now: float) -> Iterator[Finding]:
     if node.garbled_lines:
         yield GARBLED.finding(f"{counted(node.garbled_lines, 'garbled line')} skipped", now)
-    health = node.health
+    health = node.health or Health("starting")
     expected, source = node.expected_gpus
-    detail = [health.driver_detail] if health and health.driver_detail else []
-    match health.driver if health else "starting":
-        case "starting":
-            yield STARTING.finding("waiting for the GPU driver", now)
-        case "paused":
-            yield _paused(node, now)
-        case "pausing":
-            yield PAUSE_STUCK.finding("paused, but the sampler is stuck in the driver", now)
-        case "no-library" if expected:
-            yield DRIVER_DOWN.finding(
-                "no NVIDIA driver: libnvidia-ml.so.1 is missing",
-                now,
-                f"{source} {counted(expected, 'GPU')}",
-            )
-        case "no-library":
-            yield NO_DRIVER.finding("no NVIDIA driver: libnvidia-ml.so.1 is missing", now)
-        case "not-loaded":
-            yield DRIVER_DOWN.finding("the NVIDIA driver is not loaded", now, *detail)
-        case "mismatch":
-            summary = "driver version mismatch between library and kernel module"
-            yield DRIVER_MISMATCH.finding(summary, now, *detail)
-        case "hung":
-            yield DRIVER_HUNG.finding("driver hung: NVML does not answer", now - HUNG_AFTER_S)
-        case "denied":
-            yield DRIVER_UNREADABLE.finding("no permission to read the GPUs", now, *detail)
-        case "failed":
-            yield DRIVER_UNREADABLE.finding(": ".join(["cannot read the GPUs", *detail]), now)
-        case "ok" if not expected:
+    if health.driver == "paused":
+        yield _paused(node, now)
+    elif health.driver == "ok":
+        if not expected:
             yield NO_DRIVER.finding("the driver shows no GPU", now)
+    elif health.driver == "no-library" and expected:
+        yield DRIVER_DOWN.finding(_NO_LIBRARY, now, f"{source} {counted(expected, 'GPU')}")
+    else:
+        rule, summary = _DRIVER_STATES[health.driver]
+        since = now - HUNG_AFTER_S if rule is DRIVER_HUNG else now
+        yield rule.finding(summary, since, *filter(None, [health.driver_detail]))
 
 
 def _paused(node: Node, now: float) -> Finding:

@@ -1,0 +1,39 @@
+PYTHON ?= python3
+BIN := .venv/bin
+
+.PHONY: demo test lint bench screenshots tools
+
+demo: .venv/.installed
+	@scripts/install-tools demo
+	@$(BIN)/gputui demo
+
+# Most tests wait on servers, so more workers than cores still pays.
+test: .venv/.dev-installed tools
+	$(BIN)/pytest -n 4 $(ARGS)
+
+lint: .venv/.dev-installed
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports --no-logo
+
+bench: .venv/.dev-installed
+	@scripts/install-tools demo
+	@$(BIN)/python bench/fleet.py $(ARGS)
+
+screenshots: .venv/.dev-installed
+	$(BIN)/python scripts/screenshots.py
+
+tools:
+	scripts/install-tools test
+
+.venv/.installed: pyproject.toml
+	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "gputui needs Python 3.11 or later: make PYTHON=python3.11")'
+	@$(PYTHON) -c 'import ensurepip' 2>/dev/null || scripts/install-tools venv
+	$(PYTHON) -m venv .venv
+	$(BIN)/pip install --quiet --editable .
+	@touch $@
+
+.venv/.dev-installed: .venv/.installed
+	$(BIN)/pip install --quiet --editable '.[dev]'
+	@touch $@

@@ -1,0 +1,34 @@
+"""Draws the docs' screenshots from the demo, once its story has unfolded."""
+
+import asyncio
+import re
+from pathlib import Path
+
+from gputui.demo.launch import simulated_site
+from gputui.monitor import Monitor
+from gputui.ui.app import GputuiApp
+
+DOCS = Path(__file__).parents[1] / "docs"
+STORY_S = 75
+
+
+def save(app: GputuiApp, name: str) -> None:
+    svg = app.export_screenshot(title="gputui demo (simulated hardware)", simplify=True)
+    (DOCS / name).write_text(re.sub(r"(?s)@font-face \{.*?\}", "", svg))  # no fonts from the web
+
+
+async def main() -> None:
+    with simulated_site(48) as site:
+        app = GputuiApp(Monitor(site, await site.hosts()))
+        async with app.run_test(size=(140, 36)) as pilot:
+            await asyncio.sleep(STORY_S)
+            await pilot.press("down")
+            save(app, "fleet.svg")
+            await pilot.resize_terminal(140, 47)
+            await pilot.press("slash", *"gpu041", "enter", "enter")
+            await pilot.pause(2)
+            save(app, "node.svg")
+
+
+if __name__ == "__main__":
+    asyncio.run(main())

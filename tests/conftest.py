@@ -1,0 +1,130 @@
+import json
+import os
+import subprocess
+import sys
+from typing import NamedTuple
+
+import hypothesis
+import pytest
+
+from gputui import config, hostlist
+from gputui.site import Site
+from tests.support import servers
+from tests.support.hardware import Hardware
+from tests.support.needs import need_program
+from tests.support.scripted import ScriptedFleet
+
+hypothesis.settings.register_profile(
+    "seeded",
+    derandomize=True,
+    database=None,
+    deadline=None,
+    max_examples=150,
+    suppress_health_check=[hypothesis.HealthCheck.too_slow],
+)
+hypothesis.settings.load_profile("seeded")
+
+
+@pytest.fixture(autouse=True)
+def own_home(tmp_path, monkeypatch):
+    """No test sees the user's config, database or ssh-agent, or this machine's scheduler."""
+    for name in ("GPUTUI_CONFIG", "GPUTUI_DB", "SSH_AUTH_SOCK", "NO_COLOR", "SUDO_USER"):
+        monkeypatch.delenv(name, raising=False)
+    monkeypatch.setenv("XDG_CONFIG_HOME", str(tmp_path / "config"))
+    monkeypatch.setenv("XDG_DATA_HOME", str(tmp_path / "data"))
+    monkeypatch.setenv("LC_ALL", "C.UTF-8")
+    monkeypatch.setenv("SLURM_CONF", os.devnull)
+    monkeypatch.setenv("GPUTUI_SITE_CONFIG", str(tmp_path / "site.toml"))
+
+
+@pytest.fixture(scope="session")
+def stand_in_library(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("library")
+    source, library = servers.HERE / "nvml_stand_in.c", folder / "libnvidia-ml.so.1"
+    subprocess.run(
+        [need_program("cc"), "-shared", "-fPIC", "-w", "-o", library, source], check=True
+    )
+    return folder
+
+
+@pytest.fixture
+def hardware(tmp_path, stand_in_library):
+    return Hardware(tmp_path / "node", stand_in_library)
+
+
+@pytest.fixture
+def cluster(stand_in_library):
+    with servers.ssh_cluster(stand_in_library) as cluster:
+        yield cluster
+
+
+@pytest.fixture(scope="session")
+def _slurm():
+    with servers.slurm_cluster() as slurm:
+        yield slurm
+
+
+@pytest.fixture
+def slurm(_slurm, own_home, monkeypatch):
+    monkeypatch.setenv("SLURM_CONF", _slurm.conf)
+    yield _slurm
+    _slurm.reset()
+
+
+@pytest.fixture
+def make_site(tmp_path):
+    """Sites made in one test share a database, as a team's do."""
+    sites = []
+
+    def make(read_only=False, **sections):
+        defaults = {"scheduler": {"kind": "none"}, "store": {"path": str(tmp_path / "team.db")}}
+        sites.append(Site(config.Config.model_validate(defaults | sections), read_only))
+        return sites[-1]
+
+    yield make
+    for site in sites:
+        site.close()
+
+
+@pytest.fixture
+def make_fleet(make_site):
+    def make(nodes="n[01-12]", **sections):
+        return ScriptedFleet(make_site(**sections), hostlist.expand(nodes))
+
+    return make
+
+
+@pytest.fixture
+async def fleet(make_fleet):
+    """Twelve healthy, busy nodes that have been watched for a moment."""
+    fleet = make_fleet()
+    await fleet.run_for(2)
+    return fleet
+
+
+class Ran(NamedTuple):
+    code: int
+    out: str
+    err: str
+
+    @property
+    def json(self):
+        return json.loads(self.out)
+
+
+@pytest.fixture
+def gputui():
+    """Runs the real command."""
+
+    def run(*arguments, stdin=b"", **environment):
+        done = subprocess.run(
+            [sys.executable, "-m", "gputui", *map(str, arguments)],
+            input=stdin,
+            capture_output=True,
+            env=os.environ | environment,
+        )
+        assert b"Traceback" not in done.stderr, done.stderr.decode()
+        assert b"Warning" not in done.stderr, done.stderr.decode()
+        return Ran(done.returncode, done.stdout.decode(), done.stderr.decode())
+
+    return run

@@ -1,0 +1,46 @@
+import subprocess
+
+import pytest
+
+from gputui.demo.launch import simulated_site
+from gputui.demo.scenario import plan_fleet
+from gputui.monitor import Monitor
+from tests.support import waiting
+
+STORY = {
+    "gpu007": "unreachable",
+    "gpu009": "port-errors",
+    "gpu019": "xid-48",
+    "gpu023": "gpu-lost",
+    "gpu035": "slow-clock",
+    "gpu038": "pcie-narrow",
+    "gpu041": "thermal-slowdown",
+}
+
+
+async def test_the_planted_faults_are_found_and_no_other_node_is_blamed(monkeypatch):
+    monkeypatch.setattr(waiting, "DEADLINE_S", 180)
+    with simulated_site(48) as site:
+        async with Monitor(site, await site.hosts()).running() as monitor:
+            await waiting.eventually(
+                lambda: (
+                    {n.name: n.findings[0].rule for n in monitor.nodes if n.state != "ok"} == STORY
+                    and [notice.rule for notice in monitor.notices] == ["hot-rack"]
+                )
+            )
+    assert not site.database_path.parent.exists()
+
+
+def test_its_server_runs_no_command(tmp_path):
+    with simulated_site(2) as site:
+        command = ["ssh", "-F", site.config.fleet.ssh_config, "gpu001", f"touch {tmp_path}/ran"]
+        done = subprocess.run(command, capture_output=True, text=True, stdin=subprocess.DEVNULL)
+    assert (done.returncode, "simulated" in done.stderr) == (1, True)
+    assert not (tmp_path / "ran").exists()
+
+
+@pytest.mark.parametrize("size", [1, 5, 48, 1000])
+def test_the_story_fits_any_size(size):
+    fleet = plan_fleet(size)
+    assert len({node.name for node in fleet}) == size
+    assert len({fault.kind for node in fleet for fault in node.faults}) == 10

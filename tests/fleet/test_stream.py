@@ -1,0 +1,82 @@
+import json
+import math
+import struct
+from itertools import pairwise
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from gputui.fleet.link import backoff_s
+from gputui.fleet.stream import MAX_LINE_BYTES, StreamDecoder
+from gputui.node.wire import MARKER, GpuMetric, HostMetric
+
+SAMPLE = json.dumps([None] * len(HostMetric) + [1] * len(GpuMetric)).encode() + b"\n"
+HEALTH = b'{"type":"health","driver":"ok"}\n'
+
+
+def started():
+    decoder = StreamDecoder()
+    decoder.feed(MARKER)
+    return decoder
+
+
+@given(st.lists(st.integers(0, 200), max_size=12), st.binary(max_size=40))
+def test_how_the_bytes_are_cut_and_what_comes_ahead_make_no_difference(cuts, noise):
+    stream = noise + b"\n" + MARKER + HEALTH + SAMPLE + SAMPLE
+    edges = [0, *sorted(cuts), len(stream)]
+    decoder = StreamDecoder()
+    messages = [m for a, b in pairwise(edges) for m in decoder.feed(stream[a:b])]
+    assert messages == started().feed(HEALTH + SAMPLE + SAMPLE)
+    assert (len(messages), decoder.noise) == (3, noise + b"\n")
+
+
+@given(st.binary(max_size=200))
+def test_no_bytes_cost_more_than_their_own_line(garbage):
+    assert started().feed(garbage + b"\n" + SAMPLE)[-1].gpus == 1
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        b"[1,2]",
+        b'["a"]',
+        b"[" * 100_000,
+        b'{"type":"health","driver":"great"}',
+        b'{"type":"health","driver":"ok","ram_corrected":%d}' % 2**64,
+        b'{"type":"health","driver":"ok","driver_detail":"\\ud800"}',
+        b'{"type":"kernel","source":"kmsg","lines":[[1,-5,"x"]]}',
+        b"\xff\xfe",
+    ],
+    ids=range(8),
+)
+def test_a_line_of_the_wrong_shape_is_counted_and_skipped(line):
+    decoder = started()
+    assert len(decoder.feed(line + b"\n" + SAMPLE)) == 1
+    assert decoder.garbled_lines == 1
+
+
+def test_an_endless_line_is_not_kept():
+    decoder = started()
+    for _ in range(5):
+        decoder.feed(b"x" * MAX_LINE_BYTES)
+        assert len(decoder._partial) <= MAX_LINE_BYTES
+    assert len(decoder.feed(b"xx\n" + SAMPLE)) == 1
+    assert decoder.garbled_lines == 1
+
+
+def test_unknown_is_nan_and_not_zero():
+    [sample] = started().feed(SAMPLE)
+    assert math.isnan(struct.unpack_from("f", sample.row)[0])
+
+
+@pytest.mark.parametrize("ensure_ascii", [True, False])
+def test_text_loses_its_escapes(ensure_ascii):
+    report = {"type": "health", "driver": "failed", "driver_detail": "a\x1b[31m\nb\x9b\u202e[é]"}
+    [health] = started().feed(json.dumps(report, ensure_ascii=ensure_ascii).encode() + b"\n")
+    assert health.driver_detail == "a b\ufffd\ufffd[é]"
+
+
+def test_backoff_grows_to_a_ceiling_and_is_jittered():
+    assert [backoff_s(failures, max) for failures in (1, 3, 7, 5000)] == [0.5, 2, 30, 30]
+    assert backoff_s(7, min) == 15

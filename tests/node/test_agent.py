@@ -1,0 +1,329 @@
+"""The packed agent as a node runs it, with the real pynvml over the C stand-in."""
+
+import contextlib
+import json
+import os
+import signal
+import subprocess
+from ctypes.util import find_library
+
+import pytest
+
+from gputui.fleet import payload
+from gputui.fleet.stream import Sample, StreamDecoder
+from gputui.node import bootstrap
+from gputui.node.wire import PAUSE, RUN, GpuMetric, Holdback, HostMetric
+from gputui.telemetry import Health, Inventory, KernelLines, Xids
+from tests.support.needs import ROOT, need_path, need_program
+from tests.support.waiting import until
+
+
+class RunningAgent:
+    def __init__(self, process):
+        self.process = process
+        self.decoder = StreamDecoder()
+        self.inventory = self.health = self.sample = None
+        self.kernel_lines, self.xids, self.samples = [], [], 0
+
+    def read_until(self, condition):
+        while not (self.sample and condition()):
+            line = self.process.stdout.readline()
+            assert line, "the agent ended"
+            for message in self.decoder.feed(line):
+                self._take(message, line)
+            assert self.decoder.garbled_lines == 0, line
+            # Reports come ahead of their tick's sample, so look only once that is in.
+            if not line.startswith(b"["):
+                self.sample = None
+        return self
+
+    def _take(self, message, line):
+        match message:
+            case Inventory():
+                self.inventory = message
+            case Health():
+                self.health = message
+            case KernelLines():
+                self.kernel_lines += message.lines
+            case Xids():
+                self.xids += message.events
+            case Sample():
+                self.sample, self.samples = json.loads(line), self.samples + 1
+
+    def settled(self):
+        return self.read_until(
+            lambda: self.health.driver != "starting" and "slow" not in self.states
+        )
+
+    def tell(self, word):
+        self.process.stdin.write(word)
+        self.process.stdin.flush()
+
+    @property
+    def states(self):
+        return [gpu.state for gpu in self.health.gpus]
+
+    def gpu(self, index):
+        values = self.sample[len(HostMetric) + index * len(GpuMetric) :]
+        return {metric.name.lower(): values[metric] for metric in GpuMetric}
+
+    def host(self, name):
+        return self.sample[HostMetric[name.upper()]]
+
+
+@pytest.fixture
+def start(hardware):
+    with contextlib.ExitStack() as stack:
+
+        def start(command=None, lease_s=600, paused=False, ignored=()):
+            command = command or [hardware.launcher, *bootstrap.python_arguments("agent")]
+            process = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE)
+            stack.enter_context(process)
+            agent = RunningAgent(process)
+            settings = payload.settings_line(
+                interval_s=0.05, lease_s=lease_s, paused=paused, ignored_adapters=list(ignored)
+            )
+            agent.tell(payload.program() + settings)
+            return agent
+
+        yield start
+
+
+@pytest.mark.parametrize("old_python", [False, True], ids=["this Python", "Python 3.6"])
+def test_reads_every_source(hardware, start, old_python):
+    if old_python:
+        hardware.launch_with(need_path(ROOT / ".tools/python3.6/bin/python"))
+    hardware.set(2, pid=4242, ecc_corrected=7, remapped=2, pcie_replays=5, reasons=0x4 | 0x400)
+    hardware.write("/proc/4242/comm", "python")
+    hardware.write("/proc/4242/status", "Name:\tpython\nUid:\t0\t0\t0\t0")
+    hardware.write("/proc/4242/cgroup", "0::/system.slice/slurmstepd.scope/job_4711/step_0/user")
+    hardware.write("/proc/meminfo", "MemTotal:  4194304 kB\nMemAvailable:  1048576 kB")
+    hardware.write("/proc/pressure/io", "some avg10=12.50 avg60=1.00\nfull avg10=3.00")
+    hardware.port("mlx5_0", symbol_error=3, link_downed="N/A (no PMA)")
+    hardware.log("NVRM: Xid (PCI:0000:30:00): 13, Graphics Exception", uptime_s=940)
+    hardware.log("usb 1-1: new high-speed USB device")
+
+    agent = start().settled()
+    agent.read_until(lambda: agent.health.ports and agent.health.gpus[2].processes[0].job)
+
+    assert agent.inventory.python.startswith("3.6.") == old_python
+    assert (agent.inventory.driver_version, agent.inventory.boot_id) == ("580.95.05", "first-boot")
+    identity, health = agent.inventory.gpus[2], agent.health.gpus[2]
+    assert (identity.uuid, identity.serial) == ("uuid-node-2", "serial-node-2")
+    assert (identity.pci, identity.memory_total_mib) == ("0000:30:00.0", 81920)
+    assert agent.gpu(2) == {
+        "util_pct": 97,
+        "memory_util_pct": 55,
+        "memory_used_mib": 61440,
+        "temperature_c": 62,
+        "memory_temperature_c": 70,
+        "thermal_margin_c": 25,
+        "power_w": 640,
+        "clock_mhz": 1980,
+        "memory_clock_mhz": 1980,
+        "holdback": Holdback.POWER_CAP | Holdback.OTHER,
+        "pcie_gen": 5,
+        "pcie_rx_mbs": 1200,
+        "pcie_tx_mbs": 300,
+        "gpu_link_rx_mbs": None,
+        "gpu_link_tx_mbs": None,
+    }
+    assert (health.ecc_corrected, health.remapped_rows, health.pcie_replays) == (7, 2, 5)
+    assert (health.gpu_links_up, health.gpu_links, health.fabric) == (18, 18, "ready")
+    [process] = health.processes
+    assert (process.name, process.user, process.job) == ("python", "root", "4711")
+    [port] = agent.health.ports
+    assert (port.name, port.rate_gbps, port.errors) == ("mlx5_0/1", 400, {"symbol_error": 3})
+    assert (agent.host("ram_used_mib"), agent.host("io_pressure_pct")) == (3072, 12.5)
+    assert [(line.age_s, line.text[:9]) for line in agent.kernel_lines] == [(60, "NVRM: Xid")]
+
+    agent.tell(PAUSE)
+    agent.read_until(lambda: agent.health.driver == "paused")
+    agent.process.stdin.close()
+    assert agent.process.wait() == 0
+
+
+def test_reads_faults_that_only_structures_and_fields_show(hardware, start):
+    hardware.set(0, sram_exceeded=1)
+    hardware.set(1, fabric_status=999)
+    hardware.set(2, field230=2, links_up=17, field161=2, field163=1, field162=1)
+    hardware.set(3, margin=2**32 - 2, threshold="error 3")
+    agent = start().settled()
+    gpus = agent.health.gpus
+    assert (gpus[0].sram_worn_out, gpus[1].sram_worn_out, gpus[1].fabric) == (True, None, "failed")
+    assert (gpus[2].recovery, gpus[2].gpu_links_up) == ("reboot", 17)
+    assert (gpus[2].gpu_link_errors, gpus[2].gpu_link_recoveries) == (3 * 18, 18)
+    assert agent.gpu(3)["thermal_margin_c"] == -2
+
+
+@pytest.mark.parametrize(
+    ("code", "state"), [(15, "lost"), (999, "lost"), (16, "reset-required"), (17, "denied")]
+)
+def test_one_dead_gpu_leaves_the_others_in_sight(hardware, start, code, state):
+    hardware.set(3, error=code)
+    agent = start().settled()
+    assert agent.states == ["ok"] * 3 + [state] + ["ok"] * 4
+    assert set(agent.gpu(3).values()) == {None}
+    assert agent.gpu(4)["temperature_c"] == 62
+
+
+def test_a_gpu_that_is_lost_later_keeps_its_identity(hardware, start):
+    agent = start().settled()
+    hardware.set(3, error=15)
+    agent.read_until(lambda: agent.states[3] == "lost")
+    assert agent.inventory.gpus[3].serial == "serial-node-3"
+
+
+@pytest.mark.parametrize(("code", "state"), [(18, "mismatch"), (9, "not-loaded"), (4, "denied")])
+def test_a_driver_that_will_not_start_leaves_the_rest_flowing(hardware, start, code, state):
+    hardware.set(init=f"error {code}")
+    hardware.write("/proc/meminfo", "MemTotal: 2048 kB\nMemAvailable: 1024 kB")
+    agent = start().settled()
+    assert (agent.health.driver, agent.host("ram_used_mib")) == (state, 1)
+    hardware.set(init=None)
+    agent.read_until(lambda: agent.states == ["ok"] * 8)
+
+
+@pytest.mark.skipif(bool(find_library("nvidia-ml")), reason="this machine has a real driver")
+def test_no_library(hardware, start):
+    hardware.launch_with(driver=False)
+    assert start().settled().health.driver == "no-library"
+
+
+@pytest.mark.parametrize("reading", [0, 2**63 - 16, 0x7FFFFFF2, "error 3"])
+def test_a_sensor_that_is_not_fitted_is_unknown(hardware, start, reading):
+    hardware.set(field82=reading)
+    assert start().settled().gpu(0)["memory_temperature_c"] is None
+
+
+def test_mig_is_labelled_and_has_no_utilisation(hardware, start):
+    hardware.set(mig=1, util="error 3", memory_used="error 4", remapped="error 3")
+    agent = start().settled()
+    assert agent.inventory.gpus[0].partitioned
+    assert not agent.inventory.gpus[0].shares_host_memory
+    assert (agent.states[0], agent.gpu(0)["util_pct"]) == ("ok", None)
+
+
+def test_unified_memory_is_the_hosts(hardware, start):
+    hardware.set(memory_used="error 3")
+    hardware.write("/proc/meminfo", "MemTotal: 4194304 kB\nMemAvailable: 1048576 kB")
+    agent = start().settled()
+    assert agent.inventory.gpus[0].shares_host_memory
+    assert agent.gpu(0)["memory_used_mib"] == 3072
+
+
+def test_a_name_that_is_not_utf8_costs_that_name_at_most(hardware, start):
+    hardware.set(0, name=b"H\xff100", pid=7)
+    hardware.write("/proc/7/comm", b"tr\xe9\x1b[2Jin")
+    agent = start().settled()
+    agent.read_until(lambda: agent.health.gpus[0].processes[0].name)
+    assert agent.inventory.gpus[0].model == "H\ufffd100"
+    assert agent.health.gpus[0].processes[0].name == "tr\ufffdin"
+
+
+def test_a_hung_gpu_costs_that_gpu_alone_and_no_query_queues_behind_it(hardware, start):
+    agent = start().settled()
+    hardware.set(5, hang=1)
+    agent.read_until(lambda: agent.states[5] == "hung")
+    assert agent.gpu(5)["temperature_c"] is None
+    assert agent.gpu(4)["temperature_c"] == 62
+    # Hundreds of ticks have passed, and each would have added a thread.
+    assert max(process.num_threads() for process in hardware.processes) <= 11
+    hardware.set(5, hang=None)
+    agent.read_until(lambda: agent.states[5] == "ok")
+
+
+def test_a_hung_driver_is_reported_while_the_kernel_log_flows(hardware, start):
+    hardware.set(hang=1)
+    agent = start()
+    agent.read_until(lambda: agent.health.driver == "hung")
+    hardware.log("NVRM: Xid (PCI:0000:10:00): 119, Timeout")
+    agent.read_until(lambda: agent.kernel_lines)
+    assert len(hardware.ever_opened_by) == 1
+    agent.process.stdin.close()
+    until(lambda: not hardware.processes)
+
+
+def test_a_sampler_that_crashes_is_replaced(hardware, start):
+    agent = start().settled()
+    hardware.set(crash=1)
+    agent.read_until(lambda: agent.health.driver == "failed")
+    hardware.set(crash=None)
+    agent.read_until(lambda: agent.states == ["ok"] * 8)
+
+
+def test_xids_arrive_through_nvml_with_no_kernel_log(hardware, start):
+    (hardware.folder / "root/dev/kmsg").unlink()
+    agent = start().settled()
+    assert agent.inventory.kernel_log is None
+    hardware.set(6, xid=48)
+    assert agent.read_until(lambda: agent.xids).xids == [(6, 48)]
+
+
+def test_the_journal_stands_in_for_a_closed_kmsg(hardware, start, tmp_path):
+    (hardware.folder / "root/dev/kmsg").unlink()
+    entry = {"MESSAGE": list(b"NVRM: Xid (PCI:0000:10:00): 79, \xff"), "__MONOTONIC_TIMESTAMP": "9"}
+    journalctl = tmp_path / "journalctl"
+    journalctl.write_text(
+        f"#!/bin/sh\necho '{json.dumps(entry)}'\ncase $* in *--follow*) exec sleep 600; esac\n"
+    )
+    journalctl.chmod(0o755)
+    hardware.launch_with(before=f"PATH={tmp_path}:$PATH")
+    agent = start()
+    agent.read_until(lambda: agent.kernel_lines)
+    assert agent.inventory.kernel_log == "journal"
+    agent.process.stdin.close()
+    until(lambda: not hardware.processes)
+
+
+def test_a_flood_is_thinned_and_the_rare_line_gets_through(hardware, start):
+    for n in range(3000):
+        hardware.log(f"NVRM: Xid (PCI:0000:10:00): {79 if n == 1500 else 45}, pid={n}")
+    hardware.log("NVRM: Xid (PCI:0000:10:00): 48, written by a program", priority=12)
+    agent = start().settled()
+    codes = [line.text.split()[3] for line in agent.kernel_lines]
+    assert codes == ["79,"] + ["45,"] * 8
+
+
+def test_adapters_can_be_left_unread(hardware, start):
+    hardware.port("mlx5_0")
+    hardware.port("mlx5_bond_0")
+    agent = start(ignored=["*bond*"])
+    agent.read_until(lambda: agent.health.ports)
+    assert [port.name for port in agent.health.ports] == ["mlx5_0/1"]
+
+
+def test_a_pause_closes_every_handle_until_it_is_lifted(hardware, start):
+    agent = start().settled()
+    assert hardware.holders
+    agent.tell(PAUSE)
+    agent.read_until(lambda: agent.health.driver == "paused")
+    ticks = agent.samples
+    agent.read_until(lambda: agent.samples > ticks + 20)
+    assert not hardware.holders
+    agent.tell(RUN)
+    agent.read_until(lambda: agent.states == ["ok"] * 8)
+
+
+def test_an_agent_that_starts_paused_never_opens_nvml(hardware, start):
+    agent = start(paused=True)
+    agent.read_until(lambda: agent.samples > 20)
+    assert not hardware.ever_opened_by
+
+
+def test_it_ends_when_its_lease_is_not_renewed(hardware, start):
+    agent = start(lease_s=1)
+    assert agent.process.wait() == 0
+    until(lambda: not hardware.processes)
+
+
+def test_the_sampler_does_not_outlive_a_killed_agent(hardware, start):
+    agent = start().settled()
+    os.kill(agent.process.pid, signal.SIGKILL)
+    until(lambda: not hardware.processes)
+
+
+@pytest.mark.parametrize("shell", ["sh", "bash", "tcsh", "fish"])
+def test_the_remote_command_is_valid_in_any_login_shell(hardware, start, shell):
+    command = [need_program(shell), "-c", payload.remote_command(str(hardware.launcher))]
+    assert start(command).settled().states == ["ok"] * 8

@@ -1,0 +1,124 @@
+"""Throwaway OpenSSH and Slurm on loopback."""
+
+import contextlib
+import os
+import shlex
+import subprocess
+import tempfile
+from pathlib import Path
+
+from tests.support.hardware import Hardware
+from tests.support.needs import need_program
+from tests.support.waiting import until
+
+HERE = Path(__file__).parent
+SLURM_NODES = "node[01-06]"
+
+
+@contextlib.contextmanager
+def _server(script, *arguments, **environment):
+    # Not under pytest's own folder, whose paths are too long for a socket.
+    with tempfile.TemporaryDirectory(prefix="gputui-test-") as name:
+        folder = Path(name)
+        folder.chmod(0o755)
+        try:
+            exports = subprocess.check_output(
+                ["bash", HERE / script, folder, "start", *arguments],
+                text=True,
+                env=os.environ | environment,
+            )
+            yield folder, dict(word.split("=", 1) for word in shlex.split(exports)[1:])
+        finally:
+            subprocess.run(["bash", HERE / script, folder, "stop"], check=True)
+
+
+class Cluster:
+    """Nodes behind one real sshd, which tells them apart by the TEST_NODE that ssh_config sends."""
+
+    def __init__(self, folder, port, library_folder):
+        self.folder = folder
+        self.port = port
+        self.ssh_config = folder / "cluster_config"
+        self.known_hosts = folder / "known_hosts"
+        self._library_folder = library_folder
+        self._options = {}
+        python = folder / "bin/python3"
+        python.write_text(f'#!/bin/sh\nexec {folder}/nodes/$TEST_NODE/python "$@"\n')
+        python.chmod(0o755)
+        self._write_config()
+
+    def node(self, name, **ssh_options):
+        self.host(name, SetEnv=f"TEST_NODE={name}", **ssh_options)
+        return Hardware(self.folder / "nodes" / name, self._library_folder)
+
+    def host(self, name, **ssh_options):
+        self._options[name] = self._options.get(name, {}) | ssh_options
+        self._write_config()
+
+    @property
+    def logins(self):
+        return (self.folder / "sshd.log").read_text().count("Accepted publickey")
+
+    def _write_config(self):
+        blocks = "".join(
+            f"Host {name}\n" + "".join(f"  {key} {value}\n" for key, value in options.items())
+            for name, options in self._options.items()
+        )
+        self.ssh_config.write_text(f"{blocks}Host *\nInclude {self.folder}/ssh_config\n")
+
+
+@contextlib.contextmanager
+def ssh_cluster(library_folder, sshd_extra=""):
+    need_program("sshd")
+    with _server("sshd-up.sh", SSHD_EXTRA=sshd_extra) as (folder, exports):
+        yield Cluster(folder, int(exports["SSH_TEST_PORT"]), library_folder)
+
+
+class Slurm:
+    def __init__(self, folder, conf):
+        self.folder = folder
+        self.conf = conf
+
+    def run(self, *command):
+        environment = os.environ | {"SLURM_CONF": self.conf}
+        return subprocess.check_output(command, text=True, env=environment).strip()
+
+    def reasons(self):
+        """What `sinfo -R` shows, for the nodes that have a reason."""
+        rows = self.run("sinfo", "-R", "-h", "-N", "-o", "%N %E").splitlines()
+        return dict(row.split(" ", 1) for row in rows)
+
+    def flags(self, node):
+        return set(self.run("sinfo", "-hN", "-n", node, "-O", "StateComplete:60").split("+"))
+
+    def set(self, nodes, state, reason):
+        self.run("scontrol", "update", f"NodeName={nodes}", f"State={state}", f"Reason={reason}")
+
+    def start_job(self, node, name="train"):
+        job = self.run(
+            *("sbatch", "--parsable", "-o", "/dev/null", "-w", node, "-J", name),
+            *("--gres=gpu:8", "--wrap", "sleep 300"),
+        )
+        until(lambda: job in self.running_jobs())
+        return job
+
+    def running_jobs(self):
+        return self.run("squeue", "-h", "-t", "R", "-o", "%A").split()
+
+    def daemon(self, name):
+        return int((self.folder / "pids" / name).read_text())
+
+    def reset(self):
+        if jobs := self.run("squeue", "-h", "-o", "%A").split():
+            self.run("scancel", *jobs)
+            until(lambda: not self.run("squeue", "-h"))
+        if out := self.run("sinfo", "-R", "-h", "-N", "-o", "%N").split():
+            self.run("scontrol", "update", f"NodeName={','.join(out)}", "State=RESUME")
+
+
+@contextlib.contextmanager
+def slurm_cluster():
+    for program in ("slurmctld", "slurmd", "sinfo", "munged"):
+        need_program(program)
+    with _server("slurm-up.sh", SLURM_NODES) as (folder, exports):
+        yield Slurm(folder, exports["SLURM_CONF"])

@@ -1,0 +1,118 @@
+"""The whole path in a real terminal: OpenSSH and a jump host, pynvml over the stand-in, Slurm."""
+
+import subprocess
+import sys
+
+import psutil
+import pytest
+
+from tests.support.needs import need_program
+from tests.support.waiting import until
+
+
+class Tmux:
+    def __init__(self, socket):
+        self._command = [need_program("tmux"), "-u", "-f", "/dev/null", "-S", socket]
+
+    def run(self, *arguments):
+        return subprocess.run(
+            [*self._command, *map(str, arguments)], capture_output=True, text=True
+        ).stdout
+
+    def start(self, *arguments, wrapper=()):
+        self.run(
+            "new", "-d", "-x", 80, "-y", 24, *wrapper, sys.executable, "-m", "gputui", *arguments
+        )
+        return psutil.Process(int(self.run("display", "-p", "#{pane_pid}")))
+
+    def press(self, *keys):
+        self.run("send-keys", *keys)
+
+    def shows(self, text):
+        try:
+            until(lambda: text in self.run("capture-pane", "-p"))
+        except AssertionError:
+            raise AssertionError(f"{text!r} not in:\n{self.run('capture-pane', '-p')}") from None
+
+
+@pytest.fixture
+def tmux(cluster):
+    tmux = Tmux(cluster.folder / "tmux")
+    yield tmux
+    tmux.run("kill-server")
+
+
+def gone(*processes):
+    return not any(p.is_running() and p.status() != psutil.STATUS_ZOMBIE for p in processes)
+
+
+def test_see_the_sick_node_drain_it_and_bring_it_back(cluster, slurm, tmux, gputui):
+    nodes = {f"node0{n}": cluster.node(f"node0{n}", ProxyJump="jump") for n in range(1, 7)}
+    ui = tmux.start("-F", cluster.ssh_config)
+    tmux.shows("6 ok")
+
+    nodes["node05"].set(3, temperature=91, reasons=0x20, clock=1110)
+    tmux.shows("❯ ▲ node05")
+    tmux.press("d")
+    tmux.shows("Leaves 5 of 6 nodes")
+    tmux.press("y")
+    tmux.shows("node05 drained")
+    assert slurm.reasons()["node05"].startswith(
+        "gputui: GPU 3 at 91 °C, peers 62: thermal slowdown"
+    )
+
+    tmux.press("u")
+    tmux.shows("Undrain node05?")
+    tmux.press("y")
+    tmux.shows("node05 undrained")
+    assert slurm.reasons() == {}
+
+    tmux.press("q")
+    until(lambda: gone(ui) and not any(node.processes for node in nodes.values()))
+    assert [e["outcome"] for e in gputui("audit", "--json").json["entries"]] == [
+        "drained",
+        "undrained",
+    ]
+
+
+def test_a_shell_opens_on_the_node_and_a_pause_is_obeyed_meanwhile(cluster, slurm, tmux, gputui):
+    node = cluster.node("node01")
+    tmux.start("-F", cluster.ssh_config, "-w", "node01")
+    tmux.shows("1 ok")
+    tmux.press("s")
+    until(
+        lambda: (
+            "1 ok" not in tmux.run("capture-pane", "-p") and tmux.run("capture-pane", "-p").strip()
+        )
+    )
+    tmux.press("echo on-$TEST_NODE", "Enter")
+    tmux.shows("on-node01")
+    gputui("pause", "node01", "--yes")
+    until(lambda: not node.holders)
+    assert "GPUS" not in tmux.run("capture-pane", "-p")
+    tmux.press("exit", "Enter")
+    tmux.shows("paused by")
+
+
+@pytest.mark.parametrize("hangup", ["", "trap '' HUP;"], ids=["signalled", "ignored"])
+def test_nothing_outlives_a_dropped_login(cluster, slurm, tmux, hangup):
+    node = cluster.node("node01")
+    wrapper = ("sh", "-c", f'{hangup} exec "$@"', "sh")
+    ui = tmux.start("-F", cluster.ssh_config, "-w", "node01", wrapper=wrapper)
+    tmux.shows("1 ok")
+    ours = [ui, *ui.children()]
+    tmux.run("kill-server")
+    until(lambda: gone(*ours) and not node.processes)
+
+
+def test_the_demo_says_that_it_is_simulated_and_touches_no_real_scheduler(slurm, tmux, tmp_path):
+    ui = tmux.start("demo", "--size", 12)
+    tmux.shows("SIMULATED")
+    tmux.shows("thermal slowdown")
+    tmux.press("d", "y")
+    tmux.shows("drained")
+    ours = [ui, *ui.children()]
+    tmux.press("q")
+    until(lambda: gone(*ours))
+    assert slurm.reasons() == {}
+    assert not (tmp_path / "data/gputui/gputui.db").exists()

@@ -1,0 +1,94 @@
+"""The project as it is shipped: its wheel and its docs."""
+
+import importlib
+import os
+import pkgutil
+import shutil
+import subprocess
+import sys
+import sysconfig
+import zipfile
+
+import pytest
+
+from gputui import config, monitor
+from gputui.cli import gputui as command
+from gputui.diagnosis import rules
+from gputui.diagnosis.rule import Rule
+from tests.support.needs import ROOT
+
+
+def doc(name):
+    return (ROOT / "docs" / name).read_text()
+
+
+def test_the_wheel_holds_everything_and_works_outside_the_checkout(tmp_path, hardware):
+    source, installed = tmp_path / "source", tmp_path / "installed"
+    shutil.copytree(
+        ROOT, source, ignore=shutil.ignore_patterns(".*", "*.egg-info", "__pycache__", "build")
+    )
+    subprocess.run(
+        [sys.executable, "-m", "build", "--wheel", "-o", tmp_path, source],
+        check=True,
+        capture_output=True,
+    )
+    with zipfile.ZipFile(next(tmp_path.glob("*.whl"))) as wheel:
+        wheel.extractall(installed)
+    for folder, package in (
+        ("gputui", "gputui"),
+        ("checks", "gputui/checks"),
+        ("fixtures", "gputui/fixtures"),
+    ):
+        for file in (source / folder).rglob("*.*"):
+            assert (installed / package / file.relative_to(source / folder)).exists()
+    assert [path.name for path in installed.iterdir() if "dist-info" not in path.name] == ["gputui"]
+
+    def run(*arguments):
+        # -S keeps the editable install, which is a .pth file, out of reach.
+        path = os.pathsep.join([str(installed), sysconfig.get_path("purelib")])
+        subprocess.run(
+            [sys.executable, "-S", "-m", "gputui", *arguments],
+            check=True,
+            cwd=tmp_path,
+            env=os.environ | {"PYTHONPATH": path},
+        )
+
+    run("init")
+    config.site_file().write_text(f'[fleet]\npython = "{hardware.launcher}"')
+    run("status", "-w", "localhost", "--window", "0")
+
+
+def test_every_rule_is_documented_with_its_severity():
+    modules = [
+        importlib.import_module(f"{rules.__name__}.{m.name}")
+        for m in pkgutil.iter_modules(rules.__path__)
+    ]
+    found = {
+        rule
+        for module in (*modules, monitor)
+        for rule in vars(module).values()
+        if isinstance(rule, Rule)
+    }
+    assert len(found) > 50
+    for rule in found:
+        state = "unknown" if rule.blind else rule.severity
+        assert f"| `{rule.id}` | {state} | {rule.component} |" in doc("findings.md")
+
+
+@pytest.mark.parametrize("section", ["fleet", "scheduler", "store", "ui"])
+def test_every_setting_is_documented(section):
+    for key in type(getattr(config.Config(), section)).model_fields:
+        assert f"`{key}`" in doc("config.md")
+
+
+def test_every_command_and_flag_is_documented():
+    for name, subcommand in command.commands.items():
+        assert f"`gputui {name}" in doc("commands.md")
+        for option in subcommand.params:
+            assert option.param_type_name == "argument" or option.opts[-1] in doc("commands.md")
+
+
+def test_help_loads_nothing_heavy():
+    script = "import sys, gputui.cli; print(*sys.modules)"
+    loaded = subprocess.check_output([sys.executable, "-c", script], text=True).split()
+    assert {"textual", "numpy", "asyncssh", "pydantic"}.isdisjoint(loaded)
