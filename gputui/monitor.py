@@ -171,6 +171,7 @@ class Monitor:
                 slice_began = time.monotonic()
             self._review(node, now)
         self.notices = merged([*self._own_notices(now), *self.diagnostician.notices], self.notices)
+        await asyncio.sleep(_SLICE_S)
         self._exchange_due.set()
         self._ticked.set()
         self._ticked.clear()

@@ -149,5 +149,6 @@ def _end_with_stdin(folder: Path) -> None:
 
 if __name__ == "__main__":
     raise_open_files_limit()
+    os.nice(10)  # real nodes would not take the bastion's cores from it
     threading.Thread(target=_end_with_stdin, args=[Path(sys.argv[1])]).start()
     uvloop.run(_serve(Path(sys.argv[1]), int(sys.argv[2]), int(sys.argv[3])))

@@ -114,6 +114,7 @@ class Diagnostician:
             findings += [finding for finding in node.findings if finding.is_fault]
         node.findings = merged(findings, node.findings)
         node.state = state_of(node.findings)
+        node.gpu_count = max(len(node.gpus), node.expected_gpus[0])
 
     def _has_turn(self, index: int) -> bool:
         return (index + self._ticks) % _TICKS_PER_ROUND == 0

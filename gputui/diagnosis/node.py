@@ -55,6 +55,8 @@ class Node:
 
     findings: tuple[Finding, ...] = ()
     state: State = State.UNKNOWN
+    #: With those that are missing.
+    gpu_count: int = 0
     #: Something has changed since `findings` were drawn up.
     needs_review: bool = True
 
@@ -79,11 +81,6 @@ class Node:
             (self.inventory.gpus_on_bus if self.inventory else 0, "the PCI bus shows"),
         ]
         return max(claims, key=lambda claim: claim[0])
-
-    @property
-    def gpu_count(self) -> int:
-        """With those that are missing."""
-        return max(len(self.gpus), self.expected_gpus[0])
 
     @property
     def set_aside(self) -> bool:

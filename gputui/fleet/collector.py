@@ -105,4 +105,5 @@ def raise_open_files_limit() -> None:
 if __name__ == "__main__":
     raise_open_files_limit()
     gc.freeze()
+    os.nice(5)  # on a busy bastion the screen comes first
     uvloop.run(_collect())

@@ -4,6 +4,7 @@ import asyncio
 import gc
 import os
 import signal
+import sys
 from collections.abc import Sequence
 from typing import ClassVar
 
@@ -93,8 +94,10 @@ def run(monitor: Monitor, *, ascii_only: bool) -> int:
         asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, app.exit)
         await app.run_async()
 
-    # What is loaded by now stays for good. Left in the collector's care, it makes keys stutter.
+    # What is loaded by now stays for good. Sweeping it for garbage makes keys stutter.
     gc.freeze()
+    # The threads that read keys and write frames each wait this long for their turn.
+    sys.setswitchinterval(0.001)
     uvloop.run(main())
     return app.return_code or 0
 

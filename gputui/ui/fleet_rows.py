@@ -10,7 +10,7 @@ from gputui.diagnosis.window import Window
 from gputui.model import Severity, State
 from gputui.node.wire import GpuMetric
 from gputui.text import UNKNOWN, number
-from gputui.ui.lines import BARS, Column, Line, Span, clipped, fit, level, width_of
+from gputui.ui.lines import BARS, Column, Line, Span, clipped, fit, level
 
 _WHY_WIDTH = 48
 _MAX_CELLS = 16
@@ -20,6 +20,7 @@ _ROOMY_WIDTH = 140
 @dataclass(frozen=True)
 class Layout:
     width: int
+    why_column: int
     cell_gap: str
     columns: dict[str, Column]
 
@@ -45,7 +46,12 @@ class Layout:
                 room -= column.width + 2
                 chosen[column.title] = column
         order = ("NODE", "RACK", "STATE", "SCHED", "JOB", "GPUS", "UTIL", "GPU°C", "HBM°C", "POWER")
-        return cls(width, cell_gap, {title: chosen[title] for title in order if title in chosen})
+        return cls(
+            width,
+            width - room,
+            cell_gap,
+            {title: chosen[title] for title in order if title in chosen},
+        )
 
     def heading(self) -> Line:
         titles = [column.cell(column.title, "muted bold") for column in self.columns.values()]
@@ -80,17 +86,17 @@ def row(
     for title, column in layout.columns.items():
         if title == "GPUS":
             cells = [(sign + layout.cell_gap, ink) for sign, ink in gpu_cells(node, gpus)]
-            cells = clipped(cells, column.width)
-            line += [*cells, (" " * (column.width - width_of(cells) + 2), "")]
+            cells = cells[: column.width // len(layout.cell_gap + " ")]
+            line += [*cells, (" " * (column.width - sum(len(text) for text, _ in cells) + 2), "")]
         else:
             line.append(column.cell(*texts[title]))
     why = views.headline(node, now)
     if not why and "UTIL" not in layout.columns:
         why = f"{figures['UTIL']:>4} {figures['GPU°C']:>3} °C  {figures['POWER']}"
-    return clipped(
-        [*line, (fit(why, layout.width - width_of(line)), "muted" if quiet else "text")],
-        layout.width,
-    )
+    room = layout.width - layout.why_column
+    if room < 0:
+        return clipped(line, layout.width)
+    return [*line, (fit(why, room), "muted" if quiet else "text")]
 
 
 def gpu_cells(node: Node, gpus: Sequence[Sequence[float]]) -> Line:

@@ -71,7 +71,6 @@ class FleetScreen(ActingScreen):
 
     def redraw(self) -> None:
         self.listing.arrange()
-        self._table.redraw()
         self._retitle_detail()
         super().redraw()
 

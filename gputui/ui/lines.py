@@ -68,6 +68,10 @@ def joined(spans: Sequence[Span], separator: str = " · ") -> Line:
     return [part for span in spans if span[0] for part in ((separator, "faint"), span)][1:]
 
 
+def on_paper(line: Line, paper: str) -> Line:
+    return [(text, f"{ink or 'text'} on-{paper}") for text, ink in line]
+
+
 def level(value: float, low: float, high: float, levels: int) -> int:
     share = (value - low) / (high - low) if high > low else 0.0
     return max(0, min(levels - 1, int(share * levels)))

@@ -108,7 +108,7 @@ def _style(palette: Palette, ink: str, paper: str) -> Style:
     )
 
 
-@functools.lru_cache(maxsize=1024)
+@functools.lru_cache(maxsize=192)
 def paint(palette: Palette, line: tuple[Span, ...], width: int, paper: str = "paper") -> Strip:
     """Segments are never parsed as markup, so text from nodes stays text."""
     segments = [Segment(text, _style(palette, ink, paper)) for text, ink in line if text]

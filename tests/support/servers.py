@@ -80,7 +80,7 @@ class Slurm:
         self.conf = conf
 
     def run(self, *command):
-        environment = os.environ | {"SLURM_CONF": self.conf}
+        environment = {"PATH": os.environ["PATH"], "SLURM_CONF": self.conf}
         return subprocess.check_output(command, text=True, env=environment).strip()
 
     def reasons(self):
