@@ -68,8 +68,8 @@ def _plain_program(value: str) -> str:
 
 
 def _printable(value: str) -> str:
-    if not value or not value.isprintable():
-        raise ValueError("write some text with no control characters")
+    if not value or re.search(r"[\x00-\x1f\x7f-\x9f]", value):
+        raise ValueError("write some text, with no control characters")
     return value
 
 

@@ -120,7 +120,8 @@ async def _scheduler(place: Site) -> list[Step]:
     try:
         nodes, jobs = await scheduler.nodes(), await scheduler.jobs()
     except SchedulerError as error:
-        return [Step("scheduler", "broken", error.cause, error.mend)]
+        verdict: Verdict = "note" if place.merely_lacks_scheduler(error) else "broken"
+        return [Step("scheduler", verdict, error.cause, error.mend)]
     listing = (
         f"{scheduler.name} lists {counted(len(nodes), 'node')} and {counted(len(jobs), 'job')}"
     )

@@ -119,6 +119,24 @@ def plan_undrain(
     return plan
 
 
+def held_to(
+    plan: Plan, shown: Mapping[str, SchedulerNode], now: Mapping[str, SchedulerNode]
+) -> Plan:
+    """The operator's yes covers what they were shown, and no node that has changed since."""
+
+    def standing(node: SchedulerNode | None) -> tuple[bool, str | None] | None:
+        return (node.drained, node.reason) if node else None
+
+    changed = [name for name in plan.writes if standing(shown.get(name)) != standing(now[name])]
+    refusals = [
+        Result(
+            name, Outcome.REFUSED, f"it changed meanwhile: {now[name].reason or now[name].label}"
+        )
+        for name in changed
+    ]
+    return Plan([name for name in plan.writes if name not in changed], plan.settled + refusals)
+
+
 def _listed(
     targets: Sequence[str], nodes: Mapping[str, SchedulerNode], plan: Plan
 ) -> list[SchedulerNode]:

@@ -133,6 +133,10 @@ class SchedulerNode(Struct, frozen=True, kw_only=True):
         return "drain" in self.flags
 
     @property
+    def busy(self) -> bool:
+        return self.state in ("allocated", "mixed") or "completing" in self.flags
+
+    @property
     def powered_down(self) -> bool:
         return not self.flags.isdisjoint({"powered_down", "powering_down"})
 
@@ -143,11 +147,10 @@ class SchedulerNode(Struct, frozen=True, kw_only=True):
     @property
     def label(self) -> str:
         """One word for a narrow column."""
-        busy = self.state in ("allocated", "mixed") or "completing" in self.flags
         if self.state == "down":
             return "down"
         if self.drained:
-            return "draining" if busy else "drained"
+            return "draining" if self.busy else "drained"
         if self.powered_down:
             return "off"
         for flag, word in (("fail", "fail"), ("maintenance", "maint"), ("reserved", "reserved")):

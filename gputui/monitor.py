@@ -26,6 +26,7 @@ from gputui.store.records import Directives, IncidentKey
 from gputui.telemetry import Health, Inventory, KernelLines, Report, Xids
 
 SCHEDULER_DOWN = Rule("scheduler-down", Severity.WARNING, Component.CONNECTION, "", blind=True)
+NO_SCHEDULER = Rule("no-scheduler", Severity.INFO, Component.CONNECTION, "")
 STORE_FAILING = Rule("store-failing", Severity.WARNING, Component.CONNECTION, "", blind=True)
 
 _STALE_AFTER_TICKS = 3
@@ -38,6 +39,10 @@ _STORED_EVENTS_PER_NODE = 200
 _INCIDENT_GOES_ON_WITHIN_S = 600
 _UNDECIDED = {rule.id for rule in (sight.CONNECTING, sight.STARTING, gpus.SLOW)}
 _ANSWER_WITHIN_S = 25
+
+
+def _gives_readings(node: Node) -> bool:
+    return node.live and node.health is not None and node.health.driver == "ok"
 
 
 class Monitor:
@@ -115,23 +120,21 @@ class Monitor:
         await self._ticked.wait()
 
     async def watch(self, window_s: float) -> None:
-        """Waits for each node to answer or fail, and until each has been watched for `window_s`."""
-        began = time.monotonic()
-        connected_at: float | None = None
+        """Waits for each node to give readings or fail, and then watches for `window_s`."""
+        # Connecting to a large fleet takes a while even when all is well.
+        give_up_at = time.monotonic() + _ANSWER_WITHIN_S + len(self.nodes) / 20
+        end_at = 0.0
+        last_undecided: list[Node] = self.nodes
         while True:
             await self.next_tick()
             now = time.monotonic()
-            undecided = {f.rule for node in self.nodes for f in node.findings} & _UNDECIDED
-            # Connecting to a large fleet takes a while even when all is well.
-            overdue = now - began > _ANSWER_WITHIN_S + len(self.nodes) / 20
-            if connected_at is None and (overdue or sight.CONNECTING.id not in undecided):
-                connected_at = now
-            if connected_at is None:
-                continue
-            watched = now - connected_at >= window_s - self.interval_s / 2
-            decided = self._scheduler_heard and not undecided
-            nothing_to_watch = all(node.problem for node in self.nodes)
-            if (watched or nothing_to_watch) and (decided or now - connected_at > window_s + 12):
+            undecided = [n for n in self.nodes if any(f.rule in _UNDECIDED for f in n.findings)]
+            # A node's window opens with its first readings. One that gives none needs no window.
+            if any(_gives_readings(node) for node in last_undecided):
+                end_at = now + window_s - self.interval_s / 2
+            last_undecided = undecided if now < give_up_at else []
+            waiting = (undecided or not self._scheduler_heard) and now < give_up_at
+            if not waiting and now >= end_at:
                 return
 
     def refresh(self) -> None:
@@ -209,7 +212,8 @@ class Monitor:
     def _own_notices(self, now: float) -> list[Finding]:
         notices = []
         if error := self._scheduler_error:
-            notices.append(replace(SCHEDULER_DOWN, action=error.mend).finding(error.cause, now))
+            rule = NO_SCHEDULER if self.site.merely_lacks_scheduler(error) else SCHEDULER_DOWN
+            notices.append(replace(rule, action=error.mend).finding(error.cause, now))
         if failure := self._recorder.error:
             notices.append(
                 replace(STORE_FAILING, action=str(failure)).finding("not recording", now)
@@ -236,9 +240,14 @@ class Monitor:
             self._scheduler_due.set()
         self._directives = directives
         for node in self.nodes:
-            told = directives.pauses.get(node.name), directives.returned_at.get(node.name, 0.0)
-            node.needs_review |= told != (node.pause, node.returned_at)
-            node.pause, node.returned_at = told
+            pause, returned_at = (
+                directives.pauses.get(node.name),
+                directives.returned_at.get(node.name, 0.0),
+            )
+            node.needs_review |= (pause, returned_at) != (node.pause, node.returned_at)
+            node.pause = pause
+            if returned_at != node.returned_at:
+                node.return_to_service(returned_at)
         self._feed.set_paused(frozenset(node.index for node in self.nodes if node.pause))
 
     async def _follow_scheduler(self, scheduler: Scheduler) -> None:

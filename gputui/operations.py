@@ -9,7 +9,15 @@ from collections.abc import Awaitable, Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from gputui.drain_policy import Overrides, Plan, checked_reason, plan_drain, plan_undrain, signed
+from gputui.drain_policy import (
+    Overrides,
+    Plan,
+    checked_reason,
+    held_to,
+    plan_drain,
+    plan_undrain,
+    signed,
+)
 from gputui.errors import GputuiError
 from gputui.model import AuditEntry, HostKeyOffer, Job, Outcome, Pause, Result, SchedulerNode
 from gputui.schedulers.protocol import Scheduler, SchedulerError
@@ -54,10 +62,17 @@ class Operations:
             jobs = [job for job in await scheduler.jobs() if not wanted.isdisjoint(job.nodes)]
         except SchedulerError:
             return Situation(nodes, None, None)
+        if not jobs and any(nodes[name].busy for name in wanted & nodes.keys()):
+            return Situation(nodes, None, None)  # the site hides other people's jobs
         return Situation(nodes, jobs, scheduler.requeue_command(jobs) if jobs else None)
 
-    async def drain(self, reasons: Mapping[str, str], allow: Overrides) -> list[Result]:
-        """Drains each node with its own reason. Running jobs are left alone."""
+    async def drain(
+        self, reasons: Mapping[str, str], allow: Overrides, shown: Nodes | None = None
+    ) -> list[Result]:
+        """Drains each node with its own reason. Running jobs are left alone.
+
+        `shown` is the scheduler's view that the operator confirmed against, if they did.
+        """
         reasons = {node: checked_reason(reason) for node, reason in reasons.items()}
         scheduler = self._scheduler
         change = _Change(
@@ -70,10 +85,10 @@ class Operations:
                 node.drained and signed(reasons[node.name], self.operator) in (node.reason or "")
             ),
         )
-        return await self._apply(change, allow)
+        return await self._apply(change, allow, shown)
 
     async def undrain(
-        self, names: Sequence[str], allow: Overrides, reason: str = ""
+        self, names: Sequence[str], allow: Overrides, reason: str = "", shown: Nodes | None = None
     ) -> list[Result]:
         scheduler = self._scheduler
         change = _Change(
@@ -84,7 +99,7 @@ class Operations:
             write=lambda names, _: scheduler.undrain(names),
             landed=lambda node: not node.drained,
         )
-        return await self._apply(change, allow)
+        return await self._apply(change, allow, shown)
 
     async def pause(self, names: Sequence[str], reason: str = "") -> list[Result]:
         """Has every gputui on this database close its NVML handles on these nodes."""
@@ -106,12 +121,12 @@ class Operations:
             )
         return self._site.scheduler
 
-    async def _apply(self, change: _Change, allow: Overrides) -> list[Result]:
+    async def _apply(self, change: _Change, allow: Overrides, shown: Nodes | None) -> list[Result]:
         with contextlib.ExitStack() as turn:
             await asyncio.to_thread(turn.enter_context, self._store.exclusively())
             try:
                 before = await self._scheduler.nodes()
-                plan = change.plan(before)
+                plan = held_to(change.plan(before), shown or before, before)
             except SchedulerError as error:
                 plan = Plan(settled=[Result(n, Outcome.FAILED, str(error)) for n in change.reasons])
             # Written ahead, so that a write is on record even if we die before its answer.

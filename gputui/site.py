@@ -7,10 +7,10 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from gputui.config import Config, user_data_dir
-from gputui.errors import InputError
+from gputui.errors import GputuiError, InputError
 from gputui.fleet.messages import SshSettings
 from gputui.schedulers import scheduler_for
-from gputui.schedulers.protocol import Scheduler, SchedulerError, gpu_nodes
+from gputui.schedulers.protocol import NotConfiguredError, Scheduler, SchedulerError, gpu_nodes
 from gputui.store.store import Store
 from gputui.text import clean
 
@@ -49,6 +49,10 @@ class Site:
             raise InputError(f"Cannot read the SSH config {file}. Check the path given to -F.")
         return SshSettings(str(file) if file else None, str(user_data_dir() / "known_hosts"))
 
+    def merely_lacks_scheduler(self, error: SchedulerError) -> bool:
+        """Its commands were found, but nobody has set them up or asked for them."""
+        return isinstance(error, NotConfiguredError) and self.config.scheduler.kind == "auto"
+
     async def hosts(self) -> dict[str, str]:
         """Each node of the fleet, and the name by which ssh reaches it."""
         fleet = self.config.fleet
@@ -65,7 +69,8 @@ class Site:
         try:
             listed = await self.scheduler.nodes()
         except SchedulerError as error:
-            raise SchedulerError(error.cause, f"{error.mend} Or name the nodes with -w.") from None
+            kind = InputError if self.merely_lacks_scheduler(error) else GputuiError
+            raise kind(f"{error} Or name the nodes with -w.") from None
         if not (names := fleet.nodes or gpu_nodes(listed)):
             raise InputError("The scheduler lists no node. Name the nodes with -w.")
         return {name: getattr(listed.get(name), fleet.connect_by, None) or name for name in names}

@@ -16,6 +16,7 @@ DriverState = Literal[
     "no-library",
     "not-loaded",
     "mismatch",
+    "gpu-lost",
     "denied",
     "hung",
     "failed",
@@ -64,6 +65,7 @@ class GpuHealth(Struct, frozen=True, gc=False):
     gpu_link_errors: Count | None = None
     gpu_link_recoveries: Count | None = None
     fabric: Literal["ready", "not-started", "starting", "failed"] | None = None
+    reports_xids: bool = True
     processes: tuple[Process, ...] = ()
 
 

@@ -97,11 +97,12 @@ def drain_reason(node: Node) -> str:
     return "; ".join(f.summary for f in telling[:2])[:MAX_REASON] or "drained by hand, no finding"
 
 
-def exit_code(nodes: Iterable[Node], notices: Iterable[Finding]) -> ExitCode:
+def exit_code(nodes: Iterable[Node], notices: Sequence[Finding]) -> ExitCode:
     states = {node.state for node in nodes}
     if states & {State.CRITICAL, State.WARNING} or any(notice.is_fault for notice in notices):
         return ExitCode.FAILED
-    return ExitCode.UNKNOWN if State.UNKNOWN in states else ExitCode.OK
+    unknown = State.UNKNOWN in states or any(notice.blind for notice in notices)
+    return ExitCode.UNKNOWN if unknown else ExitCode.OK
 
 
 def finding_json(finding: Finding) -> dict[str, Any]:

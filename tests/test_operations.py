@@ -135,3 +135,12 @@ def test_no_plan_touches_anothers_reason_or_passes_the_limit(reasons, picks, lim
     assert all(nodes[name].reason is None for name in plan.writes)
     held = len(plan.writes) + reasons.count("gputui: x (a)")
     assert not plan.writes or held <= max(2, len(nodes) * limit_pct / 100)
+
+
+async def test_a_yes_does_not_cover_a_node_that_changed_after_it_was_shown(site, slurm):
+    await drain(site, "node01")
+    shown = (await Operations(site).situation(["node01", "node02"])).nodes
+    await drain(site, "node02")
+    results = await Operations(site).undrain(["node01", "node02"], PLAIN, shown=shown)
+    assert [result.outcome for result in results] == ["undrained", "refused"]
+    assert list(slurm.reasons()) == ["node02"]

@@ -8,7 +8,7 @@ import click
 
 from gputui.cli.options import Options, pass_options, shared_options, yes_option
 from gputui.cli.output import aligned, confirm, say, say_json, warn
-from gputui.errors import ExitCode, InputError, did_you_mean
+from gputui.errors import ExitCode, GputuiError, InputError, did_you_mean
 
 if TYPE_CHECKING:
     from gputui.drain_policy import Plan
@@ -42,16 +42,17 @@ def drain(
 
     site, allow = options.site(), Overrides(force, beyond_limit)
     names, reason = site.config.nodes_named(*targets), checked_reason(reason)
-    operations = Operations(site)
+    operations, shown = Operations(site), None
     if not yes:
         now = asyncio.run(operations.situation(names))
+        shown = now.nodes
         plan = plan_drain(names, now.nodes, operations.limit_pct, allow)
         if plan.writes:
             warn(briefing.capacity_left(now, plan, operations.limit_pct))
             for line in briefing.jobs_left_running(now):
                 warn(line)
         _ask(plan, f"Drain {hostlist.compress(plan.writes)}?")
-    finish(options, asyncio.run(operations.drain(dict.fromkeys(names, reason), allow)))
+    finish(options, asyncio.run(operations.drain(dict.fromkeys(names, reason), allow, shown)))
 
 
 @click.command()
@@ -71,14 +72,15 @@ def undrain(options: Options, targets: Sequence[str], reason: str, yes: bool, fo
 
     site, allow = options.site(), Overrides(force)
     names = site.config.nodes_named(*targets)
-    operations = Operations(site)
+    operations, shown = Operations(site), None
     if not yes:
         now = asyncio.run(operations.situation(names))
+        shown = now.nodes
         plan = plan_undrain(names, now.nodes, allow)
         for name in plan.writes:
             warn(f"{name} is drained for: {now.nodes[name].reason}")
         _ask(plan, f"Undrain {hostlist.compress(plan.writes)}?")
-    finish(options, asyncio.run(operations.undrain(names, allow, reason)))
+    finish(options, asyncio.run(operations.undrain(names, allow, reason, shown)))
 
 
 @click.command()
@@ -100,8 +102,11 @@ def pause(options: Options, targets: Sequence[str], reason: str, yes: bool) -> N
 
     site = options.site()
     names, operations = site.config.nodes_named(*targets), Operations(site)
-    fleet = site.config.fleet.nodes
-    if fleet is not None and (strangers := sorted(set(names) - set(fleet))):
+    try:
+        fleet = list(asyncio.run(site.hosts()))
+    except GputuiError:
+        fleet = names  # with nobody to list the fleet, any name will do
+    if strangers := sorted(set(names) - set(fleet)):
         raise InputError(
             f"{strangers[0]} is not in the fleet.{did_you_mean(strangers[0], fleet)} "
             "To pause it all the same, name it with -w too."

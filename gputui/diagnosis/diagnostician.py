@@ -16,10 +16,11 @@ from gputui.diagnosis.rules.ports import port_findings
 from gputui.diagnosis.rules.sight import driver_findings, link_finding
 from gputui.diagnosis.rules.trends import TRENDS, Place, Snapshot, Trend
 from gputui.diagnosis.window import Window
-from gputui.model import Finding, Severity, State
+from gputui.model import Component, Finding, Severity, State
 
 # Standing findings are looked at again this often, a share of the fleet on each tick.
 _TICKS_PER_ROUND = 5
+_SEEN_BY_DRIVER = (Component.GPU, Component.DRIVER, Component.NVSWITCH)
 
 
 def state_of(findings: Sequence[Finding]) -> State:
@@ -44,6 +45,15 @@ def merged(findings: Iterable[Finding], earlier: Iterable[Finding] = ()) -> tupl
             evidence=tuple(dict.fromkeys((*first.evidence, *finding.evidence))),
         )
     return tuple(sorted(by_key.values(), key=_precedence))
+
+
+def _out_of_sight(fault: Finding, node: Node) -> bool:
+    if not node.live or node.health is None:
+        return True
+    if node.health.gpus or fault.since <= node.returned_at:
+        return False
+    driver_unasked = node.health.driver in ("paused", "pausing", "starting")
+    return fault.gpu is not None or (driver_unasked and fault.component in _SEEN_BY_DRIVER)
 
 
 def _precedence(finding: Finding) -> tuple[bool, int, bool, float]:
@@ -99,8 +109,9 @@ class Diagnostician:
             findings = [link]
         else:
             lasting = list(self._lasting.get(node.index, {}).values())
-            if node.rack in self._hot_racks:
-                lasting = [site.blamed_on_rack(finding, node.rack) for finding in lasting]
+            if node.rack is not None and node.rack in self._hot_racks:
+                rack = self._racks[node.rack]
+                lasting = [site.blamed_on_rack(f, node, rack, self.snapshot) for f in lasting]
             findings = [
                 *event_findings(node, now),
                 *driver_findings(node, now),
@@ -109,9 +120,8 @@ class Diagnostician:
                 *growth_findings(node, now),
                 *lasting,
             ]
-        if any(finding.blind and finding.gpu is None for finding in findings):
-            # Losing sight of a fault does not mend it.
-            findings += [finding for finding in node.findings if finding.is_fault]
+        # Losing sight of a fault does not mend it.
+        findings += [f for f in node.findings if f.is_fault and _out_of_sight(f, node)]
         node.findings = merged(findings, node.findings)
         node.state = state_of(node.findings)
         node.gpu_count = max(len(node.gpus), node.expected_gpus[0])

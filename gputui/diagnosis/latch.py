@@ -10,6 +10,8 @@ Bools = NDArray[np.bool_]
 CLEAR_AFTER_S = 20.0
 # While a rule cannot judge, as on an idle GPU, what it last saw fades slowly.
 FORGET_AFTER_S = 180.0
+# A level drains this much slower than it fills, so what holds over a quarter of the time is raised.
+_FLICKER = 3
 
 
 class Verdicts(NamedTuple):
@@ -37,7 +39,7 @@ class Latch(NamedTuple):
     def after(self, verdicts: Verdicts, now: float, step_s: float, raise_after_s: float) -> "Latch":
         if not (verdicts.bad.any() or self.level.any()):
             return self
-        drain_s = np.where(self.raised, CLEAR_AFTER_S, raise_after_s)
+        drain_s = np.where(self.raised, CLEAR_AFTER_S, raise_after_s * _FLICKER)
         seconds = np.where(
             verdicts.bad, raise_after_s, -np.where(verdicts.judged, drain_s, FORGET_AFTER_S)
         )

@@ -44,6 +44,7 @@ class Node:
     events: EventLog = field(default_factory=EventLog)
     most_gpus_seen: int = 0
     ports_seen_active: set[str] = field(default_factory=set)
+    awaiting_recovery: set[int] = field(default_factory=set)
     #: When the driver last withdrew its call for a GPU's recovery.
     recovered_at: dict[int, float] = field(default_factory=dict)
 
@@ -108,6 +109,7 @@ class Node:
         if self.inventory is not None and inventory.boot_id != self.inventory.boot_id:
             # Its events and counters ended with that boot, and its GPUs may be numbered anew.
             self.events, self.counters, self.findings = EventLog(), Counters(), ()
+            self.ports_seen_active.clear()
         else:
             gpus = _with_identities_kept(inventory.gpus, self.gpus)
             inventory = msgspec.structs.replace(inventory, gpus=gpus)
@@ -115,8 +117,11 @@ class Node:
 
     def take_health(self, health: Health, now: float) -> None:
         before = self.health.gpus if self.health else ()
-        for index, (old, new) in enumerate(zip(before, health.gpus, strict=False)):
-            if old.recovery not in (None, "none") and new.recovery == "none":
+        for index, gpu in enumerate(health.gpus):
+            if gpu.recovery not in (None, "none"):
+                self.awaiting_recovery.add(index)
+            elif gpu.recovery == "none" and index in self.awaiting_recovery:
+                self.awaiting_recovery.remove(index)
                 self.recovered_at[index] = now
         if health.gpus and before and len(health.gpus) != len(before):
             self.counters = Counters()  # each index may be another GPU now
@@ -124,6 +129,13 @@ class Node:
         self.most_gpus_seen = max(self.most_gpus_seen, len(health.gpus))
         self.ports_seen_active.update(p.name for p in health.ports or () if p.state == "active")
         self.health = health
+
+    def return_to_service(self, at: float) -> None:
+        """The operator has accepted it as it is now, so its past no longer counts against it."""
+        self.returned_at, self.most_gpus_seen = at, 0
+        self.ports_seen_active.clear()
+        if self.health is not None:
+            self.take_health(self.health, at)
 
     def take_kernel_lines(self, report: KernelLines, now: float) -> list[KernelEvent]:
         """The events that are new."""

@@ -14,7 +14,15 @@ PATIENCE_S = 0.3
 SLOW_AFTER_S = 2.0
 HUNG_AFTER_S = 10.0
 
-_INIT_ERRORS = {4: "denied", 9: "not-loaded", 12: "no-library", 17: "denied", 18: "mismatch"}
+_INIT_ERRORS = {
+    4: "denied",
+    9: "not-loaded",
+    12: "no-library",
+    15: "gpu-lost",
+    16: "gpu-lost",
+    17: "denied",
+    18: "mismatch",
+}
 _NO_READING = Reading("slow", {}, {}, {})
 
 

@@ -125,6 +125,8 @@ class Gpu:
             self._event_set = self._call("nvmlEventSetCreate")
         if self._event_set is not None:
             self._call("nvmlDeviceRegisterEvents", self._handle, _XID_EVENTS, self._event_set)
+        if self._errors:
+            self._event_set = None
 
     def _collect_xids(self) -> bool:
         collected = 0
@@ -188,6 +190,7 @@ class Gpu:
             "gpu_link_errors": self._link_counter(_FIELDS_LINK_ERRORS, present),
             "gpu_link_recoveries": self._link_counter(_FIELDS_LINK_RECOVERIES, present),
             "fabric": self._fabric(),
+            "reports_xids": self._event_set is not None,
             "processes": [
                 {"pid": p.pid, "memory_mib": p.usedGpuMemory and p.usedGpuMemory >> 20}
                 for p in (self._get("ComputeRunningProcesses") or [])[:32]

@@ -17,6 +17,8 @@ _KMSG_RECORD = re.compile(r"(\d+),(\d+),(\d+),[^;]*;(.*)")
 _FIRST_USER_PRIORITY = 8
 
 _READS_PER_POLL = 20000
+# journalctl can take some seconds to print what it holds.
+_POLLS_OF_BACKLOG = 10
 _MAX_TEXT = 600
 # A flood repeats a few messages. Capping each kind lets a rare line through in the midst of one.
 _KIND_PREFIX = 36
@@ -69,6 +71,7 @@ class KernelLog:
         self._journal: Optional[subprocess.Popen[bytes]] = None
         self._partial = b""
         self._fd = -1
+        self._polls = 0
         self.source: Optional[str] = None
         try:
             self._fd = os.open(files.root + "/dev/kmsg", os.O_RDONLY | os.O_NONBLOCK)
@@ -86,11 +89,15 @@ class KernelLog:
         report = {"type": "kernel", "source": self.source, "dropped": dropped}
         if self._journal is not None and self._journal.poll() is not None:
             self.close()
+        self._polls += 1
         if not records:
             return None
-        # Ages, not times: a node's wall clock may be hours off.
-        uptime_s = float(self._files.text("/proc/uptime").partition(" ")[0] or 0)
-        lines = [[r.sequence, max(0.0, uptime_s - r.uptime_s), r.text[:_MAX_TEXT]] for r in records]
+        # Ages, not times: a node's wall clock may be hours off. The log's clock drifts from the
+        # uptime too, so once the backlog is through, the newest line is taken to be new.
+        now_s = float(self._files.text("/proc/uptime").partition(" ")[0] or 0)
+        if self._polls > _POLLS_OF_BACKLOG:
+            now_s = records[-1].uptime_s
+        lines = [[r.sequence, max(0.0, now_s - r.uptime_s), r.text[:_MAX_TEXT]] for r in records]
         return dict(report, lines=lines)
 
     def close(self) -> None:

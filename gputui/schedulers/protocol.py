@@ -16,6 +16,10 @@ class SchedulerError(GputuiError):
         self.may_have_landed = may_have_landed
 
 
+class NotConfiguredError(SchedulerError):
+    pass
+
+
 class Scheduler(Protocol):
     """Any call may raise SchedulerError. Only a read-back tells what a write did."""
 

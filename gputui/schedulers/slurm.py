@@ -8,10 +8,9 @@ import signal
 from collections.abc import Sequence
 from pathlib import Path
 
-from gputui import hostlist
 from gputui.model import Job, SchedulerNode
 from gputui.schedulers import slurm_output
-from gputui.schedulers.protocol import SchedulerError
+from gputui.schedulers.protocol import NotConfiguredError, SchedulerError
 from gputui.schedulers.slurm_output import JOB_FIELDS, NODE_FIELDS, format_option
 from gputui.text import last_line
 
@@ -27,11 +26,6 @@ _FAILURES = (
     (r"Invalid user id|Access/permission denied|^sudo:", "Slurm refused you", _NEEDS_RIGHTS),
     (r"Unable to contact slurm controller", "Slurm's controller is down", _CHECK_CONTROLLER),
     (r"timed out", "Slurm's controller did not answer", _CHECK_CONTROLLER),
-    (
-        r"configuration (source|file)|slurm\.conf",
-        "Slurm has no configuration on this host",
-        'Set SLURM_CONF, or kind = "none" under [scheduler].',
-    ),
 )
 
 
@@ -77,7 +71,7 @@ class Slurm:
     async def _update(self, nodes: Sequence[str], *changes: str) -> None:
         if any(node.upper() == "ALL" for node in nodes):
             raise SchedulerError("To Slurm, ALL means the whole cluster", "Name each node.")
-        names = f"NodeName={hostlist.compress(nodes)}"
+        names = "NodeName=" + ",".join(nodes)  # before 23.11 a range may have no suffix
         await self._run("scontrol", "update", names, *changes, prefix=self._write_prefix)
 
     async def _run(self, tool: str, *arguments: str, prefix: Sequence[str] = ()) -> tuple[str, str]:
@@ -116,6 +110,9 @@ class Slurm:
 
 def _failure(tool: str, output: bytes) -> SchedulerError:
     said = re.sub(r"^(\w+[ :]+)?(error|fatal): ", "", last_line(output)) or "no message"
+    if re.search(r"configuration (source|file)|slurm\.conf", said):
+        mend = 'Set SLURM_CONF, or kind = "none" under [scheduler].'
+        return NotConfiguredError("Slurm has no configuration on this host", mend)
     for pattern, cause, mend in _FAILURES:
         if re.search(pattern, said):
             return SchedulerError(f"{cause} ({said})", mend, may_have_landed="timed out" in said)

@@ -18,6 +18,8 @@ from gputui.telemetry import GpuIdentity
 
 # A fault that comes back this soon is the same incident.
 _REOPEN_WITHIN_S = 120
+# So is one that is seen again this soon after a time in which nobody watched.
+_SAME_FAULT_WITHIN_S = 3 * 86_400
 # Monitors confirm their open incidents more often than this.
 _UNCONFIRMED_AFTER_S = 90
 
@@ -181,6 +183,9 @@ class Store:
             " WHERE ended_at IS NULL AND node = :node AND slot = :slot AND serial != :serial",
             "UPDATE placements SET ended_at = :now"
             " WHERE ended_at IS NULL AND serial = :serial AND node != :node",
+            "UPDATE incidents SET ended_at = last_seen_at"
+            " WHERE ended_at IS NULL AND node = :node AND part = 'gpu' || :gpu"
+            " AND serial != :serial",
             "INSERT INTO placements (serial, node, slot, gpu, started_at)"
             " VALUES (:serial, :node, :slot, :gpu, :now)"
             " ON CONFLICT (node, slot) WHERE ended_at IS NULL DO UPDATE SET gpu = :gpu",
@@ -204,6 +209,11 @@ class Store:
         finding = sighting.finding
         values = msgspec.structs.asdict(finding) | sighting.key._asdict()
         values |= {"rack": sighting.rack, "evidence": json.dumps(finding.evidence), "now": now}
+        self._db.execute(
+            "UPDATE incidents SET ended_at = last_seen_at WHERE ended_at IS NULL"
+            " AND node = :node AND part = :part AND rule = :rule AND last_seen_at < :since - :gap",
+            values | {"gap": _SAME_FAULT_WITHIN_S},
+        )
         continued = self._db.execute(
             "UPDATE incidents SET last_seen_at = :now, ended_at = NULL,"
             " severity = CASE severity WHEN 'critical' THEN severity ELSE :severity END"

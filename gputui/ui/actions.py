@@ -38,14 +38,18 @@ class Actions:
     def drain(self, nodes: Sequence[Node], done: Done) -> None:
         self._ask(
             DrainDialog(nodes, self._operations),
-            lambda decision: self._operations.drain(decision.reasons, decision.allow),
+            lambda decision: self._operations.drain(
+                decision.reasons, decision.allow, decision.shown
+            ),
             done,
         )
 
     def undrain(self, nodes: Sequence[Node], done: Done) -> None:
         self._ask(
             UndrainDialog(nodes, self._operations),
-            lambda decision: self._operations.undrain(list(decision.reasons), decision.allow),
+            lambda decision: self._operations.undrain(
+                list(decision.reasons), decision.allow, shown=decision.shown
+            ),
             done,
         )
 

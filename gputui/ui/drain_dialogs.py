@@ -20,7 +20,7 @@ from gputui.drain_policy import (
 )
 from gputui.errors import GputuiError
 from gputui.model import Outcome
-from gputui.operations import Operations, Situation
+from gputui.operations import Nodes, Operations, Situation
 from gputui.text import counted
 from gputui.ui.dialogs import Dialog, Paragraph
 
@@ -32,6 +32,7 @@ _GAP: Paragraph = ("", "")
 class Decision:
     reasons: dict[str, str]
     allow: Overrides
+    shown: Nodes | None
 
 
 def named(names: Sequence[str]) -> str:
@@ -74,7 +75,11 @@ class _SchedulerDialog(Dialog[Decision]):
     def action_confirm(self) -> None:
         plan = self._plan
         if plan.writes or all(result.outcome is not Outcome.REFUSED for result in plan.settled):
-            self.close(Decision(self._reasons, self._allow))
+            self.close(
+                Decision(
+                    self._reasons, self._allow, self._situation.nodes if self._situation else None
+                )
+            )
         else:
             self.redraw("That is refused, for the reason above.")
 
@@ -203,7 +208,7 @@ class UndrainDialog(_SchedulerDialog):
             assert self._situation is not None
             reason = self._situation.nodes[node.name].reason
             paragraphs.append((f"{node.name} is drained for: {reason}", "accent"))
-            if node.state != "ok":
+            if node.state != "ok" and node.findings:
                 paragraphs.append(
                     (f"  Its state is still {node.state}: {node.findings[0].summary}", node.state)
                 )

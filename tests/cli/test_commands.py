@@ -113,7 +113,7 @@ def test_a_hung_scheduler_leaves_the_nodes_in_sight_and_drains_nothing(gputui, c
         drain = gputui("drain", "node01", "--reason", "x", "--yes")
     finally:
         os.kill(slurm.daemon("slurmctld"), signal.SIGCONT)
-    assert status.json["nodes"][0]["state"] == "ok"
+    assert (status.code, status.json["nodes"][0]["state"]) == (3, "ok")
     assert "did not answer" in status.json["notices"][0]["summary"]
     assert (drain.code, "scontrol ping" in drain.out, slurm.reasons()) == (1, True, {})
 
@@ -230,3 +230,16 @@ def test_bad_input_gets_one_line_and_exit_code_2(gputui, arguments, message):
     ran = gputui(*arguments.split(), PATH="")
     assert (ran.code, ran.out, len(ran.err.splitlines())) == (2, "", 1)
     assert message in ran.err
+
+
+def test_a_slow_driver_does_not_use_up_the_window(gputui, cluster, ssh):
+    hardware = cluster.node("n1")
+    hardware.set(hang=1)
+    hardware.set(3, reasons=0x20)
+    hardware.launch_with(before=f"(sleep 6; rm {hardware.folder}/hang) >/dev/null &")
+    assert gputui("status", "-w", "n1", "--window", 5, *ssh).code == 1
+
+
+def test_a_mistyped_node_is_not_paused(gputui, slurm):
+    ran = gputui("pause", "node1", "--yes")
+    assert (ran.code, "Did you mean 'node01'?" in ran.err) == (2, True)

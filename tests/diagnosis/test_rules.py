@@ -58,6 +58,7 @@ FAULTS = [
     ("nvlink-down", gpu_health(gpu_links_up=17), CRITICAL, True, 1),
     ("fabric-down", gpu_health(fabric="failed"), CRITICAL, True, 1),
     ("fabric-waiting", gpu_health(fabric="starting"), WARNING, False, 1),
+    ("gpu-lost", driver("gpu-lost"), CRITICAL, True, 1),
     ("driver-mismatch", driver("mismatch"), CRITICAL, True, 1),
     ("driver-hung", driver("hung"), CRITICAL, True, 1),
     ("driver-down", driver("not-loaded"), CRITICAL, True, 1),
@@ -139,11 +140,12 @@ async def test_a_healthy_fleet_with_every_harmless_oddity_is_quiet(make_fleet):
     fleet, noise = make_fleet("n[01-40]"), random.Random(1)
     for name in ("n01", "n02"):
         fleet[name].read(**IDLE)
-    fleet["n03"].read(holdback=Holdback.POWER_CAP, clock_mhz=1800, power_w=700)
+    fleet["n03"].read(holdback=Holdback.POWER_CAP, clock_mhz=1650, power_w=700)
     fleet["n04"].set_health(
         2, ecc_corrected=90_000, ecc_uncorrected=3, remapped_rows=3, pcie_replays=999
     )
     fleet["n05"].fit(4)
+    fleet["n05"].set_health(3, gpu_links_up=0)  # a card with no bridge
     fleet["n06"].fit(8, model="L40S")
     fleet["n06"].read(temperature_c=84, memory_temperature_c=None, clock_mhz=1300)
     fleet["n07"].set_identity(0, partitioned=True)
@@ -238,9 +240,10 @@ async def test_a_lone_node_is_missing_a_gpu_if_anyone_says_so(make_fleet, witnes
     assert fleet.rules("n1") == ["gpu-missing"]
 
 
-async def test_a_node_with_no_gpu_is_unknown_and_not_sick(make_fleet):
+@pytest.mark.parametrize("state", ["no-library", "not-loaded"])
+async def test_a_node_with_no_gpu_is_unknown_and_not_sick(make_fleet, state):
     fleet = make_fleet("cpu1")
-    fleet["cpu1"].lose_driver("no-library")
+    fleet["cpu1"].lose_driver(state)
     await fleet.run_for(1)
     assert (fleet.rules("cpu1"), fleet.nodes[0].state) == (["no-driver"], UNKNOWN)
 
@@ -300,9 +303,13 @@ async def test_an_xid_stands_until_the_node_recovers(fleet, recovery):
                 f"NVRM: Xid ({GPU3}): 154, GPU recovery action changed from 0x1 (R) to 0x0 (None)"
             )
         case "field":
+            node.lose_driver("paused")
+            await fleet.run_for(1)
+            node.fit(8)
+            node.set_health(driver="ok")
             node.set_health(3, recovery="none")
         case "undrain":
-            fleet.nodes[0].returned_at = fleet.now
+            fleet.nodes[0].return_to_service(fleet.now)
         case "a day":
             fleet.now += 86400
     await fleet.run_for(5)
@@ -335,6 +342,9 @@ async def test_a_hot_rack_is_said_once_and_no_drain_is_advised(make_fleet):
     ]
     assert [node.name for node in fleet.nodes if node.state is not OK] == ["n09"]
     assert not any(finding.advises_drain for finding in fleet.nodes[0].findings)
+    fleet["n02"].read(6, temperature_c=99)  # and this one has a fault of its own besides
+    await fleet.run_for(6)
+    assert [(f.gpu, f.advises_drain) for f in fleet.nodes[1].findings if f.is_fault] == [(6, True)]
 
 
 async def test_a_closed_or_absent_source_is_one_notice(fleet):
@@ -363,3 +373,34 @@ async def test_nodes_that_are_not_expected_to_answer_say_why(make_fleet):
         "n2": ["powered down by the scheduler"],
     }
     assert all(node.set_aside and node.state is UNKNOWN for node in fleet.nodes)
+
+
+async def test_throttling_that_comes_and_goes_is_found(fleet):
+    for _ in range(3):
+        for holdback in (Holdback.THERMAL, 0):
+            fleet["n01"].read(0, holdback=holdback)
+            await fleet.run_for(2)
+    assert fleet.rules("n01") == ["thermal-slowdown"]
+
+
+async def test_a_fault_that_is_in_sight_clears_while_the_gpus_are_not(fleet):
+    fleet["n01"].lose_driver("denied")
+    fleet["n01"].set_port(0, state="down")
+    await fleet.run_for(1)
+    fleet["n01"].set_port(0, state="active")
+    await fleet.run_for(1)
+    assert fleet.rules("n01") == ["driver-unreadable"]
+
+
+async def test_a_port_that_a_reboot_renames_has_not_gone(fleet):
+    fleet["n01"].set_identity(boot_id="second-boot")
+    fleet["n01"].set_port(0, name="mlx5_bond_0/1")
+    await fleet.run_for(2)
+    assert fleet.all_findings() == {}
+
+
+async def test_a_node_with_no_way_to_hear_xids_is_not_passed_over(fleet):
+    fleet["n01"].set_identity(kernel_log=None)
+    fleet["n01"].set_health(0, reports_xids=False)
+    await fleet.run_for(1)
+    assert [(notice.rule, notice.blind) for notice in fleet.notices] == [("no-xids", True)]

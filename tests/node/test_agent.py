@@ -327,3 +327,10 @@ def test_the_sampler_does_not_outlive_a_killed_agent(hardware, start):
 def test_the_remote_command_is_valid_in_any_login_shell(hardware, start, shell):
     command = [need_program(shell), "-c", payload.remote_command(str(hardware.launcher))]
     assert start(command).settled().states == ["ok"] * 8
+
+
+def test_a_new_line_is_new_however_far_the_logs_clock_has_drifted(hardware, start):
+    agent = start()
+    agent.read_until(lambda: agent.samples > 12)
+    hardware.log("NVRM: Xid (PCI:0000:10:00): 48, DBE", uptime_s=900)
+    assert agent.read_until(lambda: agent.kernel_lines).kernel_lines[0].age_s == 0

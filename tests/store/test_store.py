@@ -185,3 +185,20 @@ async def test_what_is_seen_while_the_database_is_locked_is_stored_afterwards(
         (),
         [("remap-failed",)],
     )
+
+
+@pytest.mark.parametrize(("serial", "gap_s"), [("replacement", 3600), ("n01-0", 30 * 86400)])
+async def test_a_new_fault_is_not_added_to_an_incident_that_nobody_saw_end(
+    fleet, make_fleet, serial, gap_s
+):
+    later = make_fleet()
+    later.now += gap_s
+    later["n01"].set_identity(0, serial=serial)
+    for monitor in (fleet, later):
+        monitor["n01"].set_health(0, remap_failed=True)
+        await monitor.run_for(1)
+        await monitor.store_now()
+    assert rows(fleet.site, "SELECT serial, ended_at IS NULL FROM incidents") == [
+        ("n01-0", 0),
+        (serial, 1),
+    ]

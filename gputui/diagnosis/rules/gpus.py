@@ -130,13 +130,10 @@ def _links(
     if gpu.pcie_width and gpu.pcie_width < full and not identity.shares_host_memory:
         who = "it can do" if full == identity.max_pcie_width else "its peers have"
         yield NARROW_LINK, f"PCIe link is x{gpu.pcie_width}, not x{full}", f"{who} x{full}"
-    # Partitioning turns NVLink off.
-    if (
-        links
-        and gpu.gpu_links_up is not None
-        and gpu.gpu_links_up < links
-        and not identity.partitioned
-    ):
+    # With none up, it may be a card with no bridge, or one whose partitioning turns NVLink off.
+    on_baseboard = gpu.fabric is not None or "SXM" in (identity.model or "")
+    wired = gpu.gpu_links_up != 0 or (on_baseboard and not identity.partitioned)
+    if links and gpu.gpu_links_up is not None and gpu.gpu_links_up < links and wired:
         yield LINK_DOWN, f"has {gpu.gpu_links_up} NVLinks up, peers {links}"
 
 

@@ -5,6 +5,7 @@ from dataclasses import replace
 
 from gputui.diagnosis.node import Node
 from gputui.diagnosis.rule import Rule
+from gputui.diagnosis.rules.gpus import LOST
 from gputui.model import Component, Finding, Severity
 from gputui.node.driver import HUNG_AFTER_S
 from gputui.telemetry import Health
@@ -53,12 +54,14 @@ DRIVER_MISMATCH = Rule(
 )
 DRIVER_HUNG = Rule("driver-hung", _CRITICAL, _DRIVER, "Drain it and reboot it.")
 
-_NO_LIBRARY = "no NVIDIA driver: libnvidia-ml.so.1 is missing"
+_ABSENCES = {
+    "no-library": "no NVIDIA driver: libnvidia-ml.so.1 is missing",
+    "not-loaded": "no NVIDIA driver: its kernel module is not loaded",
+}
 _DRIVER_STATES = {
     "starting": (STARTING, "waiting for the GPU driver"),
     "pausing": (PAUSE_STUCK, "paused, but the sampler is stuck in the driver"),
-    "no-library": (NO_DRIVER, _NO_LIBRARY),
-    "not-loaded": (DRIVER_DOWN, "the NVIDIA driver is not loaded"),
+    "gpu-lost": (LOST, "the driver will not start: a GPU is lost or needs a reset"),
     "mismatch": (DRIVER_MISMATCH, "driver version mismatch between library and kernel module"),
     "hung": (DRIVER_HUNG, "driver hung: NVML does not answer"),
     "denied": (DRIVER_UNREADABLE, "no permission to read the GPUs"),
@@ -92,8 +95,10 @@ def driver_findings(node: Node, now: float) -> Iterator[Finding]:
     elif health.driver == "ok":
         if not expected:
             yield NO_DRIVER.finding("the driver shows no GPU", now)
-    elif health.driver == "no-library" and expected:
-        yield DRIVER_DOWN.finding(_NO_LIBRARY, now, f"{source} {counted(expected, 'GPU')}")
+    elif health.driver in _ABSENCES:
+        rule = DRIVER_DOWN if expected else NO_DRIVER
+        witness = [f"{source} {counted(expected, 'GPU')}"] if expected else []
+        yield rule.finding(_ABSENCES[health.driver], now, *witness)
     else:
         rule, summary = _DRIVER_STATES[health.driver]
         since = now - HUNG_AFTER_S if rule is DRIVER_HUNG else now

@@ -1,5 +1,6 @@
 """What concerns a rack or the whole fleet is said once, and not on each node."""
 
+import math
 from collections.abc import Iterator, Sequence
 
 import numpy as np
@@ -10,6 +11,7 @@ from gputui.diagnosis.latch import Verdicts
 from gputui.diagnosis.node import Node
 from gputui.diagnosis.rule import Rule
 from gputui.diagnosis.rules.trends import Snapshot
+from gputui.diagnosis.window import Floats
 from gputui.model import Component, Finding, Severity
 from gputui.node.wire import GpuMetric, Holdback
 from gputui.text import counted
@@ -26,6 +28,13 @@ NO_KERNEL_LOG = Rule(
     Component.CONNECTION,
     "Xids still arrive through NVML. For the rest, join the group systemd-journal on the nodes.",
 )
+NO_XIDS = Rule(
+    "no-xids",
+    Severity.WARNING,
+    Component.CONNECTION,
+    "Neither NVML nor the kernel log gives them. Join the group systemd-journal on the nodes.",
+    blind=True,
+)
 NO_INFINIBAND = Rule("no-infiniband", Severity.INFO, Component.NIC, "Nothing to do.")
 UNKNOWN_KEYS = Rule(
     "unknown-host-keys",
@@ -39,6 +48,7 @@ HOT_RACK_AFTER_S = 10
 _MIN_RACK_NODES = 3
 _RACK_SHARE = 0.75
 _RACK_HOTTER_C = 8
+_OWN_FAULT_C = 10
 
 
 def judge_racks(fleet: Snapshot, rack_of: NDArray[np.intp], racks: int) -> Verdicts:
@@ -59,36 +69,39 @@ def judge_racks(fleet: Snapshot, rack_of: NDArray[np.intp], racks: int) -> Verdi
 
 
 def hot_rack_finding(fleet: Snapshot, rack: str, members: Sequence[Node], since: float) -> Finding:
-    rows = [node.index for node in members]
-    excess = fleet.excess(GpuMetric.TEMPERATURE_C)[rows]
-    above = float(np.median(excess[~np.isnan(excess)])) if not np.isnan(excess).all() else 0.0
+    above = _median(fleet.excess(GpuMetric.TEMPERATURE_C), members)
     how = f"{above:.0f} °C above its peers" if above >= 1 else "most of its GPUs are throttled"
     nodes = hostlist.compress(node.name for node in members)
     return HOT_RACK.finding(f"rack {rack} runs hot: {how}", since, nodes, device=rack)
 
 
-def blamed_on_rack(finding: Finding, rack: str | None) -> Finding:
-    """Heat in a hot rack is no verdict on the node, unless the hardware is protecting itself."""
+def blamed_on_rack(
+    finding: Finding, node: Node, members: Sequence[Node], fleet: Snapshot
+) -> Finding:
+    """Heat that a GPU shares with its whole rack is no verdict on its node."""
     if finding.component is not Component.COOLING or finding.severity is not Severity.WARNING:
         return finding
-    action = f"Do not drain: all of rack {rack} is hot. Have the rack's cooling checked."
+    for metric in (GpuMetric.TEMPERATURE_C, GpuMetric.MEMORY_TEMPERATURE_C):
+        if fleet[metric][node.index, finding.gpu] >= _median(fleet[metric], members) + _OWN_FAULT_C:
+            return finding
+    action = f"Do not drain: all of rack {node.rack} is hot. Have the rack's cooling checked."
     return finding.but(severity=Severity.INFO, action=action, advises_drain=False)
 
 
+def _median(values: Floats, members: Sequence[Node]) -> float:
+    theirs = values[[node.index for node in members]]
+    return math.nan if np.isnan(theirs).all() else float(np.nanmedian(theirs))
+
+
 def source_notices(nodes: Sequence[Node], now: float) -> Iterator[Finding]:
-    live = [node for node in nodes if node.live and node.inventory and node.health]
+    live = [(n.inventory, n.health) for n in nodes if n.live and n.inventory and n.health]
+    without_log = [health for inventory, health in live if inventory.kernel_log is None]
+    deaf = [h for h in without_log if not all(gpu.reports_xids for gpu in h.gpus)]
     for rule, summary, lacking in (
-        (
-            UNKNOWN_KEYS,
-            "unknown host key",
-            [n for n in nodes if n.problem is not None and n.problem.offer is not None],
-        ),
-        (
-            NO_KERNEL_LOG,
-            "kernel log unreadable",
-            [n for n in live if n.inventory and n.inventory.kernel_log is None],
-        ),
-        (NO_INFINIBAND, "no InfiniBand", [n for n in live if n.health and n.health.ports == ()]),
+        (UNKNOWN_KEYS, "unknown host key", sum(bool(n.problem and n.problem.offer) for n in nodes)),
+        (NO_XIDS, "Xids cannot be heard", len(deaf)),
+        (NO_KERNEL_LOG, "kernel log unreadable", len(without_log) - len(deaf)),
+        (NO_INFINIBAND, "no InfiniBand", sum(health.ports == () for _, health in live)),
     ):
         if lacking:
-            yield rule.finding(f"{summary} on {counted(len(lacking), 'node')}", now)
+            yield rule.finding(f"{summary} on {counted(lacking, 'node')}", now)

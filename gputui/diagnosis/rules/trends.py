@@ -153,9 +153,11 @@ def _hot(fleet: Snapshot) -> Verdicts:
 
 def _slow_clock(fleet: Snapshot) -> Verdicts:
     median, sigma = fleet.peers[GpuMetric.CLOCK_MHZ]
+    # Capped while it draws what its peers do, it has more work to do and no fault.
+    at_full_load = fleet.held_back_by(Holdback.POWER_CAP) & (fleet.excess(GpuMetric.POWER_W) >= 0)
     judged = fleet.comparable(GpuMetric.CLOCK_MHZ)
     slow = -fleet.excess(GpuMetric.CLOCK_MHZ) >= np.maximum(_MIN_SLOWER * median, _MIN_Z * sigma)
-    return Verdicts(judged & slow & ~fleet.held_back_by(_ANY_SLOWDOWN), judged)
+    return Verdicts(judged & slow & ~at_full_load & ~fleet.held_back_by(_ANY_SLOWDOWN), judged)
 
 
 def _slow_pcie(fleet: Snapshot) -> Verdicts:
