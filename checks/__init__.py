@@ -1,1 +1,1 @@
-"""The home of on-demand hardware checks, installed as `gputui.checks`."""
+"""One module for each check, installed as `gputui.checks`. docs/checks.md says how to add one."""

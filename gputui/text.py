@@ -92,3 +92,8 @@ def number(value: float | None, unit: str = "") -> str:
 
 def timestamp(epoch_s: float) -> str:
     return datetime.fromtimestamp(epoch_s, UTC).strftime("%Y-%m-%dT%H:%M:%SZ")
+
+
+def figure(value: float) -> str:
+    """A measurement of any size, to about three digits."""
+    return f"{value:,.0f}" if abs(value) >= 100 else f"{value:.3g}"

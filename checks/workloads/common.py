@@ -1,0 +1,65 @@
+"""What every workload needs: its settings, its devices, and a way to report."""
+
+from __future__ import annotations
+
+import contextlib
+import datetime
+import json
+import math
+import os
+import sys
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+
+def settings() -> dict[str, Any]:
+    given: dict[str, Any] = json.loads(sys.argv[1])
+    return given
+
+
+def report(**fields: Any) -> None:
+    """Adds one record to the execution. NaN and infinity arrive as null."""
+    line = json.dumps(_finite(fields)) + "\n"
+    # One append of one line, so that the ranks of a node do not garble each other's.
+    descriptor = os.open(os.environ["GPUTUI_RECORDS"], os.O_WRONLY | os.O_APPEND | os.O_CREAT)
+    try:
+        os.write(descriptor, line.encode())
+    finally:
+        os.close(descriptor)
+
+
+def devices() -> list[torch.device]:
+    """Every GPU, in NVML's order, or else the CPU."""
+    gpus = [torch.device("cuda", index) for index in range(torch.cuda.device_count())]
+    return gpus or [torch.device("cpu")]
+
+
+def synchronize(device: torch.device) -> None:
+    if device.type == "cuda":
+        torch.cuda.synchronize(device)
+
+
+@contextlib.contextmanager
+def process_group(timeout_s: float = 120) -> Iterator[torch.device]:
+    """Joins torchrun's job, by NCCL on GPUs and by gloo without. It yields this rank's device."""
+    local = devices()
+    device = local[int(os.environ["LOCAL_RANK"]) % len(local)]
+    if device.type == "cuda":
+        torch.cuda.set_device(device)
+    dist.init_process_group(
+        "cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo",
+        timeout=datetime.timedelta(seconds=timeout_s),
+    )
+    yield device
+    dist.destroy_process_group()  # not after a failure, when it could wait for ranks that are gone
+
+
+def _finite(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {key: _finite(item) for key, item in value.items()}
+    if isinstance(value, (list, tuple)):
+        return [_finite(item) for item in value]
+    return None if isinstance(value, float) and not math.isfinite(value) else value

@@ -1,0 +1,138 @@
+"""What a check is. A module under `checks/` defines one, as `CHECK`.
+
+A check's `run` asks the lab to execute commands, and judges what comes back with pure functions.
+The lab remembers each execution by its key. To resume a run is therefore to call `run` again: it
+must ask for the same keys when it is given the same answers, so it may use no clock and no chance.
+"""
+
+from collections.abc import Awaitable, Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, Generic, Protocol, TypeVar
+
+from msgspec import Struct
+from pydantic import BaseModel, ConfigDict
+
+from gputui.config import Config
+from gputui.model import Component
+from gputui.results import CheckResult, Execution, Hardware, Pair
+
+
+class Settings(BaseModel):
+    """A check's settings. Values may arrive as text, from `--set`. Give each a description."""
+
+    model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False)
+
+
+S = TypeVar("S", bound=Settings)
+
+
+class Probe(Struct, frozen=True, kw_only=True):
+    """What a node offers, as found once at the start of a run."""
+
+    hardware: Hardware = Hardware()
+    #: None if `check_python` cannot import it; then `torch_error` says why.
+    torch: str | None = None
+    torch_error: str = ""
+    #: The model of each GPU that torch can use. With none, workloads run on the CPU.
+    cuda_devices: tuple[str, ...] = ()
+    cores: int = 1
+    #: Which of dcgmi, all_reduce_perf and mpirun are on the checks' PATH.
+    programs: frozenset[str] = frozenset()
+
+    @property
+    def device(self) -> str:
+        return self.cuda_devices[0] if self.cuda_devices else "cpu"
+
+
+@dataclass(frozen=True)
+class Command:
+    """A program for a node. It runs in a folder of its own, in the environment of `[checks]`."""
+
+    argv: Sequence[str]
+    deadline_s: float
+    env: Mapping[str, str] = field(default_factory=dict)
+    #: Whether the execution should carry `hardware`, as it is when the command ends.
+    with_hardware: bool = False
+
+
+class Lab(Protocol):
+    #: The nodes to judge, in order. Each is reachable, and has torch if the check needs it.
+    nodes: Sequence[str]
+    #: Nodes that passed this step earlier in the run. They may serve as partners, unjudged.
+    spares: Sequence[str]
+    probes: Mapping[str, Probe]
+    config: Config
+    #: Unique to this run, step and attempt, and safe in a path: for files in `shared_dir`.
+    token: str
+
+    def workload(
+        self,
+        name: str,
+        settings: Mapping[str, Any],
+        deadline_s: float,
+        *,
+        with_hardware: bool = False,
+    ) -> Command:
+        """`checks/workloads/NAME.py`, as one process."""
+
+    def torchrun(
+        self, name: str, settings: Mapping[str, Any], deadline_s: float, options: Sequence[str]
+    ) -> Command:
+        """`checks/workloads/NAME.py` under torchrun, with these of torchrun's options."""
+
+    async def endpoint(self, key: str, node: str) -> tuple[str, int]:
+        """An address and port at which the other nodes can meet on `node`."""
+
+    async def execute(
+        self, key: str, commands: Mapping[str, Command], *, together: bool = False
+    ) -> dict[str, Execution]:
+        """Runs each node's command, all at once. `key` is a word unique within the check.
+
+        With `together`, one command's failure ends the others, which would only wait for it.
+        Several calls may be awaited at once. It never raises for a node's sake.
+        """
+
+    async def distributed(
+        self,
+        key: str,
+        ranks: Mapping[str, int],
+        name: str,
+        settings: Mapping[str, Any],
+        deadline_s: float,
+    ) -> dict[str, Execution]:
+        """One torchrun job, with so many ranks on each node. The first node holds rank 0."""
+
+    def record_pairs(self, pairs: Sequence[Pair]) -> None: ...
+
+    def progress(self, fraction: float) -> None: ...
+
+
+@dataclass(frozen=True)
+class PeerRule:
+    """A metric in which more is better, of a node or of each GPU, to hold against its peers'."""
+
+    metric: str
+    #: As in "GPU 3: 410 TFLOP/s, peers 660".
+    unit: str
+    component: Component
+    #: The share by which it may fall short of the median.
+    tolerance: float = 0.1
+
+
+@dataclass(frozen=True)
+class Check(Generic[S]):
+    name: str
+    #: What it proves, in a line.
+    summary: str
+    settings: type[S]
+    #: One result for each of the lab's nodes. The runner adds what is common to all checks: it
+    #: applies `peer_rules`, and fails a node for the `faults` of its executions.
+    run: Callable[[Lab, S], Awaitable[list[CheckResult]]]
+    #: Seconds, from the settings and the number of nodes.
+    expected_s: Callable[[S, int], float]
+    peer_rules: Sequence[PeerRule] = ()
+    needs_torch: bool = True
+    #: If so, it is incomplete where NVML shows GPUs that torch cannot use.
+    needs_gpus: bool = True
+    #: If so, it refuses a busy node, and its load is stopped near the shutdown temperature.
+    loads: bool = True

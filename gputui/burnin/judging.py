@@ -1,0 +1,108 @@
+"""Judgements that checks share."""
+
+import re
+import statistics
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+from typing import TypeVar
+
+import msgspec
+
+from gputui.burnin.check import PeerRule
+from gputui.results import CheckResult, Execution, Fault, Verdict
+from gputui.text import figure
+
+R = TypeVar("R", bound=msgspec.Struct)
+
+_MIN_PEERS = 3
+# CPUs are shared and vary far more than GPUs do, so there only a gross shortfall counts.
+_CPU_TOLERANCE = 0.8
+_TELLING_LINE = re.compile(r"^(?:\[rank\d+\]: *)?[\w.]*(?:Error|Exception)\b(?!.*ChildFailed).*: .")
+
+
+class NoVerdictError(Exception):
+    """An execution gave nothing to judge. That is never a pass, and never the hardware's fault."""
+
+    def __init__(self, verdict: Verdict, cause: str) -> None:
+        super().__init__(cause)
+        self.verdict = verdict
+
+    def result(self, node: str, device: str | None = None) -> CheckResult:
+        return CheckResult(node=node, verdict=self.verdict, summary=str(self), device=device)
+
+
+def records_of(execution: Execution, kind: type[R], at_least: int = 1) -> list[R]:
+    """The workload's records, or NoVerdictError if it did not finish or reported too few."""
+    require_ok(execution)
+    try:
+        records = msgspec.convert(execution.records, list[kind])  # type: ignore[valid-type]
+    except msgspec.ValidationError as error:
+        raise NoVerdictError(Verdict.ERROR, f"its output is garbled: {error}") from None
+    if len(records) < at_least:
+        cause = f"its output is cut off: {len(records)} of {at_least} results"
+        raise NoVerdictError(Verdict.ERROR, cause)
+    return records
+
+
+def require_ok(execution: Execution) -> None:
+    if execution.ended in ("busy", "cancelled", "overheated"):
+        raise NoVerdictError(Verdict.INCOMPLETE, execution.detail)
+    if execution.ended != "exited":
+        raise NoVerdictError(Verdict.ERROR, execution.detail)
+    if execution.status != 0:
+        raise NoVerdictError(Verdict.ERROR, last_words(execution))
+
+
+def require_all_ok(executions: Mapping[str, Execution]) -> None:
+    """For one job on several nodes. It names the node that broke, not those it took with it."""
+    for node, execution in sorted(
+        executions.items(), key=lambda item: item[1].ended == "cancelled"
+    ):
+        try:
+            require_ok(execution)
+        except NoVerdictError as error:
+            raise NoVerdictError(
+                error.verdict, f"{node}: {error}" if len(executions) > 1 else str(error)
+            ) from None
+
+
+def last_words(execution: Execution) -> str:
+    """A failed command's first exception, or else its last line."""
+    lines = [line.strip() for line in execution.output.splitlines() if line.strip()]
+    telling = [line for line in lines if _TELLING_LINE.match(line)][:1] or lines[-1:]
+    return ": ".join([f"it ended with status {execution.status}", *telling])[:300]
+
+
+def against_peers(
+    results: Sequence[CheckResult], earlier: Sequence[CheckResult], rules: Sequence[PeerRule]
+) -> list[CheckResult]:
+    """`results`, failed where they fall short of those on the same kind of device."""
+    readings = defaultdict(list)
+    for result in (*results, *earlier):
+        for rule in rules:
+            readings[result.device, rule] += [value for _, value in _readings(result, rule)]
+    medians = {key: statistics.median(v) for key, v in readings.items() if len(v) >= _MIN_PEERS}
+    return [result.failing(*_shortfalls(result, rules, medians)) for result in results]
+
+
+def _readings(result: CheckResult, rule: PeerRule) -> list[tuple[int | None, float]]:
+    per_gpu = [(gpu, m[rule.metric]) for gpu, m in result.gpu_metrics.items() if rule.metric in m]
+    whole = [(None, result.metrics[rule.metric])] if rule.metric in result.metrics else []
+    return [*per_gpu] or [*whole]
+
+
+def _shortfalls(
+    result: CheckResult,
+    rules: Sequence[PeerRule],
+    medians: Mapping[tuple[str | None, PeerRule], float],
+) -> Iterator[Fault]:
+    on_cpu = result.device == "cpu"
+    blamed = {(fault.component, fault.gpu) for fault in result.faults}
+    for rule in rules:
+        median = medians.get((result.device, rule), 0.0)
+        floor = median * (1 - (max(_CPU_TOLERANCE, rule.tolerance) if on_cpu else rule.tolerance))
+        for gpu, value in _readings(result, rule):
+            if value < floor and (rule.component, gpu) not in blamed:
+                subject = "" if gpu is None or on_cpu else f"GPU {gpu}: "
+                summary = f"{subject}{figure(value)} {rule.unit}, peers {figure(median)}"
+                yield Fault(rule.component, summary, None if on_cpu else gpu)

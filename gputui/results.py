@@ -1,0 +1,189 @@
+"""What checks and burn-in runs leave behind. Times are seconds since the epoch."""
+
+from enum import StrEnum
+from typing import Any, Literal
+
+from msgspec import Struct, structs
+
+from gputui.model import Component
+from gputui.telemetry import GpuHealth, GpuIdentity, Port
+
+
+class Verdict(StrEnum):
+    """Worst first. Only `fail` says anything against the hardware."""
+
+    FAIL = "fail"
+    #: The check broke: a crash, a timeout, a full disk, a node that went away.
+    ERROR = "error"
+    #: It could not test all that it should: a tool is missing, or a test was skipped.
+    INCOMPLETE = "incomplete"
+    PASS = "pass"
+
+    @property
+    def rank(self) -> int:
+        return list(Verdict).index(self)
+
+
+class Fault(Struct, frozen=True):
+    """The part that a failed check blames. Each becomes an incident."""
+
+    component: Component
+    summary: str
+    gpu: int | None = None
+    #: A port, a path, or the node at the other end of a link.
+    device: str | None = None
+
+
+class CheckResult(Struct, frozen=True, kw_only=True):
+    node: str
+    verdict: Verdict
+    summary: str
+    #: What it ran on: a GPU's model, or "cpu".
+    device: str | None = None
+    #: Units end the names.
+    metrics: dict[str, float] = {}
+    gpu_metrics: dict[int, dict[str, float]] = {}
+    #: Points to plot, by "Y against X", as in "tflops against flops_per_byte".
+    curves: dict[str, list[tuple[float, float]]] = {}
+    faults: tuple[Fault, ...] = ()
+    #: The runner fills in these: the check's name, and the name of the suite's step.
+    check: str = ""
+    step: str = ""
+
+    def but(self, **changes: object) -> "CheckResult":
+        return structs.replace(self, **changes)
+
+    def failing(self, *faults: Fault) -> "CheckResult":
+        """With these faults too, if there are any."""
+        if not faults:
+            return self
+        every = (*self.faults, *faults)
+        more = f" (+{len(every) - 1} more)" if len(every) > 1 else ""
+        return self.but(verdict=Verdict.FAIL, summary=every[0].summary + more, faults=every)
+
+
+class GpuLoad(Struct, frozen=True):
+    """What NVML showed of one GPU while a command ran. None is unknown."""
+
+    max_temperature_c: float | None = None
+    max_memory_temperature_c: float | None = None
+    max_power_w: float | None = None
+    max_pcie_gen: float | None = None
+    #: The share of samples in which heat or the hardware held its clock back.
+    throttled_share: float | None = None
+
+
+class Hardware(Struct, frozen=True):
+    """A node as the agent's readers saw it when a command ended."""
+
+    driver: str = "no-library"
+    driver_version: str | None = None
+    gpus: tuple[GpuIdentity, ...] = ()
+    health: tuple[GpuHealth, ...] = ()
+    ports: tuple[Port, ...] = ()
+
+
+Ending = Literal["exited", "deadline", "overheated", "busy", "cancelled", "lost", "unreachable"]
+
+
+class Execution(Struct, frozen=True, kw_only=True):
+    """What became of one command on one node."""
+
+    ended: Ending
+    status: int | None = None
+    #: Why, for any ending but "exited".
+    detail: str = ""
+    seconds: float = 0.0
+    #: stdout and stderr together. The middle of a long one is left out.
+    output: str = ""
+    #: What the workload passed to `report`, from any of this node's ranks.
+    records: list[dict[str, Any]] = []
+    load: tuple[GpuLoad, ...] = ()
+    #: New Xids, error counters that grew, and the GPU whose heat stopped the command.
+    faults: tuple[Fault, ...] = ()
+    #: Only for a command that asks for it.
+    hardware: Hardware | None = None
+
+    @property
+    def ok(self) -> bool:
+        return self.ended == "exited" and self.status == 0
+
+
+class Pair(Struct, frozen=True, array_like=True):
+    """Bus bandwidth between two nodes; None if their all-reduce failed."""
+
+    first: str
+    second: str
+    busbw_gbs: float | None
+
+
+RunState = Literal["waiting", "running", "interrupted", "finished", "cancelled"]
+
+
+class StepProgress(Struct, frozen=True):
+    name: str
+    check: str
+    expected_s: float
+    started_at: float | None = None
+    ended_at: float | None = None
+    #: From 0 to 1, for a check that tells; such as the pair rounds.
+    fraction: float | None = None
+
+
+class Run(Struct, frozen=True, kw_only=True):
+    id: int
+    #: "interrupted" is a run whose process has died, and which `resume` carries on.
+    state: RunState
+    #: What it waits for, or why it stopped.
+    note: str = ""
+    #: The tranche or range, as the operator named it.
+    target: str
+    nodes: tuple[str, ...]
+    suite: str
+    suite_text: str
+    #: The config's name for the fleet. It is SIMULATED in the demo, and a report must show it.
+    fleet: str | None = None
+    operator: str
+    started_at: float
+    ended_at: float | None = None
+    steps: tuple[StepProgress, ...] = ()
+    #: The nodes that it drained, and has not released.
+    held: tuple[str, ...] = ()
+
+    @property
+    def active(self) -> bool:
+        return self.state in ("waiting", "running")
+
+    def seconds_left(self, now: float) -> float:
+        left = 0.0
+        for step in self.steps:
+            spent = now - (step.started_at or now)
+            if step.ended_at is None and step.fraction:
+                left += spent * (1 - step.fraction) / step.fraction
+            elif step.ended_at is None:
+                left += max(0.0, step.expected_s - spent)
+        return left
+
+
+class RunRecord(Struct, frozen=True):
+    """All that is stored of one run, but for its raw output."""
+
+    run: Run
+    #: In the order of the suite's steps, and then of the run's nodes.
+    results: list[CheckResult]
+    #: By the name of the step that measured them. There may be over 100,000.
+    pairs: dict[str, list[Pair]]
+    #: Each node's GPUs by index, as the run found them: the serials for a claim.
+    gpus: dict[str, tuple[GpuIdentity, ...]]
+
+
+def node_verdicts(run: Run, results: list[CheckResult]) -> dict[str, Verdict]:
+    """Each node's worst verdict. A step that has not run on it is incomplete."""
+    found = {(result.node, result.step): result.verdict for result in results}
+    return {
+        node: min(
+            (found.get((node, step.name), Verdict.INCOMPLETE) for step in run.steps),
+            key=lambda verdict: verdict.rank,
+        )
+        for node in run.nodes
+    }
