@@ -6,7 +6,7 @@ import sys
 
 import click
 
-from gputui.cli import changes, reports, screens, setup
+from gputui.cli import changes, explain, reports, screens, setup
 from gputui.cli.options import Options, shared_options
 from gputui.cli.output import warn
 from gputui.errors import GputuiError
@@ -30,7 +30,7 @@ def gputui(context: click.Context) -> None:
 
 for _command in (
     reports.status,
-    reports.explain,
+    explain.explain,
     reports.audit,
     changes.drain,
     changes.undrain,

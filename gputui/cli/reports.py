@@ -1,4 +1,4 @@
-"""Commands that only look: status, explain and audit."""
+"""Commands that only look: status and audit."""
 
 import sys
 import time
@@ -8,7 +8,7 @@ import click
 
 from gputui.cli.options import Options, pass_options, shared_options
 from gputui.cli.output import aligned, say, say_json, warn
-from gputui.errors import ExitCode, InputError
+from gputui.errors import InputError
 from gputui.text import counted, timestamp
 
 if TYPE_CHECKING:
@@ -75,9 +75,9 @@ def _print_status(monitor: "Monitor", now: float) -> None:
     for (state, aside, _), names in alike.items():  # type: ignore[misc]
         say(f"{views.SYMBOLS[state]} {hostlist.compress(names)}  {state}{aside}", tone=state)  # type: ignore[has-type]
         for finding in monitor.by_name[names[0]].findings:
-            _print_finding(finding, f"    {views.dated(finding, now)}")
+            print_finding(finding, f"    {views.dated(finding, now)}")
     for notice in monitor.notices:
-        _print_finding(notice, f"{views.SYMBOLS[notice.severity]} {notice.summary}")
+        print_finding(notice, f"{views.SYMBOLS[notice.severity]} {notice.summary}")
     tally = views.tally(monitor.nodes, monitor.window)
     states = ", ".join(f"{tally.states[state]:,} {state}" for state in State if tally.states[state])
     name = f"{name}: " if (name := monitor.site.config.fleet.name) else ""
@@ -88,51 +88,12 @@ def _print_status(monitor: "Monitor", now: float) -> None:
     )
 
 
-def _print_finding(finding: "Finding", title: str) -> None:
+def print_finding(finding: "Finding", title: str) -> None:
     say(title, tone="" if title.startswith(" ") else finding.severity)
     for line in finding.evidence:
         say(f"      {line}")
     if finding.action != "Nothing to do.":
         say(f"      → {finding.action}")
-
-
-@click.command()
-@click.argument("file")
-@shared_options
-@pass_options
-def explain(options: Options, file: str) -> None:
-    """Say what a saved kernel log shows.
-
-    FILE is the output of dmesg or journalctl -k, or a syslog file, gzipped or not; - is stdin.
-    """
-    import msgspec
-
-    from gputui import explain as explaining
-    from gputui import views
-
-    explanation = explaining.explain(file)
-    if options.json:
-        say_json(
-            {
-                "kind": "kernel-log",
-                "verdict": explanation.verdict,
-                "events": [
-                    {"line": line, "last_line": last_line, **msgspec.structs.asdict(message)}
-                    for line, last_line, message in explanation.entries
-                ],
-                "findings": [views.finding_json(f) | {"since": None} for f in explanation.findings],
-            }
-        )
-    else:
-        for finding in explanation.findings:
-            title = f"{views.SYMBOLS[finding.severity]} {finding.severity}: {finding.summary}"
-            _print_finding(finding, title)
-        faults = sum(finding.is_fault for finding in explanation.findings)
-        say(
-            f"Kernel log: {counted(len(explanation.entries), 'hardware event')}, "
-            f"{counted(faults, 'fault')}: {explanation.verdict}."
-        )
-    sys.exit(ExitCode.FAILED if explanation.verdict == "fail" else ExitCode.OK)
 
 
 @click.command()
