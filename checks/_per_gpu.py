@@ -1,0 +1,128 @@
+"""What the checks share that measure each GPU alone: from one record a GPU to a node's result."""
+
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Annotated, NamedTuple, TypeVar
+
+from msgspec import Meta, Struct
+
+from gputui.burnin.check import Probe
+from gputui.burnin.datasheet import Datasheet, datasheet_of
+from gputui.burnin.judging import NoVerdictError, records_of
+from gputui.model import Component
+from gputui.results import CheckResult, Execution, Fault, GpuLoad, Hardware, Verdict
+from gputui.telemetry import GpuHealth, GpuIdentity
+from gputui.text import figure
+
+#: A deadline's room for importing torch from a cold disk, and for starting CUDA on every GPU.
+START_UP_S = 300
+
+Rate = Annotated[float, Meta(gt=0)]
+
+_WITHOUT_A_GPU = {Component.GPU: Component.CPU, Component.HBM: Component.RAM}
+
+
+class GpuRecord(Struct, frozen=True):
+    #: The CPU reports as 0.
+    gpu: int
+
+
+R = TypeVar("R", bound=GpuRecord)
+T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class Gpu:
+    """What is known of a device, apart from what the workload measured."""
+
+    #: None is the CPU.
+    index: int | None
+    sheet: Datasheet | None
+    load: GpuLoad
+    identity: GpuIdentity
+    health: GpuHealth | None
+
+    def says(self, text: str) -> str:
+        return text if self.index is None else f"GPU {self.index}: {text}"
+
+    def fault(self, component: Component, text: str) -> Fault:
+        if self.index is None:
+            component = _WITHOUT_A_GPU.get(component, component)
+        return Fault(component, self.says(text), self.index)
+
+    def shortfall(
+        self, component: Component, value: float, unit: str, rated: float, floor: float
+    ) -> Iterator[Fault]:
+        """A fault if `value` is under that share of the rated figure."""
+        if value < rated * floor:
+            limit = f"under the floor of {figure(rated * floor)} ({floor:.0%} of {figure(rated)})"
+            yield self.fault(component, f"{figure(value)} {unit}, {limit}")
+
+
+class Judgement(NamedTuple):
+    #: None is unknown, and is left out.
+    metrics: Mapping[str, float | None]
+    faults: Sequence[Fault]
+    #: What could not be tested. Without a fault, it makes the node incomplete.
+    gap: str | None = None
+
+
+def records_by_gpu(probe: Probe, execution: Execution, kind: type[R]) -> list[R]:
+    """One record for each of the node's devices, in order, or NoVerdictError."""
+    count = len(probe.cuda_devices) or 1
+    records = sorted(records_of(execution, kind, at_least=count), key=lambda record: record.gpu)
+    reported = [record.gpu for record in records]
+    if reported != list(range(count)):
+        cause = f"its output is garbled: results for GPUs {reported}, where there are {count}"
+        raise NoVerdictError(Verdict.ERROR, cause)
+    return records
+
+
+def judge_node(
+    node: str,
+    probe: Probe,
+    execution: Execution,
+    kind: type[R],
+    judge_gpu: Callable[[Gpu, R], Judgement],
+    summarise: Callable[[Mapping[str, float]], str],
+    less_is_better: Collection[str] = (),
+) -> CheckResult:
+    """A node is as good as its worst GPU, so each of its metrics is the worst of theirs."""
+    try:
+        records = records_by_gpu(probe, execution, kind)
+    except NoVerdictError as error:
+        return error.result(node, probe.device)
+    gpus = [_gpu(record.gpu, probe, execution) for record in records]
+    judged = [judge_gpu(gpu, record) for gpu, record in zip(gpus, records, strict=True)]
+    known = [{k: v for k, v in each.metrics.items() if v is not None} for each in judged]
+    metrics = {
+        name: (max if name in less_is_better else min)(m[name] for m in known if name in m)
+        for name in dict.fromkeys(name for m in known for name in m)
+    }
+    gaps = [gpu.says(each.gap) for gpu, each in zip(gpus, judged, strict=True) if each.gap]
+    scope = f" (worst of {len(gpus)} GPUs)" if len(gpus) > 1 else ""
+    return CheckResult(
+        node=node,
+        verdict=Verdict.INCOMPLETE if gaps else Verdict.PASS,
+        summary=gaps[0] if gaps else summarise(metrics) + scope,
+        device=probe.device,
+        metrics=metrics,
+        gpu_metrics=dict(enumerate(known)) if probe.cuda_devices else {},
+    ).failing(*(fault for each in judged for fault in each.faults))
+
+
+def _gpu(index: int, probe: Probe, execution: Execution) -> Gpu:
+    if not probe.cuda_devices:
+        return Gpu(None, None, GpuLoad(), GpuIdentity(), None)
+    hardware = execution.hardware or Hardware()
+    return Gpu(
+        index,
+        datasheet_of(probe.cuda_devices[index]),
+        _at(execution.load, index) or GpuLoad(),
+        _at(hardware.gpus, index) or GpuIdentity(),
+        _at(hardware.health, index),
+    )
+
+
+def _at(items: Sequence[T], index: int) -> T | None:
+    return items[index] if index < len(items) else None
