@@ -44,9 +44,8 @@ class Block(nn.Module):
         scores = queries @ keys.mT / math.sqrt(_WIDTH / _HEADS)
         future = torch.ones(_CONTEXT, _CONTEXT, dtype=torch.bool, device=hidden.device).triu(1)
         attended = scores.masked_fill(future, -math.inf).softmax(-1) @ values
-        hidden = hidden + self.mix(attended.transpose(1, 2).flatten(2))
-        fed: torch.Tensor = self.feed_forward(hidden)
-        return hidden + fed
+        hidden = hidden.add(self.mix(attended.transpose(1, 2).flatten(2)))
+        return hidden.add(self.feed_forward(hidden))
 
 
 class Transformer(nn.Module):

@@ -1,0 +1,155 @@
+"""Under `torchrun --nnodes=MIN:MAX` a node leaves and one joins, and training goes on unchanged."""
+
+import asyncio
+from collections.abc import Iterator, Mapping, Sequence
+
+from msgspec import Struct
+from pydantic import Field
+
+from gputui.burnin.check import Check, Lab, Settings
+from gputui.burnin.judging import NoVerdictError, records_of, require_all_ok
+from gputui.model import Component
+from gputui.results import CheckResult, Fault, Verdict
+
+from ._training import (
+    Losses,
+    Seed,
+    Tolerance,
+    by_backend,
+    deviations,
+    device_count,
+    points,
+    straying,
+)
+
+_PHASES = ("before any node left", "after a node left", "after a node joined")
+_PATIENCE_S = 300
+# The workload waits five times, and says better than a deadline can what it waited for.
+_DEADLINE_S = 6 * _PATIENCE_S
+_GROUP_SIZE = 3
+
+#: For each node, its agents by role, and the devices that each of them takes.
+Cast = dict[str, dict[str, list[int]]]
+
+
+class ElasticSettings(Settings):
+    steps: int = Field(default=10, ge=2, le=30, description="Steps in each of the three phases")
+    seed: Seed = 0
+    tolerance: Tolerance = 1e-4
+
+
+class Stint(Struct, frozen=True, kw_only=True):
+    """One rank's part in one phase. With no phase, it is the CPU's uninterrupted reference."""
+
+    losses: list[float | None]
+    phase: int | None = None
+    world: int = 1
+    #: The global batch of each step, as summed over the ranks.
+    samples: list[float | None] = []
+
+
+async def run(lab: Lab, settings: ElasticSettings) -> list[CheckResult]:
+    groups = [group for pool in by_backend(lab, lab.nodes) for group in groups_of(pool)]
+    done = await asyncio.gather(*(_run_group(lab, group, settings) for group in groups))
+    results = {result.node: result for group in done for result in group}
+    return [results[node].but(device=lab.probes[node].device) for node in lab.nodes]
+
+
+def groups_of(nodes: Sequence[str]) -> list[Sequence[str]]:
+    """Threes and twos, so that each node has a role and a bad one spoils one small job."""
+    count = -(-len(nodes) // _GROUP_SIZE)
+    return [nodes[len(nodes) * n // count : len(nodes) * (n + 1) // count] for n in range(count)]
+
+
+def cast_of(devices: Mapping[str, list[int]]) -> Cast:
+    first, *others = devices
+    if not others:
+        middle = len(devices[first]) // 2
+        kept, lent = devices[first][:middle], devices[first][middle:]
+        return {first: {"stays": kept, "leaves": lent, "joins": lent}}
+    cast: Cast = {node: {} for node in devices}
+    for role, node in (("stays", first), ("leaves", others[0]), ("joins", others[-1])):
+        cast[node][role] = devices[node]
+    return cast
+
+
+async def _run_group(
+    lab: Lab, group: Sequence[str], settings: ElasticSettings
+) -> list[CheckResult]:
+    first = group[0]
+    devices = {node: list(range(device_count(lab, node))) for node in group}
+    if len(group) > 1:
+        story = f"{group[1]} left and {group[-1]} joined {first}"
+    elif len(lab.probes[first].cuda_devices) == 1:
+        cause = "NCCL cannot put two ranks on this node's one GPU: check it with a second node"
+        return [CheckResult(node=first, verdict=Verdict.INCOMPLETE, summary=cause)]
+    else:
+        story = "agents on this one node stand for nodes: one left and one joined"
+        devices[first] = devices[first] if lab.probes[first].cuda_devices else [0, 1]
+
+    endpoints = {node: await lab.endpoint(f"meet-{node}", node) for node in group}
+    host, port = endpoints[first]
+    orders = {"host": host, "port": port, "nodes": len(group), "patience_s": _PATIENCE_S}
+    orders |= {"seed": settings.seed, "steps": settings.steps}
+    commands = {
+        node: lab.workload(
+            "elastic", orders | {"roles": roles, "address": endpoints[node][0]}, _DEADLINE_S
+        )
+        for node, roles in cast_of(devices).items()
+    }
+    executions = await lab.execute(f"job-{first}", commands, together=True)
+    try:
+        require_all_ok(executions)
+        stints = [stint for node in group for stint in records_of(executions[node], Stint)]
+        return [judge(node, story, stints, settings) for node in group]
+    except NoVerdictError as error:
+        return [error.result(node) for node in group]
+
+
+def judge(node: str, story: str, stints: Sequence[Stint], settings: ElasticSettings) -> CheckResult:
+    steps = settings.steps
+    whole = steps * len(_PHASES)
+    known = next((s.losses for s in stints if s.phase is None and len(s.losses) == whole), None)
+    phases = [
+        [s for s in stints if s.phase == phase and len(s.losses) == len(s.samples) == steps]
+        for phase in range(len(_PHASES))
+    ]
+    if known is None or not all(ranks and len(ranks) >= ranks[0].world for ranks in phases):
+        raise NoVerdictError(Verdict.ERROR, "its output is cut off: a rank did not report")
+
+    losses = [loss for ranks in phases for loss in ranks[0].losses]
+    batch = round(phases[0][0].samples[0] or 0)
+    worlds = ", ".join(str(ranks[0].world) for ranks in phases)
+    result = CheckResult(
+        node=node,
+        verdict=Verdict.PASS,
+        summary=f"{story}; with {worlds} ranks the global batch stays {batch}, and the curve holds",
+        metrics={"global_batch_samples": batch},
+        curves={"loss against step": points(losses)},
+    )
+    # Only the first counts: once the curve is lost, all that follows is wrong too.
+    if wrong := next(_breaks(phases, known, batch, settings), None):
+        return result.failing(Fault(Component.SOFTWARE, f"{wrong} ({story})"))
+    return result.but(metrics=result.metrics | {"deviation_share": max(deviations(losses, known))})
+
+
+def _breaks(
+    phases: Sequence[Sequence[Stint]], known: Losses, batch: int, settings: ElasticSettings
+) -> Iterator[str]:
+    for phase, (when, ranks) in enumerate(zip(_PHASES, phases, strict=True)):
+        first = phase * settings.steps
+        expected = known[first : first + settings.steps]
+        for stint in ranks:
+            for other in {round(samples or 0) for samples in stint.samples} - {batch}:
+                yield f"{when}, the global batch is {other}, not {batch}"
+            if words := straying(stint.losses, expected, settings.tolerance, first):
+                yield f"{when}, {words}"
+
+
+CHECK = Check(
+    name="elastic",
+    summary="Under torchrun a node leaves and one joins, and the batch and the loss curve hold",
+    settings=ElasticSettings,
+    run=run,
+    expected_s=lambda settings, nodes: 90,
+)
