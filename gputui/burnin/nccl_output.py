@@ -9,16 +9,24 @@ from msgspec import Struct
 from gputui.results import Verdict
 from gputui.text import clean, counted, figure
 
+_HINTS = ("nThread", "busbw", "bounds", "nccl-tests", "Collective", ".cu:")
 _NUMBER = r"\d{1,20}(?:\.\d{1,20})?(?:e[-+]?\d{1,2})?"
 # mpirun --tag-output puts its tag wherever a write begins, even inside a row.
 _MPI_TAG = re.compile(r"\[[\w@.-]{1,80},\d+\] ?<std(?:out|err)>:")
 # NCCL's own log can land in the middle of a row too, which then goes on in the next line.
-_NCCL_LOG = re.compile(r"(?<!\S)\S+:\d+:\d+ \[\d+\] (?:\S+ )?NCCL (?:INFO|WARN) .*\n?")
+_NCCL_LOG = re.compile(
+    r"(?:^ *\d|[A-Za-z])[\w.-]{0,80}:\d+:\d+ \[\d+\] (?:\S+ )?NCCL (?:INFO|WARN) .*\n?", re.M
+)
 _START = re.compile(r"# ?nThread \d+ nGpus \d+")
 _ANNOUNCEMENT = re.compile(r"# ?(?:nccl-tests version|Collective test starting)")
 _RANK = re.compile(r"# ?Rank (\d{1,9}) .*?Pid \d+ on (\S+) device")
 _HEADER = re.compile(r"# ?(size count .*busbw.*)")
 _ROW = re.compile(r"(?<!\S)\d+ \d+ [a-z]\w+ .*")
+_CELLS = {
+    "busbw": re.compile(_NUMBER),
+    "#wrong": re.compile(r"N/A|0|[1-9]\d{0,19}|\d(?:\.\d{1,9})?e\+\d\d"),
+    "error": re.compile(r"\S+"),
+}
 _OUT_OF_BOUNDS = re.compile(r"# ?Out of bounds values ?: (\d{1,20}) (?:OK|FAILED)")
 _AVERAGE = re.compile(rf"# ?Avg bus bandwidth ?: ({_NUMBER})?(.*)")
 _CRASH = re.compile(
@@ -76,24 +84,19 @@ class _Run:
             self._read_row(match[0].split())
 
     def _read_row(self, cells: list[str]) -> None:
-        # Some builds leave redop blank, so the cells that follow it are found from the right.
-        measured = self.columns[self.columns.index("type") + 1 :] if "type" in self.columns else []
-        measured = [name for name in measured if name not in ("redop", "root")]
-        if "timestamp" in measured:
-            measured.append("time of day")
-        if len(cells) < max(len(self.columns) - 1, len(measured) + 3):
+        names, cells = self.columns[3:], cells[3:]
+        # A collective that reduces nothing may leave redop blank.
+        if not (cells and cells[0].isalpha()):
+            names = [name for name in names if name != "redop"]
+        row = [(name, cell) for name, cell in zip(names, cells, strict=False) if name in _CELLS]
+        if len(cells) < len(names) or not all(_CELLS[name].fullmatch(cell) for name, cell in row):
             self.broken_rows += 1
             return
-        cells = cells[: len(self.columns) + measured.count("timestamp")]
-        for name, cell in zip(reversed(measured), reversed(cells), strict=False):
-            if not re.fullmatch(_NUMBER, cell):
-                self.broken_rows += name == "busbw"
-            elif name == "busbw":
-                self.busbw_gbs.append(float(cell))
-            elif name == "#wrong":
-                self.wrong.append(int(float(cell)))
-            # The `error` of old builds is a deviation, which a good run may have too.
-            self.checked |= name in ("#wrong", "error") and cell != "N/A"
+        self.busbw_gbs += [float(cell) for name, cell in row if name == "busbw"]
+        checks = [(name, cell) for name, cell in row if name != "busbw" and cell != "N/A"]
+        self.checked |= bool(checks)
+        # The `error` of old builds is a deviation, which a good run may have too.
+        self.wrong += [int(float(cell)) for name, cell in checks if name == "#wrong"]
 
     def judge(self) -> tuple[Verdict, str]:
         if wrong := sum(self.wrong):
@@ -115,6 +118,8 @@ class _Run:
 
 def parse(text: str) -> NcclOutput | None:
     """None if `text` is not the output of nccl-tests."""
+    if not any(word in text for word in _HINTS):
+        return None
     runs = list(_runs(_lines(text)))
     if not any(map(_is_recognised, runs)) and not _ANNOUNCEMENT.search(text):
         return None
@@ -144,7 +149,10 @@ def _is_recognised(run: _Run) -> bool:
 
 
 def _lines(text: str) -> Iterator[str]:
-    text = "\n".join(clean(line, 2000) for line in text.splitlines())
+    lines = [clean(line, 2000) for line in text.splitlines()]
+    if lines and not text[-1].isspace() and _AVERAGE.search(" ".join(lines[-1].split())):
+        lines.pop()  # its number may have lost digits
+    text = "\n".join(lines)
     for line in _NCCL_LOG.sub("", _MPI_TAG.sub(" ", text)).splitlines():
         yield " ".join(line.split())
 

@@ -5,6 +5,7 @@ import pytest
 from gputui import explain
 from gputui.errors import InputError
 from tests.support.needs import ROOT
+from tests.support.tool_outputs import HOT, NCCL_RUN, NO_FABRIC, dcgm_json
 
 LOG = (ROOT / "fixtures/kernel.log").read_text()
 EVENTS = [
@@ -72,3 +73,56 @@ def test_files_that_cannot_be_read(tmp_path):
     ):
         with pytest.raises(InputError, match=message):
             explain.explain(str(tmp_path / name))
+
+
+@pytest.mark.parametrize(
+    ("text", "kind", "verdict", "code"),
+    [
+        (dcgm_json(memory=["Pass"]), "dcgm", "pass", 0),
+        (dcgm_json(memory=["Skip"]), "dcgm", "incomplete", 3),
+        ("Error: Unable to complete diagnostic for group 2.", "dcgm", "error", 1),
+        (NCCL_RUN + "n1:1:1 [0] NCCL INFO NET/IB : Using mlx5_0\n", "nccl-tests", "pass", 0),
+        (NCCL_RUN.replace("0 OK", "1 FAILED"), "nccl-tests", "fail", 1),
+    ],
+    ids=range(5),
+)
+def test_the_kind_is_detected_and_the_verdict_is_the_exit_code(gputui, text, kind, verdict, code):
+    ran = gputui("explain", "-", "--json", stdin=text.encode())
+    assert (ran.json["kind"], ran.json["verdict"], ran.code) == (kind, verdict, code)
+
+
+def test_dcgm_failures_name_their_test_gpu_and_cause(gputui):
+    saved = gzip.compress(dcgm_json(memory=["Pass", HOT], pcie=["Skip"]).encode("utf-16"))
+    told = gputui("explain", "-", "--json", stdin=saved).json
+    assert told["failures"] == [
+        {"test": "memory", "gpu": 1, "message": HOT, "component": "cooling"}
+    ]
+    assert (told["skipped"], told["cause"]) == (["pcie"], "hardware")
+
+
+def test_tool_outputs_in_words(gputui):
+    ran = gputui("explain", "-", stdin=(NCCL_RUN + dcgm_json(memory=[NO_FABRIC] * 2)).encode())
+    assert ran.code == 1
+    assert "memory failed on GPU 0, 1 (configuration)" in ran.out
+    assert "nccl-tests: pass: peak bus bandwidth 47.5 GB/s" in ran.out
+
+
+def kinds(tmp_path, text):
+    (tmp_path / "saved").write_text(text)
+    return [(type(e).__name__, e.verdict) for e in explain.explain(str(tmp_path / "saved"))]
+
+
+def test_a_passing_run_does_not_hide_a_kernel_fault(tmp_path):
+    assert kinds(tmp_path, NCCL_RUN + LOG) == [("KernelLog", "fail"), ("NcclOutput", "pass")]
+
+
+def test_a_syslog_that_quotes_dcgm_is_still_a_syslog(tmp_path):
+    quote = "Mar  3 10:00:01 n1 prolog[7]: Error: Unable to connect to host engine.\n"
+    assert kinds(tmp_path, quote + LOG) == [("KernelLog", "fail")]
+
+
+def test_long_lines_and_long_outputs_are_read_whole(tmp_path):
+    one_line = dcgm_json(memory=["Pass"] * 64).replace("\n", "")
+    assert kinds(tmp_path, one_line) == [("DcgmOutput", "pass")]
+    chatty = NCCL_RUN.replace("# Out of", "n1:1:1 [0] NCCL INFO Channel\n" * 21_000 + "# Out of")
+    assert kinds(tmp_path, chatty) == [("NcclOutput", "pass")]
