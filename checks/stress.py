@@ -109,23 +109,20 @@ def _electorates(
 
 def _vote(digests: Mapping[Voter, str]) -> Iterator[tuple[Voter, Dissent]]:
     winner, votes = Counter(digests.values()).most_common(1)[0]
-    by_node = defaultdict(list)
-    for (node, _), digest in digests.items():
-        by_node[node].append(digest)
+    has_majority = votes * 2 > len(digests)
+    on_node = Counter((node, digest) for (node, _), digest in digests.items())
     for (node, gpu), digest in digests.items():
-        own = by_node[node]
-        # Two faults do not give the same wrong bits, but two builds of cuBLAS may well differ.
-        unanimous = len(own) > 1 and len(set(own)) == 1
-        has_majority = votes * 2 > len(digests)
         if has_majority and digest == winner:
             continue
-        if unanimous:
-            text = "its products match this node's but not other nodes': compare their libraries"
+        # Two faults do not give the same wrong bits, but two builds of cuBLAS may well differ.
+        seconded = on_node[node, digest] > 1
+        if seconded:
+            text = "its products match a neighbour's, but not all peers': compare their libraries"
         elif has_majority:
             text = f"wrong results: its products differ from those on which {votes:,} peers agree"
         else:
             text = f"{len(digests):,} like devices disagree on the products, with no majority"
-        yield (node, gpu), Dissent(text, outvoted=has_majority and not unanimous)
+        yield (node, gpu), Dissent(text, outvoted=has_majority and not seconded)
 
 
 def _judge_gpu(

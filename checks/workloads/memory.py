@@ -81,6 +81,7 @@ def measure(device: torch.device, share: float, passes: int) -> dict[str, Any]:
     rate = copy_gbs(device, 4 * block_bytes)
     blocks = claim(device, block_bytes, max(1, int(free * share) // block_bytes) + _WORKING_BLOCKS)
     del blocks[-_WORKING_BLOCKS:]
+    torch.cuda.empty_cache()  # the driver too needs room, to load kernels
     return {
         "tested_bytes": len(blocks) * block_bytes,
         "total_bytes": total,

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 import time
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor, wait
 from typing import Any
 
 import torch
@@ -32,6 +32,8 @@ def report_each(measure: Callable[..., dict[str, Any]], *, at_once: bool) -> Non
             common.report(gpu=device.index or 0, **measure(device, **settings))
 
     with ThreadPoolExecutor(len(devices) if at_once else 1) as pool:
+        # Starting CUDA on one GPU stalls the others, so that comes first. An error will recur.
+        wait([pool.submit(torch.zeros, [1], device=device) for device in devices])
         outcomes = [pool.submit(report, device) for device in devices]
     for device, outcome in zip(devices, outcomes):
         if error := outcome.exception():
