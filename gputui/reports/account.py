@@ -1,0 +1,164 @@
+"""What every report says: which nodes may train, which may not, and which part is to blame."""
+
+from collections import Counter
+from dataclasses import dataclass
+
+from gputui import hostlist
+from gputui.model import Component
+from gputui.results import CheckResult, Fault, RunRecord, Verdict, node_verdicts
+from gputui.telemetry import GpuIdentity
+from gputui.text import UNKNOWN, clean, counted, duration, timestamp
+
+SIGNS = {Verdict.FAIL: "✖", Verdict.ERROR: "▲", Verdict.INCOMPLETE: "?", Verdict.PASS: "✔"}
+NOT_RUN = "it has not run"
+
+_DEMO_FLEET = "SIMULATED"
+
+
+@dataclass(frozen=True)
+class Table:
+    title: str
+    heading: tuple[str, ...]
+    rows: list[tuple[str, ...]]
+
+
+@dataclass(frozen=True)
+class Group:
+    title: str
+    verdict: Verdict
+    nodes: list[str]
+
+
+def title(record: RunRecord) -> str:
+    run = record.run
+    fleet = f" ({run.fleet})" if run.fleet else ""
+    return f"Burn-in {run.id}: {run.suite} on {run.target}{fleet}"
+
+
+def caveats(record: RunRecord) -> list[str]:
+    """What a reader must know before believing any figure."""
+    run, found = record.run, []
+    if run.fleet == _DEMO_FLEET:
+        found.append("SIMULATED: no figure or serial here comes from real hardware.")
+    if on_cpu := {result.node for result in record.results if result.device == "cpu"}:
+        found.append(
+            f"Checks ran on the CPU of {hostlist.compress(on_cpu)}, and say nothing of any GPU."
+        )
+    if run.state != "finished":
+        found.append(f"This run is {run.state}" + (f": {run.note}" if run.note else "."))
+    return found
+
+
+def facts(record: RunRecord) -> list[tuple[str, str]]:
+    run = record.run
+    devices = sorted({result.device for result in record.results if result.device})
+    ended = run.ended_at and f"{timestamp(run.ended_at)}, {duration(run.ended_at - run.started_at)}"
+    return [
+        ("Fleet", run.fleet or UNKNOWN),
+        ("Nodes", f"{hostlist.compress(run.nodes)} ({len(run.nodes):,})"),
+        ("Device", ", ".join(devices) or UNKNOWN),
+        ("Suite", run.suite),
+        ("State", run.state),
+        ("Operator", run.operator),
+        ("Started", timestamp(run.started_at)),
+        ("Ended", ended or UNKNOWN),
+    ]
+
+
+def groups(record: RunRecord) -> list[Group]:
+    verdicts = node_verdicts(record.run, record.results)
+
+    def having(*wanted: Verdict) -> list[str]:
+        return [node for node, verdict in verdicts.items() if verdict in wanted]
+
+    return [
+        Group("May train", Verdict.PASS, having(Verdict.PASS)),
+        Group("May not train: failed", Verdict.FAIL, having(Verdict.FAIL)),
+        Group(
+            "May not train yet: not fully tested",
+            Verdict.INCOMPLETE,
+            having(Verdict.ERROR, Verdict.INCOMPLETE),
+        ),
+    ]
+
+
+def every_result(record: RunRecord) -> list[CheckResult]:
+    """One for each step and node, so that what has not run cannot be taken for a pass."""
+    found = {(result.step, result.node): result for result in record.results}
+    return [
+        found.get((step.name, node))
+        or CheckResult(
+            node=node, verdict=Verdict.INCOMPLETE, summary=NOT_RUN, check=step.check, step=step.name
+        )
+        for step in record.run.steps
+        for node in record.run.nodes
+    ]
+
+
+def identity(record: RunRecord, node: str, gpu: int | None) -> GpuIdentity:
+    gpus = record.gpus.get(node, ())
+    return gpus[gpu] if gpu is not None and 0 <= gpu < len(gpus) else GpuIdentity()
+
+
+def part(fault: Fault) -> str:
+    """As in "GPU 3 hbm" or "cable mlx5_2"."""
+    gpu = "" if fault.gpu is None else f"GPU {fault.gpu}"
+    component = "" if gpu and fault.component is Component.GPU else fault.component
+    return " ".join(filter(None, (gpu, component, fault.device)))
+
+
+def blame(record: RunRecord, node: str, fault: Fault) -> str:
+    serial = identity(record, node, fault.gpu).serial
+    return f"{part(fault)}{f', serial {serial}' if serial else ''}: {fault.summary}"
+
+
+def tables(record: RunRecord) -> list[Table]:
+    return [
+        table for table in (_blamed_parts(record), _untested(record), _steps(record)) if table.rows
+    ]
+
+
+def printable_lines(text: str) -> str:
+    return "\n".join(clean(line.expandtabs(), len(line) * 8) for line in text.splitlines())
+
+
+def _blamed_parts(record: RunRecord) -> Table:
+    rows: list[tuple[str, ...]] = []
+    for result in sorted(record.results, key=lambda result: hostlist.natural_key(result.node)):
+        for fault in result.faults:
+            gpu = identity(record, result.node, fault.gpu)
+            serial = gpu.serial or gpu.uuid or UNKNOWN
+            rows.append(
+                (result.node, part(fault), serial, gpu.pci or UNKNOWN, result.step, fault.summary)
+            )
+        if result.verdict is Verdict.FAIL and not result.faults:
+            rows.append((result.node, UNKNOWN, UNKNOWN, UNKNOWN, result.step, result.summary))
+    return Table("Parts to blame", ("Node", "Part", "Serial", "PCI", "Step", "Evidence"), rows)
+
+
+def _untested(record: RunRecord) -> Table:
+    alike: dict[tuple[str, str, str], list[str]] = {}
+    for result in every_result(record):
+        if result.verdict in (Verdict.ERROR, Verdict.INCOMPLETE):
+            alike.setdefault((result.step, result.verdict, result.summary), []).append(result.node)
+    return Table(
+        "Not tested, which says nothing against the hardware",
+        ("Nodes", "Step", "Verdict", "Cause"),
+        [(hostlist.compress(nodes), *cause) for cause, nodes in alike.items()],
+    )
+
+
+def _steps(record: RunRecord) -> Table:
+    counts = Counter((result.step, result.verdict) for result in every_result(record))
+    rows: list[tuple[str, ...]] = [
+        (
+            step.name,
+            step.check,
+            duration(step.ended_at - step.started_at)
+            if step.started_at and step.ended_at
+            else UNKNOWN,
+            ", ".join(f"{n:,} {v}" for v in Verdict if (n := counts[step.name, v])),
+        )
+        for step in record.run.steps
+    ]
+    return Table(counted(len(rows), "step"), ("Step", "Check", "Took", "Nodes"), rows)

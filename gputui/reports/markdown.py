@@ -1,0 +1,64 @@
+"""The report for a ticket or a chat."""
+
+import re
+from collections.abc import Iterator
+
+from gputui import hostlist
+from gputui.reports import account
+from gputui.reports.account import Table
+from gputui.reports.distributions import distributions
+from gputui.reports.matrix import SLOW_SHARE, matrices
+from gputui.results import RunRecord
+from gputui.text import clean, counted, figure
+
+# Brackets alone, as in gpu[001-004], and underscores inside a word mean nothing to Markdown.
+_MARKUP = re.compile(r"[\\`*|<>&~$]|(?<=\])[(\[]|(?<![^\W_])_|_(?![^\W_])")
+_OUTLIERS_NAMED = 3
+
+
+def render(record: RunRecord) -> str:
+    suite = account.printable_lines(record.run.suite_text)
+    fence = "`" * max([3, *(len(ticks) + 1 for ticks in re.findall("`+", suite))])
+    blocks = [
+        f"# {_text(account.title(record))}",
+        *(f"> **{_text(caveat).strip()}**" for caveat in account.caveats(record)),
+        "\n".join(
+            f"- **{group.title}** ({counted(len(group.nodes), 'node')}): "
+            + (_text(hostlist.compress(group.nodes)) or "none")
+            for group in account.groups(record)
+        ),
+        *map(_table, account.tables(record)),
+        *(_table(table) for table in _measurements(record) if table.rows),
+        "## The run",
+        "\n".join(f"- {name}: {_text(value)}" for name, value in account.facts(record)),
+        f"{fence}toml\n{suite}\n{fence}",
+    ]
+    return "\n\n".join(blocks) + "\n"
+
+
+def _text(text: str) -> str:
+    return _MARKUP.sub(r"\\\g<0>", clean(text, len(text)))
+
+
+def _table(table: Table) -> str:
+    rows = [table.heading, ("---",) * len(table.heading), *table.rows]
+    lines = (f"| {' | '.join(map(_text, row))} |" for row in rows)
+    return f"## {_text(table.title)}\n\n" + "\n".join(lines)
+
+
+def _measurements(record: RunRecord) -> Iterator[Table]:
+    for matrix in matrices(record):
+        slow = [pair for pair in matrix.slowest if matrix.share(pair) < SLOW_SHARE]
+        yield Table(
+            f"{matrix.step}: {matrix.summary}",
+            ("Slowest pairs", "Bus bandwidth"),
+            [(f"{p.first} and {p.second}", matrix.reading(p)) for p in slow or matrix.slowest[:1]],
+        )
+    rows: list[tuple[str, ...]] = []
+    for spread in distributions(record.results):
+        named = [reading.label for reading in spread.outliers[:_OUTLIERS_NAMED]]
+        more = len(spread.outliers) - len(named)
+        figures = map(figure, (spread.low, spread.median, spread.high))
+        outliers = "; ".join(named + [f"{more:,} more"] * (more > 0))
+        rows.append((spread.step, spread.metric, spread.device or "", *figures, outliers))
+    yield Table("Metrics", ("Step", "Metric", "Device", "Min", "Median", "Max", "Outliers"), rows)
