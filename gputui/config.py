@@ -23,6 +23,7 @@ from pydantic_core import ErrorDetails
 
 from gputui import hostlist
 from gputui.errors import InputError, did_you_mean
+from gputui.model import Component
 from gputui.text import clean, encoding_of
 
 _MAX_BYTES = 1 << 20
@@ -113,10 +114,23 @@ class UiSettings(Section):
     ascii: bool = False
 
 
+class ScriptCheck(Section):
+    """A site's own check."""
+
+    script: str = Field(min_length=1)
+    summary: Text = "A script of this site's"
+    timeout_s: float = Field(default=300, gt=0, le=86_400)
+    component: Annotated[Component, Field(strict=False)] = Component.SOFTWARE
+    loads: bool = False
+
+
 class CheckSettings(Section):
     prefix: list[Text] = []
-    env: dict[Text, str] = {}
+    env: dict[Annotated[str, Field(pattern=r"^[A-Za-z_]\w*$")], str] = {}
     shared_dir: Text | None = None
+    work_dir: Text = "/var/tmp"
+    suites_dir: LocalPath | None = None
+    scripts: dict[Annotated[str, Field(pattern=r"^[a-z0-9][a-z0-9-]*$")], ScriptCheck] = {}
 
 
 class PlanSettings(Section):
@@ -206,28 +220,38 @@ def _overlaid(base: Config, top: Config) -> Config:
     return base.model_copy(update=changes)
 
 
-def _read(path: Path) -> Config:
+def read_text(path: Path, what: str) -> str:
+    """A small text file, however its editor saved it."""
     try:
         with path.open("rb") as file:
             data = file.read(_MAX_BYTES + 1)
     except OSError as error:
         raise InputError(
-            f"Cannot read the config {path}: {error.strerror}. "
-            "Check the path, or write a new one with `gputui init`."
+            f"Cannot read the {what} {path}: {error.strerror}. Check the path."
         ) from None
     if len(data) > _MAX_BYTES:
-        raise InputError(f"{path} is over 1 MiB, so it is no config. Check the path.")
+        raise InputError(f"{path} is over 1 MiB, so it is no {what}. Check the path.")
     try:
         text = data.decode(encoding_of(data))
     except UnicodeDecodeError:
         text = data.decode("cp1252", errors="replace")
-    text = text.replace("\r\n", "\n").replace("\r", "\n")
+    return text.replace("\r\n", "\n").replace("\r", "\n")
+
+
+def parse_toml(text: str, source: object) -> dict[str, Any]:
     try:
-        return Config.model_validate(tomllib.loads(text), context=path.absolute().parent)
+        return tomllib.loads(text)
     except tomllib.TOMLDecodeError as error:
-        raise InputError(f"{path} is not valid TOML: {_syntax_advice(error, text)}") from None
+        raise InputError(f"{source} is not valid TOML: {_syntax_advice(error, text)}") from None
     except RecursionError:
-        raise InputError(f"{path} nests too deeply to be a config. Check the path.") from None
+        raise InputError(f"{source} nests too deeply. Check the path.") from None
+
+
+def _read(path: Path) -> Config:
+    try:
+        return Config.model_validate(
+            parse_toml(read_text(path, "config"), path), context=path.absolute().parent
+        )
     except ValidationError as error:
         raise InputError(f"{path}: {_explain(error.errors()[0])}") from None
 

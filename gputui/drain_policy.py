@@ -1,5 +1,6 @@
 """Which nodes may be drained or undrained, and what that leaves. Pure decisions."""
 
+import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
@@ -61,6 +62,22 @@ def is_ours(node: SchedulerNode) -> bool:
     return (node.reason or "").startswith(_OUR_PREFIX)
 
 
+def hold_reason(run_id: int, standing: str) -> str:
+    return f"burn-in {run_id} {standing}"[:MAX_REASON]
+
+
+def held_by(node: SchedulerNode) -> int | None:
+    """The run that wrote this node's reason, if one did."""
+    found = re.match(rf"{_OUR_PREFIX}burn-in (\d+) ", node.reason or "")
+    return int(found[1]) if found and node.drained else None
+
+
+def _is_our_drain(node: SchedulerNode) -> bool:
+    """A hold is no verdict on a node, until the node has failed."""
+    failed = re.match(rf"{_OUR_PREFIX}burn-in \d+ failed", node.reason or "")
+    return node.drained and is_ours(node) and (held_by(node) is None or failed is not None)
+
+
 def capacity(
     nodes: Mapping[str, SchedulerNode], limit_pct: float, *, without: Sequence[str] = ()
 ) -> Capacity:
@@ -73,9 +90,7 @@ def capacity(
         nodes_in_service=len(serving),
         gpus=sum(node.gpus for node in fleet),
         gpus_in_service=sum(node.gpus for node in serving),
-        drained_by_gputui=len(
-            leaving | {n.name for n in nodes.values() if n.drained and is_ours(n)}
-        ),
+        drained_by_gputui=len(leaving | {n.name for n in nodes.values() if _is_our_drain(n)}),
         limit=max(_MIN_LIMIT, int(len(fleet) * limit_pct / 100)),
     )
 
@@ -85,7 +100,7 @@ def plan_drain(
 ) -> Plan:
     plan = Plan()
     for node in _listed(targets, nodes, plan):
-        if node.drained and is_ours(node) and not allow.force:
+        if _is_our_drain(node) and not allow.force:
             plan.settled.append(
                 Result(node.name, Outcome.UNCHANGED, f"already drained: {node.reason}")
             )
@@ -102,6 +117,20 @@ def plan_drain(
         )
         plan.settled += [Result(name, Outcome.REFUSED, why) for name in plan.writes]
         plan.writes = []
+    return plan
+
+
+def plan_hold(targets: Sequence[str], nodes: Mapping[str, SchedulerNode]) -> Plan:
+    """A node that is out of service for another reason, or is not listed, is tested as it is."""
+    plan = Plan()
+    for name in targets:
+        node = nodes.get(name)
+        if node is None:
+            plan.settled.append(Result(name, Outcome.UNCHANGED, "the scheduler does not list it"))
+        elif held_by(node) is not None or (node.in_service and not node.reason):
+            plan.writes.append(name)
+        else:
+            plan.settled.append(Result(name, Outcome.UNCHANGED, f"{node.label}: {node.reason}"))
     return plan
 
 

@@ -20,7 +20,7 @@ class InputError(GputuiError):
     exit_code = ExitCode.BAD_INPUT
 
 
-def did_you_mean(word: str, choices: Iterable[str]) -> str:
+def did_you_mean(word: str, choices: Iterable[str], likeness: float = 0.6) -> str:
     """A question that names the nearest choice, with a leading space; empty if none is near."""
-    nearest = difflib.get_close_matches(word.lower(), list(choices), n=1)
+    nearest = difflib.get_close_matches(word.lower(), list(choices), n=1, cutoff=likeness)
     return f" Did you mean {nearest[0]!r}?" if nearest else ""

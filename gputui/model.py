@@ -179,6 +179,8 @@ class Outcome(StrEnum):
     PAUSED = "paused"
     UNPAUSED = "unpaused"
     TRUSTED = "trusted"
+    #: A run's process has been told to do it.
+    STARTED = "started"
     #: It was as asked already.
     UNCHANGED = "unchanged"
     REFUSED = "refused"

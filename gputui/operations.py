@@ -15,6 +15,7 @@ from gputui.drain_policy import (
     checked_reason,
     held_to,
     plan_drain,
+    plan_hold,
     plan_undrain,
     signed,
 )
@@ -73,19 +74,16 @@ class Operations:
 
         `shown` is the scheduler's view that the operator confirmed against, if they did.
         """
-        reasons = {node: checked_reason(reason) for node, reason in reasons.items()}
-        scheduler = self._scheduler
-        change = _Change(
-            action="drain",
-            done=Outcome.DRAINED,
-            reasons=reasons,
-            plan=lambda nodes: plan_drain(list(reasons), nodes, self.limit_pct, allow),
-            write=lambda names, reason: scheduler.drain(names, signed(reason, self.operator)),
-            landed=lambda node: (
-                node.drained and signed(reasons[node.name], self.operator) in (node.reason or "")
-            ),
-        )
-        return await self._apply(change, allow, shown)
+
+        def plan(nodes: Nodes) -> Plan:
+            return plan_drain(list(reasons), nodes, self.limit_pct, allow)
+
+        return await self._apply(self._draining("drain", reasons, plan), allow, shown)
+
+    async def hold(self, reasons: Mapping[str, str]) -> list[Result]:
+        """Keeps jobs off nodes for a burn-in, or rewrites such a hold. The limit does not apply."""
+        change = self._draining("hold", reasons, lambda nodes: plan_hold(list(reasons), nodes))
+        return await self._apply(change, Overrides(), None)
 
     async def undrain(
         self, names: Sequence[str], allow: Overrides, reason: str = "", shown: Nodes | None = None
@@ -120,6 +118,22 @@ class Operations:
                 "or set kind and bin_dir under [scheduler]."
             )
         return self._site.scheduler
+
+    def _draining(
+        self, action: str, reasons: Mapping[str, str], plan: Callable[[Nodes], Plan]
+    ) -> _Change:
+        reasons = {node: checked_reason(reason) for node, reason in reasons.items()}
+        scheduler = self._scheduler
+        return _Change(
+            action=action,
+            done=Outcome.DRAINED,
+            reasons=reasons,
+            plan=plan,
+            write=lambda names, reason: scheduler.drain(names, signed(reason, self.operator)),
+            landed=lambda node: (
+                node.drained and signed(reasons[node.name], self.operator) in (node.reason or "")
+            ),
+        )
 
     async def _apply(self, change: _Change, allow: Overrides, shown: Nodes | None) -> list[Result]:
         with contextlib.ExitStack() as turn:

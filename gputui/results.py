@@ -5,6 +5,7 @@ from typing import Any, Literal
 
 from msgspec import Struct, structs
 
+from gputui.errors import ExitCode
 from gputui.model import Component
 from gputui.telemetry import GpuHealth, GpuIdentity, Port
 
@@ -22,6 +23,12 @@ class Verdict(StrEnum):
     @property
     def rank(self) -> int:
         return list(Verdict).index(self)
+
+    @property
+    def exit_code(self) -> ExitCode:
+        return {Verdict.PASS: ExitCode.OK, Verdict.FAIL: ExitCode.FAILED}.get(
+            self, ExitCode.UNKNOWN
+        )
 
 
 class Fault(Struct, frozen=True):
@@ -165,6 +172,18 @@ class Run(Struct, frozen=True, kw_only=True):
         return left
 
 
+class RunPlan(Struct, frozen=True, kw_only=True):
+    """How a run was started, so that it resumes the same way whatever the config says by then."""
+
+    #: Names its folders on nodes.
+    token: str
+    hosts: dict[str, str]
+    config: dict[str, Any]
+    hold: bool
+    on_busy: bool
+    release: bool = False
+
+
 class RunRecord(Struct, frozen=True):
     """All that is stored of one run, but for its raw output."""
 
@@ -187,3 +206,8 @@ def node_verdicts(run: Run, results: list[CheckResult]) -> dict[str, Verdict]:
         )
         for node in run.nodes
     }
+
+
+def releasable(run: Run, results: list[CheckResult]) -> list[str]:
+    verdicts = node_verdicts(run, results)
+    return [node for node in run.held if verdicts[node] is Verdict.PASS]

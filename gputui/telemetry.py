@@ -38,6 +38,7 @@ class GpuIdentity(Struct, frozen=True, gc=False):
     memory_temperature_limit_c: Count | None = None
     max_pcie_gen: Count | None = None
     max_pcie_width: Count | None = None
+    shutdown_temperature_c: Count | None = None
 
 
 class Process(Struct, frozen=True, gc=False):

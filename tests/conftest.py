@@ -1,13 +1,17 @@
+import asyncio
 import json
 import os
 import subprocess
 import sys
+import textwrap
 from typing import NamedTuple
 
 import hypothesis
 import pytest
 
 from gputui import config, hostlist
+from gputui.acceptance import Acceptance
+from gputui.burnin.suites import single_check
 from gputui.site import Site
 from tests.support import servers
 from tests.support.hardware import Hardware
@@ -126,5 +130,49 @@ def gputui():
         assert b"Traceback" not in done.stderr, done.stderr.decode()
         assert b"Warning" not in done.stderr, done.stderr.decode()
         return Ran(done.returncode, done.stdout.decode(), done.stderr.decode())
+
+    return run
+
+
+@pytest.fixture
+def inject(tmp_path):
+    """Has each Python of a check run this source first. It returns the `env` for [checks]."""
+
+    def inject(source):
+        folder = tmp_path / "injected"
+        folder.mkdir(exist_ok=True)
+        (folder / "sitecustomize.py").write_text(textwrap.dedent(source))
+        return {"PYTHONPATH": str(folder)}
+
+    return inject
+
+
+@pytest.fixture
+def run_check(make_site, tmp_path, request):
+    """Runs a check for real. Nodes but localhost are made behind a real sshd, with no NVML."""
+
+    async def run(name, nodes="localhost", checks=None, **settings):
+        fleet = {"check_python": sys.executable}
+        if nodes != "localhost":
+            cluster = request.getfixturevalue("cluster")
+            fleet["ssh_config"] = cluster.ssh_config
+            for node in hostlist.expand(nodes):
+                cluster.node(node).launch_with(driver=False)
+        checks = {"work_dir": str(tmp_path), **(checks or {})}
+        checks["env"] = {"GLOO_SOCKET_IFNAME": "lo", **checks.get("env", {})}
+        site = make_site(fleet=fleet, checks=checks)
+        acceptance = Acceptance(site)
+        proposal = await acceptance.propose(nodes, single_check(name, settings, site.config), False)
+        run_id = await acceptance.start(proposal)
+        try:
+            while (run := site.store.runs.get(run_id)).active:
+                await asyncio.sleep(0.1)
+        finally:
+            if site.store.runs.get(run_id).active:
+                await acceptance.cancel(run_id)
+        assert run.state == "finished", run.note
+        for node in run.nodes:  # pytest shows this if the test fails
+            print(node, site.store.runs.output(run_id, name, node))
+        return site.store.runs.results(run_id)
 
     return run

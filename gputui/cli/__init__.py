@@ -6,7 +6,7 @@ import sys
 
 import click
 
-from gputui.cli import changes, explain, reports, screens, setup
+from gputui.cli import changes, explain, reports, runs, screens, setup
 from gputui.cli.options import Options, shared_options
 from gputui.cli.output import warn
 from gputui.errors import GputuiError
@@ -36,6 +36,8 @@ for _command in (
     changes.undrain,
     changes.pause,
     changes.unpause,
+    runs.check,
+    runs.burnin,
     setup.init,
     setup.doctor,
     setup.trust,

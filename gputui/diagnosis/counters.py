@@ -18,6 +18,16 @@ _GPU_COUNTERS = (
 Owner = int | str | None
 
 
+def subject_of(owner: Owner) -> str:
+    return (
+        "RAM"
+        if owner is None
+        else f"GPU {owner}"
+        if isinstance(owner, int)
+        else f"InfiniBand {owner}"
+    )
+
+
 class Growth(NamedTuple):
     at: float
     amount: int

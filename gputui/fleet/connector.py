@@ -127,6 +127,7 @@ class Connector:
                     tunnel=tunnel,
                     proxy_command=proxy,
                     username=route.user,
+                    env=dict(route.environment),
                     client_factory=lambda: witness,
                     client_keys=keys or None,
                     agent_path=None,

@@ -8,21 +8,39 @@ import shlex
 from pathlib import Path
 
 from gputui.node import bootstrap
+from gputui.node.wire import WORKLOADS
 
 DEFAULT_PYTHON = "python3"
 
 
 @functools.cache
 def program() -> bytes:
-    sources = {bootstrap.PACKAGE: ""}
-    for file in importlib.resources.files("gputui.node").iterdir():
-        name = file.name.removesuffix(".py")
-        if file.name.endswith(".py") and name != "__init__":
-            sources[f"{bootstrap.PACKAGE}.{name}"] = file.read_text(encoding="utf-8")
+    return bootstrap.pack(_sources(), "agent")
+
+
+@functools.cache
+def steps_program() -> bytes:
+    """The step runner, with every check's workload."""
+    workloads = _modules_in("gputui.checks.workloads")
+    files = {f"{WORKLOADS}/{name}.py": source for name, source in workloads.items()}
+    return bootstrap.pack(_sources() | files, "steps")
+
+
+def _sources() -> dict[str, str]:
+    sources = {
+        f"{bootstrap.PACKAGE}.{name}": text for name, text in _modules_in("gputui.node").items()
+    }
     pynvml = importlib.util.find_spec("pynvml")
     assert pynvml is not None
-    sources["pynvml"] = Path(str(pynvml.origin)).read_text(encoding="utf-8")
-    return bootstrap.pack(sources, "agent")
+    return sources | {bootstrap.PACKAGE: "", "pynvml": Path(str(pynvml.origin)).read_text("utf-8")}
+
+
+def _modules_in(package: str) -> dict[str, str]:
+    return {
+        file.name.removesuffix(".py"): file.read_text(encoding="utf-8")
+        for file in importlib.resources.files(package).iterdir()
+        if file.name.endswith(".py")
+    }
 
 
 def settings_line(
@@ -37,6 +55,6 @@ def settings_line(
     return json.dumps(settings).encode() + b"\n"
 
 
-def remote_command(python: str | None) -> str:
+def remote_command(python: str | None, role: str = "agent") -> str:
     # The config admits only a plain word as `python`; unquoted, its `~` expands on the node.
-    return f"{python or DEFAULT_PYTHON} {shlex.join(bootstrap.python_arguments('agent'))}"
+    return f"{python or DEFAULT_PYTHON} {shlex.join(bootstrap.python_arguments(role))}"

@@ -73,16 +73,16 @@ def _report(line: bytes) -> Report:
     if line.isascii() and b"\\" not in line and b"\x7f" not in line:
         report = _decode_report(line)  # JSON itself forbids the other control characters
     else:
-        report = msgspec.convert(_cleaned(msgspec.json.decode(line)), Report)
+        report = msgspec.convert(cleaned(msgspec.json.decode(line)), Report)
     return report
 
 
-def _cleaned(value: Any) -> Any:
+def cleaned(value: Any) -> Any:
     match value:
         case str():
             return clean(value)
         case list():
-            return [_cleaned(item) for item in value]
+            return [cleaned(item) for item in value]
         case dict():
-            return {clean(key): _cleaned(item) for key, item in value.items()}
+            return {clean(key): cleaned(item) for key, item in value.items()}
     return value

@@ -10,7 +10,7 @@ from typing import Protocol
 import asyncssh
 
 from gputui.fleet import payload, problems
-from gputui.fleet.connector import CONNECT_WITHIN_S, Connector
+from gputui.fleet.connector import CONNECT_WITHIN_S, Connection, Connector
 from gputui.node import bootstrap
 
 Write = Callable[[bytes], None]
@@ -52,28 +52,37 @@ class _SshSession(asyncssh.SSHClientSession[bytes]):
 async def over_ssh(
     connector: Connector, host: str, python: str | None, listener: Listener
 ) -> AsyncIterator[Write]:
-    route = await connector.route(host)
-    connection = await connector.connect(route)
+    connection = await connector.connect(await connector.route(host))
     try:
-        try:
-            async with asyncio.timeout(CONNECT_WITHIN_S):
-                channel, _ = await connection.create_session(
-                    lambda: _SshSession(listener),
-                    payload.remote_command(python),
-                    env=dict(route.environment),
-                    request_pty=False,
-                    encoding=None,
-                )
-        except (OSError, asyncssh.Error) as error:
-            raise problems.LinkError(problems.connection_problem(error)) from None
-
-        def write(data: bytes) -> None:
-            with contextlib.suppress(BrokenPipeError):  # `ended` tells of it
-                channel.write(data)
-
-        yield write
+        async with in_session(connection, python, listener, "agent") as write:
+            yield write
     finally:
         connection.abort()
+
+
+@contextlib.asynccontextmanager
+async def in_session(
+    connection: Connection, python: str | None, listener: Listener, role: str
+) -> AsyncIterator[Write]:
+    try:
+        async with asyncio.timeout(CONNECT_WITHIN_S):
+            channel, _ = await connection.create_session(
+                lambda: _SshSession(listener),
+                payload.remote_command(python, role),
+                request_pty=False,
+                encoding=None,
+            )
+    except (OSError, asyncssh.Error) as error:
+        raise problems.LinkError(problems.connection_problem(error)) from None
+
+    def write(data: bytes) -> None:
+        with contextlib.suppress(BrokenPipeError):  # `ended` tells of it
+            channel.write(data)
+
+    try:
+        yield write
+    finally:
+        channel.abort()
 
 
 class _LocalProcess(asyncio.SubprocessProtocol):
@@ -92,11 +101,13 @@ class _LocalProcess(asyncio.SubprocessProtocol):
 
 
 @contextlib.asynccontextmanager
-async def locally(python: str | None, listener: Listener) -> AsyncIterator[Write]:
+async def locally(
+    python: str | None, listener: Listener, role: str = "agent"
+) -> AsyncIterator[Write]:
     program = str(Path(python).expanduser()) if python else sys.executable  # noqa: ASYNC240
     try:
         process, _ = await asyncio.get_running_loop().subprocess_exec(
-            lambda: _LocalProcess(listener), program, *bootstrap.python_arguments("agent")
+            lambda: _LocalProcess(listener), program, *bootstrap.python_arguments(role)
         )
     except OSError:
         raise problems.LinkError(problems.launch_problem(python, 127, b"")) from None

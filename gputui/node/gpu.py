@@ -162,6 +162,7 @@ class Gpu:
                 self._number("TemperatureThreshold", 3) or self._number("TemperatureThreshold", 1)
             )
             or None,
+            "shutdown_temperature_c": self._number("TemperatureThreshold", 0) or None,
             "memory_temperature_limit_c": self._number("TemperatureThreshold", 2) or None,
             "max_pcie_gen": self._number("MaxPcieLinkGeneration") or None,
             "max_pcie_width": self._number("MaxPcieLinkWidth") or None,

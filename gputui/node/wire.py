@@ -8,6 +8,8 @@ import enum
 
 MARKER = b"GPUTUI-AGENT-1\n"
 MAX_GPUS = 64
+#: The package that the checks' workloads are, in a step's folder.
+WORKLOADS = "workloads"
 
 # The bastion's only two words. Either renews the lease.
 RUN = b"run\n"

@@ -50,11 +50,16 @@ def open_database(path: Path) -> Database:
     return db
 
 
+def lock_file(database: Path, purpose: str) -> Path:
+    path = database.with_name(f"{database.name}.{purpose}.lock")
+    _create_if_absent(path)
+    return path
+
+
 @contextlib.contextmanager
 def file_lock(database: Path, purpose: str) -> Iterator[None]:
     """Holds off every other gputui that uses this database. The kernel frees it if we die."""
-    path = database.with_name(f"{database.name}.{purpose}.lock")
-    _create_if_absent(path)
+    path = lock_file(database, purpose)
     deadline = time.monotonic() + _LOCK_TIMEOUT_S
     with path.open("r+") as file:
         while True:

@@ -86,3 +86,74 @@ def _live_fleet(db: Database) -> None:
         "CREATE INDEX audit_by_outcome ON audit (outcome, node, at)",
     ):
         db.execute(statement)
+
+
+@migrations(name="002_runs")
+def _runs(db: Database) -> None:
+    for statement in (
+        """CREATE TABLE runs (
+            id INTEGER PRIMARY KEY,
+            state TEXT NOT NULL,  -- waiting, running, finished or cancelled
+            note TEXT NOT NULL DEFAULT '',
+            target TEXT NOT NULL,
+            suite TEXT NOT NULL,
+            suite_text TEXT NOT NULL,
+            fleet TEXT,
+            operator TEXT NOT NULL,
+            plan TEXT NOT NULL,  -- JSON: the config and the options that it started with
+            attempt INTEGER NOT NULL DEFAULT 1,
+            cancelling INTEGER NOT NULL DEFAULT 0,
+            started_at REAL NOT NULL,
+            ended_at REAL
+        )""",
+        """CREATE TABLE run_nodes (
+            run INTEGER NOT NULL REFERENCES runs (id),
+            node TEXT NOT NULL,
+            position INTEGER NOT NULL,
+            held INTEGER NOT NULL DEFAULT 0,
+            was_in_service INTEGER NOT NULL DEFAULT 0,  -- until this run held it
+            gpus TEXT NOT NULL DEFAULT '[]',  -- JSON
+            PRIMARY KEY (run, node)
+        )""",
+        """CREATE TABLE run_steps (
+            run INTEGER NOT NULL REFERENCES runs (id),
+            step TEXT NOT NULL,
+            position INTEGER NOT NULL,
+            check_name TEXT NOT NULL,
+            expected_s REAL NOT NULL,
+            started_at REAL,
+            ended_at REAL,
+            fraction REAL,
+            PRIMARY KEY (run, step)
+        )""",
+        """CREATE TABLE results (
+            run INTEGER NOT NULL REFERENCES runs (id),
+            step TEXT NOT NULL,
+            node TEXT NOT NULL,
+            check_name TEXT NOT NULL,
+            verdict TEXT NOT NULL,
+            at REAL NOT NULL,
+            result TEXT NOT NULL,  -- JSON, with the metrics
+            PRIMARY KEY (run, step, node)
+        )""",
+        """CREATE TABLE executions (
+            id INTEGER PRIMARY KEY,
+            run INTEGER NOT NULL REFERENCES runs (id),
+            step TEXT NOT NULL,
+            node TEXT NOT NULL,
+            attempt INTEGER NOT NULL,
+            key TEXT NOT NULL,
+            ok INTEGER NOT NULL,
+            execution BLOB NOT NULL,  -- JSON, with the raw output, packed by zlib
+            UNIQUE (run, step, node, attempt, key)
+        )""",
+        """CREATE TABLE pairs (
+            run INTEGER NOT NULL REFERENCES runs (id),
+            step TEXT NOT NULL,
+            first TEXT NOT NULL,
+            second TEXT NOT NULL,
+            busbw_gbs REAL,
+            PRIMARY KEY (run, step, first, second)
+        ) WITHOUT ROWID""",
+    ):
+        db.execute(statement)

@@ -1,19 +1,18 @@
-"""Every query."""
+"""Every query about the live fleet and the audit log."""
 
 import contextlib
 import json
-import sqlite3
-import threading
 from collections import defaultdict
 from collections.abc import Collection, Iterator, Sequence
 from pathlib import Path
-from typing import Any
 
 import msgspec
 
 from gputui.model import ECHO_WITHIN_S, AuditEntry, KernelEvent, KernelMessage, Outcome, Pause
-from gputui.store.database import StoreError, file_lock, open_database
+from gputui.store.connection import Connection
+from gputui.store.database import StoreError, file_lock
 from gputui.store.records import Directives, IncidentKey, Observations, Sighting
+from gputui.store.runs import RunStore
 from gputui.telemetry import GpuIdentity
 
 # A fault that comes back this soon is the same incident.
@@ -29,16 +28,16 @@ class Store:
 
     def __init__(self, path: Path) -> None:
         self.path = path
-        self._db = open_database(path)
-        self._lock = threading.Lock()
+        self._sql = Connection(path)
+        self._db = self._sql.db
+        self.runs = RunStore(self._sql)
 
     def close(self) -> None:
-        with self._lock:
-            self._db.close()
+        self._sql.close()
 
     @property
     def journal_mode(self) -> str:
-        return str(self._query("PRAGMA journal_mode")[0][0])
+        return str(self._sql.query("PRAGMA journal_mode")[0][0])
 
     @contextlib.contextmanager
     def exclusively(self) -> Iterator[None]:
@@ -51,11 +50,11 @@ class Store:
             yield
 
     def check_writable(self) -> None:
-        with self._writing():
+        with self._sql.writing():
             self._db.execute("DELETE FROM pauses WHERE 0")
 
     def record(self, seen: Observations, now: float) -> None:
-        with self._writing():
+        with self._sql.writing():
             for node, gpus in seen.gpus.items():
                 for index, gpu in enumerate(gpus):
                     self._place(node, index, gpu, now)
@@ -65,9 +64,17 @@ class Store:
                 self._confirm_incident(sighting, now)
             self._close_incidents(seen, now)
 
+    def end_incidents(self, nodes: Collection[str], rule: str, now: float) -> None:
+        with self._sql.writing():
+            self._db.execute(
+                "UPDATE incidents SET ended_at = ? WHERE ended_at IS NULL AND rule = ?"
+                " AND node IN (SELECT value FROM json_each(?))",
+                [now, rule, json.dumps(list(nodes))],
+            )
+
     def open_incidents(self, seen_since: float) -> dict[IncidentKey, float]:
         """When each began."""
-        rows = self._query(
+        rows = self._sql.query(
             "SELECT node, part, rule, started_at FROM incidents"
             " WHERE ended_at IS NULL AND last_seen_at >= ?",
             [seen_since],
@@ -80,7 +87,7 @@ class Store:
         """The newest events of each node, oldest first."""
         events = defaultdict(list)
         for node in nodes:
-            rows = self._query(
+            rows = self._sql.query(
                 "SELECT boot_id, source, sequence, at, kind, code, pci, text FROM kernel_events"
                 " WHERE node = ? AND at >= ? ORDER BY at DESC LIMIT ?",
                 [node, since, per_node],
@@ -92,11 +99,11 @@ class Store:
         return dict(events)
 
     def directives(self) -> Directives:
-        pauses = self._query("SELECT node, operator, at, reason FROM pauses")
-        returns = self._query(
+        pauses = self._sql.query("SELECT node, operator, at, reason FROM pauses")
+        returns = self._sql.query(
             "SELECT node, max(at) FROM audit WHERE outcome = ? GROUP BY node", [Outcome.UNDRAINED]
         )
-        [(changes,)] = self._query(
+        [(changes,)] = self._sql.query(
             "SELECT count(*) FROM audit WHERE outcome IN (?, ?)",
             [Outcome.DRAINED, Outcome.UNDRAINED],
         )
@@ -105,7 +112,7 @@ class Store:
     def set_pause(
         self, nodes: Sequence[str], pause: Pause | None, audit: Sequence[AuditEntry]
     ) -> None:
-        with self._writing():
+        with self._sql.writing():
             self._insert_audit(audit)
             for node in nodes:
                 self._db.execute("DELETE FROM pauses WHERE node = ?", [node])
@@ -113,12 +120,12 @@ class Store:
                     self._db.table("pauses").insert({"node": node, **msgspec.structs.asdict(pause)})
 
     def add_audit(self, entries: Sequence[AuditEntry]) -> list[int]:
-        with self._writing():
+        with self._sql.writing():
             return self._insert_audit(entries)
 
     def settle_audit(self, outcomes: dict[int, tuple[Outcome, str]]) -> None:
         """Fills in what became of entries that were written ahead of their action."""
-        with self._writing():
+        with self._sql.writing():
             for entry_id, (outcome, detail) in outcomes.items():
                 self._db.execute(
                     "UPDATE audit SET outcome = ?, detail = ? WHERE id = ?",
@@ -127,7 +134,7 @@ class Store:
 
     def audit(self, nodes: Collection[str] | None, limit: int) -> list[AuditEntry]:
         """The newest entries, oldest first."""
-        rows = self._query(
+        rows = self._sql.query(
             "SELECT at, operator, action, node, reason, outcome, detail, overrides FROM audit"
             " WHERE :nodes IS NULL OR node IN (SELECT value FROM json_each(:nodes))"
             " ORDER BY id DESC LIMIT :limit",
@@ -139,24 +146,6 @@ class Store:
             )
             for at, who, action, node, why, outcome, detail, flags in reversed(rows)
         ]
-
-    def _query(self, sql: str, parameters: Sequence[Any] | dict[str, Any] = ()) -> list[Any]:
-        with self._lock, self._explaining_errors():
-            return self._db.execute(sql, parameters).fetchall()
-
-    @contextlib.contextmanager
-    def _writing(self) -> Iterator[None]:
-        # IMMEDIATE waits its turn for the write lock. A deferred one could only fail later.
-        with self._lock, self._explaining_errors(), self._db.conn:
-            self._db.execute("BEGIN IMMEDIATE")
-            yield
-
-    @contextlib.contextmanager
-    def _explaining_errors(self) -> Iterator[None]:
-        try:
-            yield
-        except sqlite3.Error as error:
-            raise StoreError(self.path, error) from None
 
     def _insert_audit(self, entries: Sequence[AuditEntry]) -> list[int]:
         audit = self._db.table("audit")
@@ -244,6 +233,7 @@ class Store:
         if seen.settled:
             self._db.execute(
                 "UPDATE incidents SET ended_at = last_seen_at WHERE ended_at IS NULL"
-                " AND last_seen_at < ? AND node IN (SELECT value FROM json_each(?))",
+                " AND last_seen_at < ? AND node IN (SELECT value FROM json_each(?))"
+                " AND rule NOT LIKE 'check-%'",  # only a check that passes ends those
                 [now - _UNCONFIRMED_AFTER_S, json.dumps(list(seen.settled))],
             )

@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from typing import NamedTuple
 
+from gputui.diagnosis.counters import subject_of
 from gputui.diagnosis.node import Node
 from gputui.diagnosis.rule import Rule
 from gputui.diagnosis.xid import Remedy
@@ -59,9 +60,8 @@ def growth_findings(node: Node, now: float) -> Iterator[Finding]:
                 continue
             gpu = owner if isinstance(owner, int) else None
             port = owner if isinstance(owner, str) else None
-            subject = f"InfiniBand {port}" if port else "RAM" if gpu is None else f"GPU {gpu}"
             yield rule.finding(
-                f"{subject}: {counted(growth.amount, noun)}",
+                f"{subject_of(owner)}: {counted(growth.amount, noun)}",
                 growth.at,
                 f"{counter} grew by {growth.amount:,}; the limit is {at_least:,} "
                 f"in {duration(within_s)}",

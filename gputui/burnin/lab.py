@@ -1,0 +1,135 @@
+"""The real lab: each command runs on its node once, and its execution is kept in the store."""
+
+import asyncio
+import contextlib
+import json
+import zlib
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from gputui.burnin.check import Command, Probe
+from gputui.burnin.stations import Stations
+from gputui.config import Config
+from gputui.node.wire import WORKLOADS
+from gputui.results import Execution, Fault, Pair
+from gputui.store.runs import ExecutionKey, RunStore
+
+# Long enough for the others to end by themselves, and so to say what they saw.
+_GRACE_S = 10.0
+# Below the range from which the kernel hands out ports.
+_FIRST_PORT, _PORTS = 20_000, 10_000
+
+
+@dataclass(kw_only=True)
+class Commands:
+    """The commands of a lab, which need nothing but its Python."""
+
+    python: str
+
+    def workload(
+        self,
+        name: str,
+        settings: Mapping[str, Any],
+        deadline_s: float,
+        *,
+        with_hardware: bool = False,
+    ) -> Command:
+        argv = [self.python, "-m", f"{WORKLOADS}.{name}", json.dumps(dict(settings))]
+        return Command(argv, deadline_s, with_hardware=with_hardware)
+
+    def torchrun(
+        self, name: str, settings: Mapping[str, Any], deadline_s: float, options: Sequence[str]
+    ) -> Command:
+        python, *module = self.workload(name, settings, deadline_s).argv
+        return Command([python, "-m", "torch.distributed.run", *options, *module], deadline_s)
+
+
+@dataclass(kw_only=True)
+class NodeLab(Commands):
+    nodes: Sequence[str]
+    spares: Sequence[str]
+    probes: Mapping[str, Probe]
+    config: Config
+    token: str
+    stations: Stations
+    store: RunStore
+    run_id: int
+    attempt: int
+    step: str
+    loads: bool
+    #: What each node's executions showed against its hardware, each thing once.
+    faults: defaultdict[str, dict[object, Fault]] = field(default_factory=lambda: defaultdict(dict))
+
+    async def endpoint(self, key: str, node: str) -> tuple[str, int]:
+        port = _FIRST_PORT + zlib.crc32(f"{self.token} {key} {node}".encode()) % _PORTS
+        return await self.stations.address(node), port
+
+    async def distributed(
+        self,
+        key: str,
+        ranks: Mapping[str, int],
+        name: str,
+        settings: Mapping[str, Any],
+        deadline_s: float,
+    ) -> dict[str, Execution]:
+        address, port = await self.endpoint(key, next(iter(ranks)))
+        if len(ranks) == 1:
+            address = "127.0.0.1"
+        meeting = [f"--nnodes={len(ranks)}", f"--master-addr={address}", f"--master-port={port}"]
+        commands = {
+            node: self.torchrun(
+                name,
+                settings,
+                deadline_s,
+                [*meeting, f"--node-rank={place}", f"--nproc-per-node={count}"],
+            )
+            for place, (node, count) in enumerate(ranks.items())
+        }
+        return await self.execute(key, commands, together=True)
+
+    async def execute(
+        self, key: str, commands: Mapping[str, Command], *, together: bool = False
+    ) -> dict[str, Execution]:
+        async with asyncio.TaskGroup() as group:
+            tasks = {n: group.create_task(self._execute(key, n, c)) for n, c in commands.items()}
+            if together:
+                await self._end_all_on_failure(key, tasks)
+        return {node: task.result() for node, task in tasks.items()}
+
+    def record_pairs(self, pairs: Sequence[Pair]) -> None:
+        self.store.add_pairs(self.run_id, self.step, pairs)
+
+    def progress(self, fraction: float) -> None:
+        self.store.update_step(self.run_id, self.step, fraction=fraction)
+
+    async def _execute(self, key: str, node: str, command: Command) -> Execution:
+        stored_as = ExecutionKey(self.run_id, self.step, node, self.attempt, key)
+        execution = await asyncio.to_thread(self.store.execution, stored_as)
+        if execution is None:
+            execution = await self.stations.run(node, self._name(key), command, loads=self.loads)
+            await asyncio.to_thread(self.store.add_execution, stored_as, execution)
+        for fault in execution.faults:
+            self.faults[node].setdefault((fault.component, fault.gpu, fault.device), fault)
+        return execution
+
+    async def _end_all_on_failure(
+        self, key: str, tasks: Mapping[str, asyncio.Task[Execution]]
+    ) -> None:
+        pending = set(tasks.values())
+        while pending:
+            done, pending = await asyncio.wait(pending, return_when=asyncio.FIRST_COMPLETED)
+            if not all(task.result().ok for task in done):
+                break
+        while pending:
+            _, pending = await asyncio.wait(pending, timeout=_GRACE_S)
+            waiting = [node for node, task in tasks.items() if task in pending]
+            with contextlib.suppress(TimeoutError):  # one that is unreachable must not hold this up
+                async with asyncio.timeout(_GRACE_S):
+                    await asyncio.gather(
+                        *(self.stations.cancel(n, self._name(key)) for n in waiting)
+                    )
+
+    def _name(self, key: str) -> str:
+        return f"{self.attempt}-{self.step}-{key}"

@@ -1,0 +1,176 @@
+"""Takes a run's steps in turn, from wherever it last got to."""
+
+import asyncio
+import time
+from collections.abc import Awaitable, Callable, Mapping, Sequence
+
+from gputui.burnin.check import Probe
+from gputui.burnin.judging import NoVerdictError, against_peers
+from gputui.burnin.lab import NodeLab
+from gputui.burnin.probing import obstacle, probe_command, read_probe
+from gputui.burnin.stations import Stations
+from gputui.burnin.suites import Step, Suite
+from gputui.config import Config
+from gputui.errors import GputuiError
+from gputui.model import Finding, Severity
+from gputui.results import CheckResult, Fault, Verdict
+from gputui.store.records import Observations, Sighting
+from gputui.store.store import Store
+
+#: For each node that may not be loaded now, why not.
+Occupied = Callable[[], Awaitable[Mapping[str, str]]]
+
+PROBE_STEP = "(probe)"
+
+
+class Runner:
+    def __init__(
+        self, run_id: int, store: Store, config: Config, stations: Stations, occupied: Occupied
+    ) -> None:
+        self._run_id = run_id
+        self._store = store
+        self._runs = store.runs
+        self._config = config
+        self._stations = stations
+        self._occupied = occupied
+        self._plan, self._attempt, _ = store.runs.standing(run_id)
+        self._probes: dict[str, Probe] = {}
+        self._unprobed: dict[str, NoVerdictError] = {}
+
+    async def take(self, suite: Suite, nodes: Sequence[str]) -> None:
+        """`nodes` are those of the run's that it may use."""
+        run = self._runs.get(self._run_id)
+        left = [(s, p) for s, p in zip(suite.steps, run.steps, strict=True) if p.ended_at is None]
+        if left:
+            await self._probe(nodes, with_torch=any(step.check.needs_torch for step, _ in left))
+        for step, progress in left:
+            await self._take_step(step, nodes, resumed=progress.started_at is not None)
+
+    async def _probe(self, nodes: Sequence[str], *, with_torch: bool) -> None:
+        lab = self._lab(PROBE_STEP, nodes, (), loads=False)
+        command = probe_command(lab.workload("probe", {}, 0) if with_torch else None)
+        for node, execution in (await lab.execute("probe", dict.fromkeys(nodes, command))).items():
+            probe = read_probe(execution)
+            if isinstance(probe, Probe):
+                self._probes[node] = probe
+            else:
+                self._unprobed[node] = probe
+        gpus = {node: probe.hardware.gpus for node, probe in self._probes.items()}
+        self._runs.note_gpus(self._run_id, gpus)
+        self._store.record(Observations(gpus=gpus), time.time())
+
+    async def _take_step(self, step: Step, usable: Sequence[str], *, resumed: bool) -> None:
+        done = {r.node: r for r in self._runs.results(self._run_id) if r.step == step.name}
+        nodes = [node for node in usable if node not in done]
+        # A step that is resumed keeps the nodes that it began with, or its keys would not match.
+        obstacles = await self._obstacles(step, now=not resumed)
+        refused = [obstacles[node].result(node) for node in nodes if node in obstacles]
+        if refused or not resumed:
+            self._save(step, refused, ends_step=False)
+        passed = [result for result in done.values() if result.verdict is Verdict.PASS]
+        spares = [r.node for r in passed if r.node in usable and r.node not in obstacles]
+        lab = self._lab(
+            step.name, [n for n in nodes if n not in obstacles], spares, loads=step.check.loads
+        )
+        results = against_peers(await _results_of(step, lab), passed, step.check.peer_rules)
+        results = [result.failing(*_news(lab.faults[result.node], result)) for result in results]
+        self._file_incidents(step, results)
+        self._save(step, results, ends_step=True)
+
+    async def _obstacles(self, step: Step, *, now: bool) -> dict[str, NoVerdictError]:
+        found = dict(self._unprobed)
+        for node, probe in self._probes.items():
+            if cause := obstacle(step.check, probe, self._config.fleet.gpus_per_node or 0):
+                found[node] = cause
+        if now:
+            await asyncio.gather(*(self._stations.revive(node) for node in self._probes))
+            occupied = await self._occupied() if step.check.loads else {}
+            found |= {n: NoVerdictError(Verdict.INCOMPLETE, why) for n, why in occupied.items()}
+            found |= {
+                n: NoVerdictError(Verdict.ERROR, why) for n, why in self._stations.dead.items()
+            }
+        return found
+
+    def _lab(
+        self, step: str, nodes: Sequence[str], spares: Sequence[str], *, loads: bool
+    ) -> NodeLab:
+        return NodeLab(
+            python=self._stations.python,
+            nodes=nodes,
+            spares=spares,
+            probes=self._probes,
+            config=self._config,
+            token=f"{self._plan.token}-{self._attempt}-{step}",
+            stations=self._stations,
+            store=self._runs,
+            run_id=self._run_id,
+            attempt=self._attempt,
+            step=step,
+            loads=loads,
+        )
+
+    def _save(self, step: Step, results: Sequence[CheckResult], *, ends_step: bool) -> None:
+        named = [result.but(check=step.check.name, step=step.name) for result in results]
+        self._runs.add_results(self._run_id, step.name, named, ends_step=ends_step)
+
+    def _file_incidents(self, step: Step, results: Sequence[CheckResult]) -> None:
+        now, rule = time.time(), f"check-{step.check.name}"
+        rack_of = {node: rack for rack, nodes in self._config.racks.items() for node in nodes}
+        sightings = [
+            Sighting(
+                result.node, rack_of.get(result.node), _finding(fault, rule, self._run_id, now)
+            )
+            for result in results
+            for fault in reversed(result.faults)
+        ]
+        self._store.record(Observations(faults={s.key: s for s in sightings}), now)
+        self._store.end_incidents([r.node for r in results if r.verdict is Verdict.PASS], rule, now)
+
+
+async def _results_of(step: Step, lab: NodeLab) -> list[CheckResult]:
+    """One for each of the lab's nodes, whatever the check does: it may be a site's plug-in."""
+    try:
+        given = (
+            {result.node: result for result in await step.check.run(lab, step.settings)}
+            if lab.nodes
+            else {}
+        )
+        cause = NoVerdictError(Verdict.ERROR, "the check gave no result for this node")
+    except NoVerdictError as error:
+        given, cause = {}, error
+    except Exception as error:
+        if _is_ours(error):
+            raise
+        given, cause = {}, NoVerdictError(Verdict.ERROR, f"the check broke: {error!r}"[:300])
+    results = [given.get(node) or cause.result(node) for node in lab.nodes]
+    return [
+        r.but(device=lab.probes[r.node].device)
+        if r.device is None and step.check.needs_torch
+        else r
+        for r in results
+    ]
+
+
+def _is_ours(error: Exception) -> bool:
+    """A failure of the store interrupts the run, to be resumed; it is no result of the check's."""
+    if isinstance(error, ExceptionGroup):
+        return error.subgroup(GputuiError) is not None
+    return isinstance(error, GputuiError)
+
+
+def _news(faults: Mapping[object, Fault], result: CheckResult) -> list[Fault]:
+    return [fault for fault in faults.values() if fault not in result.faults]
+
+
+def _finding(fault: Fault, rule: str, run_id: int, now: float) -> Finding:
+    return Finding(
+        rule=rule,
+        severity=Severity.CRITICAL,
+        component=fault.component,
+        summary=fault.summary,
+        action="",
+        since=now,
+        evidence=(f"run {run_id}",),
+        gpu=fault.gpu,
+        device=fault.device,
+    )

@@ -1,0 +1,125 @@
+"""What a node's step runner answers, and what that says against the hardware."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import msgspec
+
+from gputui.diagnosis import xid
+from gputui.diagnosis.counters import Counters, subject_of
+from gputui.diagnosis.kernel_lines import parse_message
+from gputui.diagnosis.node import Node
+from gputui.diagnosis.rules.events import judge
+from gputui.fleet.stream import cleaned
+from gputui.model import Component, KernelEvent, Severity
+from gputui.results import Ending, Execution, Fault, GpuLoad, Hardware
+from gputui.telemetry import Health, Inventory, Xids
+
+_COUNTERS = {
+    "ecc_uncorrected": (Component.HBM, "uncorrectable ECC errors"),
+    "ecc_corrected": (Component.HBM, "corrected ECC errors"),
+    "pcie_replays": (Component.PCIE, "PCIe replays"),
+    "gpu_link_recoveries": (Component.NVLINK, "NVLink retrainings"),
+    "gpu_link_errors": (Component.NVLINK, "NVLink errors"),
+    "link_downed": (Component.CABLE, "link drops"),
+    "link_error_recovery": (Component.CABLE, "link retrainings"),
+    "local_link_integrity_errors": (Component.CABLE, "link integrity errors"),
+    "symbol_error": (Component.CABLE, "symbol errors"),
+    "port_rcv_errors": (Component.CABLE, "damaged packets"),
+    "ram_uncorrected": (Component.RAM, "uncorrectable errors"),
+    "ram_corrected": (Component.RAM, "corrected errors"),
+}
+
+
+class Testimony(msgspec.Struct, frozen=True):
+    #: None while the step is still running.
+    ended: Ending | None
+    status: int | None = None
+    detail: str = ""
+    seconds: float = 0.0
+    output: str = ""
+    records: list[dict[str, Any]] = []
+    load: tuple[GpuLoad, ...] = ()
+    hot_gpu: int | None = None
+    inventory: Inventory = Inventory()
+    health_before: Health | None = None
+    health_after: Health | None = None
+    kernel_lines: tuple[str, ...] = ()
+    xids: tuple[tuple[int, int], ...] = ()
+
+
+def read_testimony(answer: bytes) -> Testimony:
+    try:
+        fields = msgspec.json.decode(answer, type=dict[str, Any])
+        raw = {"output": fields.pop("output", "")}  # kept as it was, and cleaned where it is shown
+        return msgspec.convert(cleaned(fields) | raw, Testimony)
+    except (msgspec.MsgspecError, ValueError, RecursionError) as error:
+        return Testimony("lost", detail=f"the node's answer is garbled: {error}")
+
+
+def execution_of(testimony: Testimony, *, with_hardware: bool) -> Execution:
+    inventory, health = testimony.inventory, testimony.health_after
+    hardware = None
+    if with_hardware and health is not None:
+        hardware = Hardware(
+            health.driver, inventory.driver_version, inventory.gpus, health.gpus, health.ports or ()
+        )
+    return Execution(
+        ended=testimony.ended or "lost",
+        status=testimony.status if testimony.ended == "exited" else None,
+        detail=testimony.detail,
+        seconds=testimony.seconds,
+        output=testimony.output,
+        records=testimony.records,
+        load=testimony.load,
+        faults=() if testimony.ended == "busy" else tuple(_faults(testimony)),
+        hardware=hardware,
+    )
+
+
+def _faults(testimony: Testimony) -> Iterator[Fault]:
+    if testimony.hot_gpu is not None:
+        yield Fault(Component.COOLING, testimony.detail, testimony.hot_gpu)
+    logged = list(_logged(testimony))
+    yield from logged
+    before, after = testimony.health_before, testimony.health_after
+    if before is None or after is None:
+        return
+    for index, (old, new) in enumerate(zip(before.gpus, after.gpus, strict=False)):
+        fell = old.state == "ok" and new.state in ("lost", "hung", "reset-required")
+        if fell and all(fault.gpu != index for fault in logged):
+            yield Fault(Component.GPU, f"GPU {index} stopped answering ({new.state})", index)
+    yield from _grown(before, after)
+
+
+def _logged(testimony: Testimony) -> Iterator[Fault]:
+    node = Node("", 0, inventory=testimony.inventory)
+    node.take_events(
+        KernelEvent(testimony.inventory.boot_id, "kmsg", place, 0.0, message)
+        for place, line in enumerate(testimony.kernel_lines)
+        if (message := parse_message(line))
+    )
+    node.take_xids(Xids(testimony.xids), 0.0)
+    for finding in judge(list(node.events), node.gpu_at, now=0.0):
+        # Our workloads are known to be sound, so here even a job's kind of Xid is the GPU's fault.
+        # Not so if we ended the command ourselves: the driver logs its clean-up.
+        is_xid = finding.rule.startswith("xid-") and finding.rule != f"xid-{xid.RECOVERY_CHANGED}"
+        if finding.severity is Severity.CRITICAL or (
+            is_xid and (finding.is_fault or testimony.ended == "exited")
+        ):
+            blames_job = finding.component is Component.SOFTWARE
+            component = Component.GPU if blames_job else finding.component
+            yield Fault(component, finding.summary, finding.gpu, finding.device)
+
+
+def _grown(before: Health, after: Health) -> Iterator[Fault]:
+    counters = Counters()
+    counters.update(before, 1)
+    counters.update(after, 2)
+    for counter, (component, noun) in _COUNTERS.items():
+        for owner, growth in counters.growth(counter, since=0):
+            gpu = owner if isinstance(owner, int) else None
+            port = owner if isinstance(owner, str) else None
+            yield Fault(
+                component, f"{subject_of(owner)}: {noun} grew by {growth.amount:,}", gpu, port
+            )

@@ -1,0 +1,163 @@
+"""How the commands show runs: progress, results and the list of checks."""
+
+import shutil
+import sys
+import time
+from collections import Counter
+from collections.abc import Sequence
+from typing import Any, NoReturn
+
+import click
+import msgspec
+
+from gputui import hostlist
+from gputui.burnin.catalogue import checks
+from gputui.cli.options import Options
+from gputui.cli.output import aligned, say, say_json, warn
+from gputui.config import Config
+from gputui.errors import InputError, did_you_mean
+from gputui.results import CheckResult, Run, Verdict, node_verdicts, releasable
+from gputui.store.runs import RunStore
+from gputui.text import clean, duration, timestamp
+
+_POLL_S = 0.25
+_BAR_WIDTH = 24
+# Past this many nodes, those that passed a step are named in one line.
+_NODES_IN_FULL = 8
+_SIGNS = {
+    Verdict.FAIL: ("✖", "critical"),
+    Verdict.ERROR: ("▲", "warning"),
+    Verdict.INCOMPLETE: ("?", "unknown"),
+    Verdict.PASS: ("✔", "ok"),
+}
+
+
+def follow(runs: RunStore, run_id: int) -> None:
+    """A bar on a terminal, and elsewhere a line for each step, until the run ends."""
+    said = ""
+    while (run := runs.get(run_id)).active:
+        place, step = next(((n, s) for n, s in enumerate(run.steps) if not s.ended_at), (0, None))
+        doing = run.note or (f"{place + 1}/{len(run.steps)} {step.name}" if step else "cleaning up")
+        if sys.stderr.isatty():
+            left_s = run.seconds_left(time.time())
+            spent_s = sum(
+                (s.ended_at or time.time()) - s.started_at for s in run.steps if s.started_at
+            )
+            filled = round(_BAR_WIDTH * spent_s / (spent_s + left_s or 1))
+            line = f"[{'#' * filled:-<{_BAR_WIDTH}}] {clean(doing)}, about {duration(left_s)} left"
+            click.echo(
+                f"\r\x1b[K{line[: shutil.get_terminal_size().columns - 1]}", err=True, nl=False
+            )
+        elif doing != said:
+            warn(f"Run {run_id}: {doing}")
+        said = doing
+        time.sleep(_POLL_S)
+    if sys.stderr.isatty():
+        click.echo("\r\x1b[K", err=True, nl=False)
+
+
+def conclude(options: Options, runs: RunStore, run_id: int) -> NoReturn:
+    sys.exit(min(show(options, runs, run_id), key=lambda verdict: verdict.rank).exit_code)
+
+
+def show(options: Options, runs: RunStore, run_id: int) -> set[Verdict]:
+    run, results = runs.get(run_id), runs.results(run_id)
+    if options.json:
+        say_json(run_json(run, results) | {"results": msgspec.to_builtins(results, str_keys=True)})
+    else:
+        for step in run.steps:
+            _print_step(step.name, [result for result in results if result.step == step.name])
+        _print_standing(run, results)
+    return set(node_verdicts(run, results).values())
+
+
+def run_json(run: Run, results: list[CheckResult]) -> dict[str, Any]:
+    def dated(fields: dict[str, Any]) -> dict[str, Any]:
+        return fields | {
+            key: fields[key] and timestamp(fields[key]) for key in ("started_at", "ended_at")
+        }
+
+    fields, held = dated(msgspec.to_builtins(run)), set(run.held)
+    del fields["held"]
+    return fields | {
+        "steps": [dated(step) for step in fields["steps"]],
+        "nodes": [
+            {"name": node, "verdict": verdict, "held": node in held}
+            for node, verdict in node_verdicts(run, results).items()
+        ],
+    }
+
+
+def tally(run: Run, results: list[CheckResult]) -> str:
+    counts = Counter(node_verdicts(run, results).values())
+    return ", ".join(f"{counts[verdict]} {verdict}" for verdict in Verdict if counts[verdict])
+
+
+def show_raw(options: Options, runs: RunStore, run_id: int, node: str, step: str) -> None:
+    run = runs.get(run_id)
+    for word, choices in ((node, run.nodes), (step, [each.name for each in run.steps])):
+        if word not in choices:
+            raise InputError(f"Run {run_id} has no {word!r}.{did_you_mean(word, choices)}")
+    output = runs.output(run_id, step, node)
+    if options.json:
+        say_json({"output": output})
+        return
+    for line in output.splitlines() or ["This step ran no command there."]:
+        say(line)
+
+
+def list_checks(options: Options, config: Config) -> None:
+    found = checks(config)
+    settings = {
+        name: [
+            {"name": key, "default": field.default, "description": field.description or ""}
+            for key, field in check.settings.model_fields.items()
+        ]
+        for name, check in found.items()
+    }
+    if options.json:
+        listed = [
+            {"name": n, "summary": c.summary, "settings": settings[n]} for n, c in found.items()
+        ]
+        say_json({"checks": listed})
+        return
+    for name, check in found.items():
+        say(f"{name}: {check.summary}", tone="ok")
+        rows = [
+            (
+                f"    {s['name']}" + ("" if s["default"] is None else f"={s['default']}"),
+                s["description"],
+            )
+            for s in settings[name]
+        ]
+        for line in aligned(rows):
+            say(line)
+
+
+def _print_step(name: str, results: Sequence[CheckResult]) -> None:
+    alike: dict[tuple[Verdict, str], list[CheckResult]] = {}
+    for result in sorted(results, key=lambda result: result.verdict.rank):
+        brief = result.verdict is Verdict.PASS and len(results) > _NODES_IN_FULL
+        on = f" [on {result.device}]" if result.device else ""
+        alike.setdefault((result.verdict, on if brief else f": {result.summary}{on}"), []).append(
+            result
+        )
+    for (verdict, words), group in alike.items():
+        sign, tone = _SIGNS[verdict]
+        say(
+            f"{sign} {name}  {hostlist.compress(r.node for r in group)}  {verdict}{words}",
+            tone=tone,
+        )
+        for fault in group[0].faults[1:]:
+            say(f"      {fault.summary}")
+
+
+def _print_standing(run: Run, results: list[CheckResult]) -> None:
+    fleet = f"{run.fleet}: " if run.fleet else ""
+    say(f"{fleet}Run {run.id} is {run.state}. Nodes: {tally(run, results)}.")
+    if run.note:
+        say(run.note)
+    if run.state == "interrupted":
+        say(f"Its process died. `gputui burnin resume {run.id}` carries it on.")
+    elif passed := not run.active and releasable(run, results):
+        say(f"{hostlist.compress(passed)} passed: `gputui burnin release {run.id}` undrains them.")

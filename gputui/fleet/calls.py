@@ -1,0 +1,77 @@
+"""One request to a node's step runner and its answer, over a connection that is kept."""
+
+import asyncio
+import json
+from collections import defaultdict
+from typing import Any
+
+from gputui.fleet import payload, problems, transports
+from gputui.fleet.connector import Connection, Connector
+from gputui.fleet.messages import SshSettings
+from gputui.hostlist import THIS_HOST
+from gputui.node.wire import MARKER
+
+_MAX_ANSWER_BYTES = 32 << 20
+
+
+class _Answer:
+    def __init__(self) -> None:
+        self.output = bytearray()
+        self.errors = b""
+        self.status: asyncio.Future[int | None] = asyncio.get_running_loop().create_future()
+
+    def output_received(self, data: bytes) -> None:
+        if len(self.output) < _MAX_ANSWER_BYTES:
+            self.output += data
+
+    def errors_received(self, data: bytes) -> None:
+        self.errors = (self.errors + data)[-2048:]
+
+    def ended(self, status: int | None) -> None:
+        if not self.status.done():
+            self.status.set_result(status)
+
+
+class Caller:
+    def __init__(self, settings: SshSettings, python: str | None) -> None:
+        self.connector = Connector(settings)
+        self._python = python
+        self._connections: dict[str, Connection] = {}
+        self._connecting: defaultdict[str, asyncio.Lock] = defaultdict(asyncio.Lock)
+
+    async def call(self, host: str, request: dict[str, Any], within_s: float) -> bytes:
+        """Raises LinkError if there is no answer."""
+        answer = _Answer()
+        launch = (
+            transports.locally(self._python, answer, "steps")
+            if host == THIS_HOST
+            else transports.in_session(await self._connection(host), self._python, answer, "steps")
+        )
+        try:
+            async with asyncio.timeout(within_s), launch as write:
+                write(payload.steps_program() + json.dumps(request).encode() + b"\n")
+                status = await answer.status
+        except TimeoutError:
+            if connection := self._connections.pop(host, None):
+                connection.abort()
+            raise problems.LinkError(problems.TIMED_OUT) from None
+        noise, marker, body = bytes(answer.output).partition(MARKER)
+        if status is None:
+            raise problems.LinkError(problems.ended_problem(None, b""))
+        if not marker:
+            said = noise[-2048:] + answer.errors
+            raise problems.LinkError(problems.launch_problem(self._python, status, said))
+        return body
+
+    def close(self) -> None:
+        for connection in self._connections.values():
+            connection.abort()
+        self.connector.close()
+
+    async def _connection(self, host: str) -> Connection:
+        async with self._connecting[host]:
+            if host not in self._connections or self._connections[host].is_closed():
+                self._connections[host] = await self.connector.connect(
+                    await self.connector.route(host)
+                )
+            return self._connections[host]

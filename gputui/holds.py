@@ -1,0 +1,114 @@
+"""A run's dealings with the scheduler: keeping jobs off its nodes, and giving the nodes back."""
+
+import asyncio
+from collections.abc import Collection, Mapping
+
+from gputui import hostlist
+from gputui.drain_policy import Overrides, held_by, hold_reason
+from gputui.errors import GputuiError
+from gputui.model import Outcome, Result, SchedulerNode
+from gputui.operations import Operations
+from gputui.results import CheckResult, Run, Verdict, node_verdicts, releasable
+from gputui.schedulers.protocol import SchedulerError
+from gputui.site import Site
+
+_POLL_S = 5
+
+
+def has_job(node: SchedulerNode) -> bool:
+    """A dead node can list a job for ever."""
+    return node.busy and node.state != "down" and "not_responding" not in node.flags
+
+
+def standing_of(node: str, verdict: Verdict, results: Collection[CheckResult]) -> str:
+    """The words that follow "burn-in N" in a held node's reason."""
+    if verdict is Verdict.PASS:
+        return "passed, awaiting release"
+    telling = next((r for r in results if r.node == node and r.verdict is verdict), None)
+    word = "failed" if verdict is Verdict.FAIL else "incomplete"
+    return f"{word}: {telling.step}: {telling.summary}" if telling else word
+
+
+class Holds:
+    def __init__(self, site: Site, run_id: int) -> None:
+        self._scheduler = site.scheduler
+        self._operations = Operations(site)
+        self._runs = site.store.runs
+        self._run_id = run_id
+        self._poll_s = min(_POLL_S, site.config.scheduler.poll_s)
+
+    async def take(self, nodes: Collection[str]) -> None:
+        if self._scheduler is None:
+            return
+        listed = await self._scheduler.nodes()
+        serving = [name for name in nodes if name in listed and listed[name].in_service]
+        self._runs.update_nodes(self._run_id, serving, was_in_service=True)
+        await self._hold(dict.fromkeys(nodes, "in progress"))
+
+    async def wait_for_jobs(self, nodes: Collection[str]) -> None:
+        while self._scheduler is not None:
+            try:
+                listed = await self._scheduler.nodes()
+                busy = [name for name in nodes if name in listed and has_job(listed[name])]
+                if not busy:
+                    return
+                note = f"waiting for the jobs on {hostlist.compress(busy)} to end"
+            except SchedulerError as error:
+                note = f"waiting: {error.cause}"
+            self._runs.update(self._run_id, note=note)
+            await asyncio.sleep(self._poll_s)
+
+    async def with_jobs(self) -> list[str]:
+        try:
+            listed = await self._scheduler.nodes() if self._scheduler else {}
+        except SchedulerError:
+            return []  # each step still looks for GPU processes itself
+        return [name for name, node in listed.items() if has_job(node)]
+
+    async def settle(self, run: Run, *, cancelled: bool) -> None:
+        """Writes each held node's verdict as its reason. Cancelling undoes the holds it can."""
+        results = self._runs.results(run.id)
+        verdicts = node_verdicts(run, results)
+        if cancelled:
+            unharmed = {node for node in run.held if verdicts[node] is not Verdict.FAIL}
+            await self._undrain(unharmed & self._runs.taken_from_service(run.id), "cancelled")
+        if held := self._runs.get(run.id).held:
+            assert self._scheduler is not None
+            listed = await self._scheduler.nodes()
+            # One that an operator undrained meanwhile is taken again only if it has failed.
+            ours = [
+                n
+                for n in held
+                if verdicts[n] is Verdict.FAIL or (n in listed and held_by(listed[n]) == run.id)
+            ]
+            self._runs.update_nodes(run.id, set(held) - set(ours), held=False)
+            await self._hold({node: standing_of(node, verdicts[node], results) for node in ours})
+
+    async def release(self, run: Run) -> list[Result]:
+        return await self._undrain(releasable(run, self._runs.results(run.id)), "passed")
+
+    async def _hold(self, standings: Mapping[str, str]) -> None:
+        reasons = {node: hold_reason(self._run_id, words) for node, words in standings.items()}
+        results = await self._operations.hold(reasons)
+        for held in (True, False):
+            names = [r.name for r in results if (r.outcome is not Outcome.UNCHANGED) == held]
+            self._runs.update_nodes(self._run_id, names, held=held)
+        for result in results:
+            if result.outcome not in (Outcome.DRAINED, Outcome.UNCHANGED):
+                raise GputuiError(f"Cannot keep jobs off {result.name}: {result.detail}")
+
+    async def _undrain(self, nodes: Collection[str], why: str) -> list[Result]:
+        if not nodes or self._scheduler is None:
+            return []
+        listed = await self._scheduler.nodes()
+        ours = [name for name in nodes if name in listed and held_by(listed[name]) == self._run_id]
+        reason = hold_reason(self._run_id, why)
+        results = await self._operations.undrain(ours, Overrides(), reason, shown=listed)
+        results += [
+            Result(name, Outcome.UNCHANGED, "this run no longer holds it")
+            for name in nodes
+            if name not in ours
+        ]
+        freed = [r.name for r in results if r.outcome in (Outcome.UNDRAINED, Outcome.UNCHANGED)]
+        self._runs.update_nodes(self._run_id, freed, held=False)
+        return results

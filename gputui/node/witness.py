@@ -1,0 +1,106 @@
+"""Watches the hardware while a check's command runs, through the agent's own readers."""
+
+import json
+import time
+from typing import Any, Dict, List, Optional
+
+from .agent import Agent
+from .driver import HUNG_AFTER_S, Report
+from .gpu import SAMPLES_PER_HEALTH
+from .wire import GpuMetric, Holdback, HostMetric
+
+_SHORT_OF_SHUTDOWN_C = 3
+# For GPUs that give only a margin. Theirs shut down at about -8.
+_LEAST_MARGIN_C = -5
+_MAX_LINES = 200
+_PEAKS = {
+    "max_temperature_c": GpuMetric.TEMPERATURE_C,
+    "max_memory_temperature_c": GpuMetric.MEMORY_TEMPERATURE_C,
+    "max_power_w": GpuMetric.POWER_W,
+    "max_pcie_gen": GpuMetric.PCIE_GEN,
+}
+_THROTTLED = (
+    Holdback.THERMAL | Holdback.HARDWARE_THERMAL | Holdback.HARDWARE_SLOWDOWN | Holdback.POWER_BRAKE
+)
+
+
+class Witness:
+    def __init__(self, agent: Agent) -> None:
+        self._agent = agent
+        self._reports: Dict[str, Report] = {}
+        self._rows: List[List[Optional[float]]] = []
+        self._kernel_lines: List[str] = []
+        self._xids: List[List[int]] = []
+        self._peaks: Dict[int, Dict[str, float]] = {}
+        self._throttled: Dict[int, List[int]] = {}
+        self._began = time.monotonic()
+        self._look()
+        while self._unsettled and time.monotonic() - self._began < HUNG_AFTER_S + 2:
+            time.sleep(0.05)
+            self._look()
+        self._health_before = self._reports["health"]
+        self._kernel_lines, self._xids, self._began = [], [], time.monotonic()
+
+    @property
+    def busy_with(self) -> Optional[str]:
+        for index, gpu in enumerate(self._reports["health"]["gpus"]):
+            for process in gpu["processes"]:
+                owner = " of " + process["user"] if process.get("user") else ""
+                return "GPU {} is in use by pid {}{}".format(index, process["pid"], owner)
+        return None
+
+    @property
+    def overheating_gpu(self) -> Optional[int]:
+        for index, (gpu, row) in enumerate(zip(self._reports["inventory"]["gpus"], self._rows)):
+            shutdown_c = gpu.get("shutdown_temperature_c")
+            now_c, margin_c = row[GpuMetric.TEMPERATURE_C], row[GpuMetric.THERMAL_MARGIN_C]
+            if shutdown_c and now_c and now_c >= shutdown_c - _SHORT_OF_SHUTDOWN_C:
+                return index
+            if margin_c is not None and margin_c <= _LEAST_MARGIN_C:
+                return index
+        return None
+
+    def sample(self) -> None:
+        self._look()
+        for index, row in enumerate(self._rows):
+            peaks = self._peaks.setdefault(index, {})
+            for name, metric in _PEAKS.items():
+                value = row[metric]
+                if value is not None:
+                    peaks[name] = max(value, peaks.get(name, value))
+            holdback = row[GpuMetric.HOLDBACK]
+            if holdback is not None:
+                counts = self._throttled.setdefault(index, [0, 0])
+                counts[bool(int(holdback) & _THROTTLED)] += 1
+                peaks["throttled_share"] = counts[True] / sum(counts)
+
+    def testimony(self) -> Dict[str, Any]:
+        for _ in range(SAMPLES_PER_HEALTH + 1):  # so that the slow counters are read once more
+            self._look()
+        return {
+            "inventory": self._reports["inventory"],
+            "health_before": self._health_before,
+            "health_after": self._reports["health"],
+            "kernel_lines": self._kernel_lines,
+            "xids": self._xids,
+            "load": [self._peaks[index] for index in sorted(self._peaks)],
+        }
+
+    @property
+    def _unsettled(self) -> bool:
+        health = self._reports["health"]
+        return health["driver"] == "starting" or any(g["state"] == "slow" for g in health["gpus"])
+
+    def _look(self) -> None:
+        for message in map(json.loads, self._agent.tick(paused=False).decode().splitlines()):
+            if isinstance(message, list):
+                starts = range(len(HostMetric), len(message), len(GpuMetric))
+                self._rows = [message[start : start + len(GpuMetric)] for start in starts]
+            elif message["type"] == "kernel":
+                watched_s = time.monotonic() - self._began + 1
+                new = [text for _, age_s, text in message["lines"] if age_s <= watched_s]
+                self._kernel_lines = (self._kernel_lines + new)[:_MAX_LINES]
+            elif message["type"] == "xids":
+                self._xids = (self._xids + message["events"])[:_MAX_LINES]
+            else:
+                self._reports[message["type"]] = message

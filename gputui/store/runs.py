@@ -1,0 +1,272 @@
+"""Every query about runs: their steps, executions, results and pairs."""
+
+import json
+import time
+import zlib
+from collections import defaultdict
+from collections.abc import Collection, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import msgspec
+
+from gputui import hostlist
+from gputui.errors import GputuiError, InputError
+from gputui.results import CheckResult, Execution, Pair, Run, RunPlan, RunRecord, StepProgress
+from gputui.store import run_locks
+from gputui.store.connection import Connection
+from gputui.telemetry import GpuIdentity
+
+_LIVE = "state IN ('waiting', 'running')"
+_OUTPUTS_SHOWN = 50
+_decode_result = msgspec.json.Decoder(CheckResult).decode
+
+
+class Standing(NamedTuple):
+    """What a run's process needs to carry on."""
+
+    plan: RunPlan
+    attempt: int
+    cancelling: bool
+
+
+class ExecutionKey(NamedTuple):
+    run: int
+    step: str
+    node: str
+    attempt: int
+    key: str
+
+
+class RunStore:
+    def __init__(self, connection: Connection) -> None:
+        self._sql = connection
+
+    def create(self, run: Run, plan: RunPlan) -> int:
+        with self._sql.writing() as db:
+            self._refuse_shared_nodes(run.nodes)
+            fields = {
+                key: getattr(run, key)
+                for key in (
+                    "state",
+                    "target",
+                    "suite",
+                    "suite_text",
+                    "fleet",
+                    "operator",
+                    "started_at",
+                )
+            }
+            run_id = int(db.table("runs").insert(fields | {"plan": _json(plan)}).last_pk or 0)
+            db.conn.executemany(
+                "INSERT INTO run_nodes (run, position, node) VALUES (?, ?, ?)",
+                [(run_id, position, node) for position, node in enumerate(run.nodes)],
+            )
+            db.conn.executemany(
+                "INSERT INTO run_steps (run, position, step, check_name, expected_s)"
+                " VALUES (?, ?, ?, ?, ?)",
+                [(run_id, n, s.name, s.check, s.expected_s) for n, s in enumerate(run.steps)],
+            )
+        return run_id
+
+    def reopen(self, run_id: int, *, retry: bool) -> None:
+        """With `retry`, as a new attempt in which what did not pass is to do again."""
+        nodes = self.get(run_id).nodes
+        with self._sql.writing() as db:
+            self._refuse_shared_nodes(nodes, but_for=run_id)
+            # Whatever a run that has ended left on its nodes is gone, so it cannot be attended.
+            db.execute(
+                f"UPDATE runs SET attempt = attempt + (:retry OR NOT {_LIVE}), state = 'waiting',"
+                " note = '', cancelling = 0, ended_at = NULL WHERE id = :run",
+                {"run": run_id, "retry": retry},
+            )
+            if retry:
+                db.execute("DELETE FROM results WHERE run = ? AND verdict != 'pass'", [run_id])
+                db.execute(
+                    "UPDATE run_steps SET started_at = NULL, ended_at = NULL, fraction = NULL"
+                    " WHERE run = :run AND :nodes > (SELECT count(*) FROM results"
+                    "   WHERE results.run = :run AND results.step = run_steps.step)",
+                    {"run": run_id, "nodes": len(nodes)},
+                )
+
+    def check_free(self, nodes: Collection[str]) -> None:
+        self._refuse_shared_nodes(nodes)
+
+    def update(self, run_id: int, **columns: object) -> None:
+        with self._sql.writing() as db:
+            db.table("runs").update(run_id, columns)
+
+    def update_step(self, run_id: int, step: str, **columns: object) -> None:
+        with self._sql.writing() as db:
+            db.table("run_steps").update((run_id, step), columns)
+
+    def update_nodes(self, run_id: int, nodes: Collection[str], **columns: object) -> None:
+        with self._sql.writing() as db:
+            for node in nodes:
+                db.table("run_nodes").update((run_id, node), columns)
+
+    def note_gpus(self, run_id: int, gpus: Mapping[str, tuple[GpuIdentity, ...]]) -> None:
+        with self._sql.writing() as db:
+            for node, identities in gpus.items():
+                db.table("run_nodes").update((run_id, node), {"gpus": _json(identities)})
+
+    def add_results(
+        self, run_id: int, step: str, results: Sequence[CheckResult], *, ends_step: bool
+    ) -> None:
+        with self._sql.writing() as db:
+            db.conn.executemany(
+                "INSERT OR REPLACE INTO results VALUES (?, ?, ?, ?, ?, ?, ?)",
+                [
+                    (run_id, step, r.node, r.check, r.verdict, time.time(), _json(r))
+                    for r in results
+                ],
+            )
+            column = "ended_at" if ends_step else "started_at"
+            db.table("run_steps").update((run_id, step), {column: time.time()})
+
+    def add_pairs(self, run_id: int, step: str, pairs: Sequence[Pair]) -> None:
+        with self._sql.writing() as db:
+            db.conn.executemany(
+                "INSERT OR REPLACE INTO pairs VALUES (?, ?, ?, ?, ?)",
+                [(run_id, step, *sorted((p.first, p.second)), p.busbw_gbs) for p in pairs],
+            )
+
+    def add_execution(self, key: ExecutionKey, execution: Execution) -> None:
+        packed = zlib.compress(msgspec.json.encode(execution))
+        with self._sql.writing() as db:
+            db.execute(
+                "INSERT OR IGNORE INTO executions (run, step, node, attempt, key, ok, execution)"
+                " VALUES (?, ?, ?, ?, ?, ?, ?)",
+                [*key, execution.ok, packed],
+            )
+
+    def execution(self, key: ExecutionKey) -> Execution | None:
+        rows = self._sql.query(
+            "SELECT execution FROM executions"
+            " WHERE run = ? AND step = ? AND node = ? AND attempt = ? AND key = ?",
+            key,
+        )
+        return _unpacked(rows[0][0]) if rows else None
+
+    def standing(self, run_id: int) -> Standing:
+        [(plan, attempt, cancelling)] = self._sql.query(
+            "SELECT plan, attempt, cancelling FROM runs WHERE id = ?", [run_id]
+        )
+        return Standing(msgspec.json.decode(plan, type=RunPlan), attempt, bool(cancelling))
+
+    def is_cancelling(self, run_id: int) -> bool:
+        return bool(self._sql.query("SELECT cancelling FROM runs WHERE id = ?", [run_id])[0][0])
+
+    def taken_from_service(self, run_id: int) -> set[str]:
+        rows = self._sql.query(
+            "SELECT node FROM run_nodes WHERE run = ? AND was_in_service", [run_id]
+        )
+        return {node for (node,) in rows}
+
+    def recent(self, limit: int) -> list[Run]:
+        rows = self._sql.query("SELECT id FROM runs ORDER BY id DESC LIMIT ?", [limit])
+        return [self.get(run_id) for (run_id,) in rows]
+
+    def get(self, run_id: int) -> Run:
+        # The lock first: a process writes its last state and then lets go.
+        alive = 0 < run_id < 2**62 and run_locks.is_held(self._sql.path, run_id)
+        names = (
+            "state",
+            "note",
+            "target",
+            "suite",
+            "suite_text",
+            "fleet",
+            "operator",
+            "started_at",
+            "ended_at",
+        )
+        rows = self._sql.query(
+            f"SELECT {', '.join(names)} FROM runs WHERE id = ?", [min(run_id, 2**62)]
+        )
+        if not rows:
+            raise InputError(f"There is no run {run_id}. `gputui burnin list` shows the runs.")
+        fields = dict(zip(names, rows[0], strict=True))
+        if fields["state"] in ("waiting", "running") and not alive:
+            fields["state"] = "interrupted"
+        nodes = self._sql.query(
+            "SELECT node, held FROM run_nodes WHERE run = ? ORDER BY position", [run_id]
+        )
+        steps = self._sql.query(
+            "SELECT step, check_name, expected_s, started_at, ended_at, fraction FROM run_steps"
+            " WHERE run = ? ORDER BY position",
+            [run_id],
+        )
+        return Run(
+            id=run_id,
+            nodes=tuple(node for node, _ in nodes),
+            held=tuple(node for node, held in nodes if held),
+            steps=tuple(StepProgress(*step) for step in steps),
+            **fields,
+        )
+
+    def results(self, run_id: int) -> list[CheckResult]:
+        rows = self._sql.query(
+            "SELECT result FROM results JOIN run_steps USING (run, step)"
+            " JOIN run_nodes USING (run, node) WHERE run = ?"
+            " ORDER BY run_steps.position, run_nodes.position",
+            [run_id],
+        )
+        return [_decode_result(result) for (result,) in rows]
+
+    def pairs(self, run_id: int) -> dict[str, list[Pair]]:
+        pairs = defaultdict(list)
+        rows = self._sql.query(
+            "SELECT step, first, second, busbw_gbs FROM pairs WHERE run = ?", [run_id]
+        )
+        for step, *pair in rows:
+            pairs[step].append(Pair(*pair))
+        return dict(pairs)
+
+    def record(self, run_id: int) -> RunRecord:
+        run = self.get(run_id)
+        rows = self._sql.query("SELECT node, gpus FROM run_nodes WHERE run = ?", [run_id])
+        gpus = {
+            node: msgspec.json.decode(text, type=tuple[GpuIdentity, ...]) for node, text in rows
+        }
+        return RunRecord(run, self.results(run_id), self.pairs(run_id), gpus)
+
+    def output(self, run_id: int, step: str, node: str) -> str:
+        """What the step's commands printed and reported there. Of very many, those that broke."""
+        rows = self._sql.query(
+            "SELECT id, attempt, key, execution FROM executions"
+            " WHERE run = ? AND step = ? AND node = ? ORDER BY attempt DESC, ok, id DESC LIMIT ?",
+            [run_id, step, node, _OUTPUTS_SHOWN],
+        )
+        return "\n".join(
+            _transcript(n, key, _unpacked(packed)) for _, n, key, packed in sorted(rows)
+        )
+
+    def _refuse_shared_nodes(self, nodes: Collection[str], but_for: int = 0) -> None:
+        rows = self._sql.query(
+            f"SELECT run, node FROM run_nodes JOIN runs ON runs.id = run WHERE {_LIVE}"
+            " AND run != ? AND node IN (SELECT value FROM json_each(?)) ORDER BY run",
+            [but_for, json.dumps(list(nodes))],
+        )
+        if rows:
+            other = rows[0][0]
+            shared = hostlist.compress(node for run, node in rows if run == other)
+            raise GputuiError(
+                f"Run {other} has {shared} already. Let it finish, or end it with "
+                f"`gputui burnin cancel {other}`."
+            )
+
+
+def _json(value: Any) -> str:
+    return msgspec.json.encode(value).decode()
+
+
+def _unpacked(packed: bytes) -> Execution:
+    return msgspec.json.decode(zlib.decompress(packed), type=Execution)
+
+
+def _transcript(attempt: int, key: str, execution: Execution) -> str:
+    ending = f"status {execution.status}" if execution.ended == "exited" else execution.detail
+    heading = f"── {key}, attempt {attempt}: {ending}, {execution.seconds:.0f} s"
+    return "\n".join(
+        filter(None, [heading, execution.output.rstrip(), *map(_json, execution.records)])
+    )
