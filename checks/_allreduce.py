@@ -9,6 +9,9 @@ from pydantic import Field
 from gputui.burnin.check import Lab, Probe, Settings
 from gputui.burnin.judging import NoVerdictError, records_of, require_all_ok
 
+#: From this size on, latency no longer shows, and a rate can be held against a datasheet.
+LARGE_MB = 1024
+
 _CPU_BYTES = 4 << 20
 _ABSENT = ("unreachable", "lost", "busy", "overheated")
 

@@ -1,0 +1,85 @@
+"""The all-reduce among the GPUs of one node."""
+
+from gputui.burnin import nccl_output
+from gputui.burnin.check import Command, Lab, PeerRule, Probe
+from gputui.burnin.datasheet import datasheet_of
+from gputui.burnin.judging import NoVerdictError, require_ok
+from gputui.model import Component
+from gputui.results import CheckResult, Execution, Fault, Verdict
+from gputui.text import figure
+
+from ._allreduce import LARGE_MB, Broken, Measured, NcclSettings, Reading, all_reduce, ranks_on
+
+_OVER_NVLINK = PeerRule("nvlink_busbw_gbs", "GB/s inside the node", Component.NVLINK, 0.15)
+_OVER_PCIE = PeerRule("pcie_busbw_gbs", "GB/s inside the node", Component.PCIE, 0.25)
+PEER_RULES = (_OVER_NVLINK, _OVER_PCIE)
+
+_DATASHEET_SHARE = 0.7
+_DATASHEET_RANKS = 8
+
+
+async def inside(lab: Lab, settings: NcclSettings, node: str, key: str) -> CheckResult:
+    probe = lab.probes[node]
+    ranks = ranks_on(probe, settings)
+    if probe.cuda_devices and "all_reduce_perf" in probe.programs:
+        executions = await lab.execute(key, {node: _nccl_tests(ranks, settings)})
+        return _judge(node, probe, settings, _read(node, executions[node]), "nccl-tests")
+    return _judge(node, probe, settings, await all_reduce(lab, settings, key, [node]), "torch")
+
+
+def _nccl_tests(gpus: int, settings: NcclSettings) -> Command:
+    size = settings.size_mb << 20
+    # A sweep, as it drops the sizes that do not fit in memory.
+    options = {
+        "-b": size // 16,
+        "-e": size,
+        "-f": 2,
+        "-g": gpus,
+        "-n": settings.iterations,
+        "-c": 1,
+    }
+    words = [str(word) for option in options.items() for word in option]
+    return Command(["all_reduce_perf", *words], settings.timeout_s)
+
+
+def _read(node: str, execution: Execution) -> Reading:
+    output = nccl_output.parse(execution.output)
+    if output and (output.wrong or output.out_of_bounds):  # its status is then not 0
+        return Measured(output.peak_busbw_gbs or 0.0, (node,))
+    try:
+        require_ok(execution)
+    except NoVerdictError as cause:
+        return Broken(cause)
+    if output is None:
+        return Broken(NoVerdictError(Verdict.ERROR, "all_reduce_perf printed no results"))
+    if output.verdict is Verdict.PASS and output.peak_busbw_gbs is not None:
+        return Measured(output.peak_busbw_gbs)
+    verdict = Verdict.INCOMPLETE if output.verdict is Verdict.INCOMPLETE else Verdict.ERROR
+    return Broken(NoVerdictError(verdict, f"all_reduce_perf: {output.summary}"))
+
+
+def _judge(
+    node: str, probe: Probe, settings: NcclSettings, reading: Reading, tool: str
+) -> CheckResult:
+    if isinstance(reading, Broken):
+        return reading.cause.result(node, probe.device)
+    sheet = datasheet_of(probe.device)
+    healthy = sheet.allreduce_busbw_gbs if sheet else None
+    rule = _OVER_PCIE if sheet and not healthy else _OVER_NVLINK
+    rate = f"{figure(reading.busbw_gbs)} GB/s inside the node ({tool})"
+    result = CheckResult(
+        node=node,
+        verdict=Verdict.PASS,
+        summary=rate,
+        device=probe.device,
+        metrics={rule.metric if probe.cuda_devices else "inside_busbw_gbs": reading.busbw_gbs},
+    )
+    if reading.wrong_on:
+        part = rule.component if probe.cuda_devices else Component.RAM
+        return result.failing(
+            Fault(part, f"wrong values in an all-reduce inside the node ({tool})")
+        )
+    comparable = ranks_on(probe, settings) == _DATASHEET_RANKS and settings.size_mb >= LARGE_MB
+    if healthy and comparable and reading.busbw_gbs < healthy * _DATASHEET_SHARE:
+        return result.failing(Fault(rule.component, f"{rate}, healthy nodes {figure(healthy)}"))
+    return result

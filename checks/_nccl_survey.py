@@ -1,0 +1,162 @@
+"""Runs the rounds of pairs and their retries, and keeps what they showed."""
+
+import asyncio
+import statistics
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from itertools import islice
+
+from gputui.burnin import pairs
+from gputui.burnin.check import Lab, Probe
+from gputui.burnin.datasheet import datasheet_of
+from gputui.burnin.judging import NoVerdictError
+from gputui.burnin.pairs import Link, Outcome
+from gputui.results import Pair
+
+from ._allreduce import LARGE_MB, Broken, NcclSettings, Reading, all_reduce, ranks_on
+
+_MAX_RETRY_ROUNDS = 32
+# A node that hangs costs every round its whole timeout, so it is given only so many.
+_PATIENCE = 3
+# CPUs are shared, so there only a gross shortfall counts.
+_CPU_TOLERANCE = 0.9
+_LINE_RATE_SHARE = 0.5
+_ROUNDS_SHARE_OF_TIME = 0.9
+
+
+class Survey:
+    def __init__(self, lab: Lab, settings: NcclSettings, nodes: Sequence[str]) -> None:
+        self._lab, self._settings, self._nodes = lab, settings, nodes
+        self.readings: dict[Link, list[Reading]] = {}
+        #: The nodes that dropped out, and why.
+        self.absent: dict[str, NoVerdictError] = {}
+        #: What each link should reach: its peers' rate, or the least that is allowed.
+        self.expected_gbs: dict[Link, float] = {}
+        self.blame = pairs.isolate({})
+        self.trials: pairs.Trials = {}
+        #: The partners with which each node has crashed since it last finished.
+        self._crashed_with: dict[str, list[str]] = defaultdict(list)
+
+    async def run(self) -> None:
+        spares = self._lab.spares
+        planned = list(
+            islice(pairs.rounds(self._nodes, spares), most_rounds(self._settings, len(self._nodes)))
+        )
+        for number, links in enumerate(planned, 1):
+            await self._play(f"round{number}", links)
+            self._lab.progress(_ROUNDS_SHARE_OF_TIME * number / len(planned))
+            if number == _PATIENCE and not any(map(best_gbs, self.readings.values())):
+                break  # nothing works; if anything can, the retries find it
+        self._assess()
+        for number in range(1, _MAX_RETRY_ROUNDS + 1):
+            links = pairs.retries(
+                self.trials, self.blame, self.present(self._nodes), self.present(spares)
+            )
+            if not links:
+                break
+            await self._play(f"retry{number}", links)
+            self._assess()
+
+    def present(self, nodes: Sequence[str]) -> list[str]:
+        return [node for node in nodes if node not in self.absent]
+
+    async def _play(self, key: str, links: Sequence[Link]) -> None:
+        links = [pair for pair in links if self.absent.keys().isdisjoint(pair)]
+        readings = await asyncio.gather(
+            *(
+                all_reduce(self._lab, self._settings, f"{key}-{place}", pair, ring=True)
+                for place, pair in enumerate(links)
+            )
+        )
+        for pair, reading in zip(links, readings, strict=True):
+            self._note(pair, reading)
+        self._lab.record_pairs(
+            [Pair(*pair, best_gbs(self.readings.get(pair, ()))) for pair in links]
+        )
+
+    def _note(self, pair: Link, reading: Reading) -> None:
+        if isinstance(reading, Broken) and reading.absent:
+            self.absent.update(dict.fromkeys(reading.absent, reading.cause))
+            return
+        self.readings.setdefault(pair, []).append(reading)
+        for node, partner in (pair, pair[::-1]):
+            if not isinstance(reading, Broken):
+                self._crashed_with[node].clear()
+                continue
+            self._crashed_with[node].append(partner)
+            recovered = {
+                other for other in self._crashed_with[node] if not self._crashed_with[other]
+            }
+            if len(recovered - {partner}) >= _PATIENCE:
+                self.absent[node] = crash_cause(reading, "with one good partner after another")
+
+    def _assess(self) -> None:
+        self.trials, self.expected_gbs = grade(self.readings, self._lab.probes, self._settings)
+        self.blame = pairs.isolate(self.trials, self._lab.spares)
+
+
+def most_rounds(settings: NcclSettings, nodes: int) -> int | None:
+    """Three nodes are never cut short: one of them would be in every pair, and so set the pace."""
+    return max(settings.rounds, 3 if nodes == 3 else 1) if settings.rounds else None
+
+
+def crash_cause(reading: Broken, where: str) -> NoVerdictError:
+    return NoVerdictError(reading.cause.verdict, f"the all-reduce broke {where}: {reading.cause}")
+
+
+def best_gbs(readings: Sequence[Reading]) -> float | None:
+    """None if the link never finished, or ever gave wrong values."""
+    finished = [reading for reading in readings if not isinstance(reading, Broken)]
+    if not finished or any(reading.wrong_on for reading in finished):
+        return None
+    return max(reading.busbw_gbs for reading in finished)
+
+
+def grade(
+    readings: Mapping[Link, Sequence[Reading]], probes: Mapping[str, Probe], settings: NcclSettings
+) -> tuple[pairs.Trials, dict[Link, float]]:
+    """Each try's outcome, and the rate that was expected of each link."""
+    kind = {node: (probe.device, ranks_on(probe, settings)) for node, probe in probes.items()}
+    least = {node: _least_gbs(probe, settings) for node, probe in probes.items()}
+    alike: dict[frozenset[tuple[str, int]], list[Link]] = defaultdict(list)
+    for pair in readings:
+        alike[frozenset((kind[pair[0]], kind[pair[1]]))].append(pair)
+    trials, expected_gbs = {}, {}
+    for links in alike.values():
+        usual = _usual_gbs({pair: best_gbs(readings[pair]) or 0.0 for pair in links})
+        on_cpu = not probes[links[0][0]].cuda_devices
+        beside_peers = usual * (1 - max(settings.tolerance, _CPU_TOLERANCE if on_cpu else 0))
+        for pair in links:
+            allowed = min(least[pair[0]], least[pair[1]])
+            trials[pair] = [_outcome(one, max(beside_peers, allowed)) for one in readings[pair]]
+            expected_gbs[pair] = max(usual, allowed)
+    return trials, expected_gbs
+
+
+def _usual_gbs(rates: Mapping[Link, float]) -> float:
+    """The median of each node's best. That of pairs would not do: one bad node of 3 spoils most."""
+    best: dict[str, float] = defaultdict(float)
+    for pair, rate in rates.items():
+        for node in pair:
+            best[node] = max(best[node], rate)
+    return statistics.median_high([rate for rate in best.values() if rate] or [0.0])
+
+
+def _least_gbs(probe: Probe, settings: NcclSettings) -> float:
+    """Peers cannot show that all are slow, as when NCCL has fallen back to TCP."""
+    if settings.min_pair_gbs is not None:
+        return settings.min_pair_gbs
+    sheet = datasheet_of(probe.device)
+    if sheet is None or sheet.allreduce_busbw_gbs is None or settings.size_mb < LARGE_MB:
+        return 0.0
+    rates = sorted((port.rate_gbps or 0.0 for port in probe.hardware.ports), reverse=True)
+    line_rate_gbs = sum(rates[: ranks_on(probe, settings)]) / 8
+    return _LINE_RATE_SHARE * min(line_rate_gbs, sheet.allreduce_busbw_gbs)
+
+
+def _outcome(reading: Reading, floor_gbs: float) -> Outcome:
+    if isinstance(reading, Broken):
+        return Outcome.BROKEN
+    if reading.wrong_on:
+        return Outcome.WRONG
+    return Outcome.SLOW if reading.busbw_gbs < floor_gbs else Outcome.GOOD

@@ -1,0 +1,151 @@
+"""What the pairs and the full set say of each node."""
+
+import statistics
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+
+from gputui import hostlist
+from gputui.burnin.pairs import Link, Outcome, other_end, settle
+from gputui.model import Component
+from gputui.results import CheckResult, Fault, Verdict
+from gputui.text import counted, figure
+
+from ._allreduce import Broken, Reading
+from ._nccl_survey import Survey, best_gbs, crash_cause
+
+PAIR_METRIC = "pair_busbw_gbs"
+
+# Many nodes cross more switches than two do, and wait for the slowest.
+_FULL_SET_SHARE = 0.5
+
+
+def after_pairs(results: Sequence[CheckResult], survey: Survey) -> list[CheckResult]:
+    links: dict[str, list[Link]] = defaultdict(list)
+    for pair in survey.readings:
+        for node in pair:
+            links[node].append(pair)
+    doubtful = set(survey.blame.doubtful)
+    return [_of_node(result, links[result.node], doubtful, survey) for result in results]
+
+
+def _of_node(
+    result: CheckResult, links: Sequence[Link], doubtful: set[Link], survey: Survey
+) -> CheckResult:
+    node, blame = result.node, survey.blame
+    if node in blame.culprits:
+        return _culprit(_rated(result, links, survey), blame.culprits[node], survey)
+    if node in survey.absent:
+        return result.but(verdict=survey.absent[node].verdict, summary=str(survey.absent[node]))
+    if node not in blame.cleared:
+        return _undecided(result, [pair for pair in links if pair in blame.bad], survey)
+    good = [pair for pair in links if settle(survey.trials[pair]) is Outcome.GOOD]
+    result = _rated(result, good, survey)
+    # What it did with a partner that is itself in trouble is not held against it.
+    links = [p for p in links if blame.cleared.issuperset(p) and survey.absent.keys().isdisjoint(p)]
+    if bad := [pair for pair in links if pair in blame.bad]:
+        return _bad_links(result, bad, survey)
+    if unsettled := [pair for pair in links if pair in doubtful]:
+        doubt = f"it did badly with {_partners(node, unsettled)}, and the retries ran out"
+        return result.but(verdict=Verdict.INCOMPLETE, summary=doubt)
+    rate = figure(result.metrics[PAIR_METRIC])
+    return _also(result, f"{rate} GB/s with {counted(len(good), 'partner')} (torch)")
+
+
+def _culprit(result: CheckResult, evidence: Sequence[Link], survey: Survey) -> CheckResult:
+    if settle(survey.trials[evidence[0]]) is Outcome.BROKEN:
+        return _crashed(result, evidence, survey)
+    summary = f"{_symptom(result.node, evidence, survey)}, which do well with others"
+    return result.failing(Fault(Component.NIC, summary))
+
+
+def _bad_links(result: CheckResult, bad: Sequence[Link], survey: Survey) -> CheckResult:
+    faults = [
+        Fault(
+            Component.CABLE,
+            f"{_symptom(result.node, [pair], survey)}; both do well with others, so it is the link",
+            device=other_end(pair, result.node),
+        )
+        for pair in bad
+        if survey.blame.bad[pair] is not Outcome.BROKEN
+    ]
+    return result.failing(*faults) if faults else _crashed(result, bad, survey)
+
+
+def _undecided(result: CheckResult, bad: Sequence[Link], survey: Survey) -> CheckResult:
+    """It did well with nobody, and had too few good partners to be blamed."""
+    if not bad:
+        return result.but(
+            verdict=Verdict.INCOMPLETE, summary="no sound partner was left to test its network with"
+        )
+    measured = [pair for pair in bad if survey.blame.bad[pair] is not Outcome.BROKEN]
+    if not measured:
+        return _crashed(result, bad, survey)
+    symptom = _symptom(result.node, measured, survey)
+    wrong = any(survey.blame.bad[pair] is Outcome.WRONG for pair in measured)
+    if not wrong and not survey.blame.cleared and len(survey.trials) > 1:
+        advice = "no pair does better, so look at the switches and NCCL's settings"
+        return result.but(verdict=Verdict.INCOMPLETE, summary=f"{symptom}; {advice}")
+    advice = "cannot tell which end or the link is to blame: test it with two good nodes"
+    return result.failing(Fault(Component.NIC, f"{symptom}; {advice}"))
+
+
+def _crashed(result: CheckResult, links: Sequence[Link], survey: Survey) -> CheckResult:
+    reading = next(one for one in survey.readings[links[0]] if isinstance(one, Broken))
+    cause = crash_cause(reading, f"with {_partners(result.node, links)}")
+    return result.but(verdict=cause.verdict, summary=str(cause))
+
+
+def _symptom(node: str, links: Sequence[Link], survey: Survey) -> str:
+    if wrong := [pair for pair in links if Outcome.WRONG in survey.trials[pair]]:
+        return f"wrong values in the all-reduce with {_partners(node, wrong)}"
+    rate = statistics.median(_rates(links, survey))
+    expected = figure(survey.expected_gbs[links[0]])
+    return f"{figure(rate)} GB/s, not {expected}, with {_partners(node, links)}"
+
+
+def _partners(node: str, links: Sequence[Link]) -> str:
+    if len(links) > 4:
+        return counted(len(links), "partner")
+    return hostlist.compress(other_end(pair, node) for pair in links)
+
+
+def _rates(links: Iterable[Link], survey: Survey) -> list[float]:
+    return [rate for pair in links if (rate := best_gbs(survey.readings[pair])) is not None]
+
+
+def _rated(result: CheckResult, links: Sequence[Link], survey: Survey) -> CheckResult:
+    rates = _rates(links, survey)
+    metric = {PAIR_METRIC: statistics.median(rates)} if rates else {}
+    return result.but(metrics=result.metrics | metric)
+
+
+def _also(result: CheckResult, finding: str) -> CheckResult:
+    return result.but(summary="; ".join(filter(None, (result.summary, finding))))
+
+
+def full_set_floor_gbs(results: Sequence[CheckResult]) -> float:
+    """On CPU there is none: more ranks there only share the same cores."""
+    if any(result.device == "cpu" for result in results):
+        return 0.0
+    return _FULL_SET_SHARE * min(result.metrics[PAIR_METRIC] for result in results)
+
+
+def after_full_set(
+    result: CheckResult, reading: Reading, size: int, floor_gbs: float
+) -> CheckResult:
+    """Every node here did well in pairs, so what goes wrong now seldom names one."""
+    where = f"across all {size} nodes"
+    if isinstance(reading, Broken):
+        cause = crash_cause(reading, where)
+        return result.but(verdict=cause.verdict, summary=str(cause))
+    result = result.but(metrics=result.metrics | {"full_set_busbw_gbs": reading.busbw_gbs})
+    rate = f"{figure(reading.busbw_gbs)} GB/s {where} (torch)"
+    if result.node in reading.wrong_on and len(reading.wrong_on) == 1:
+        return result.failing(Fault(Component.NIC, f"it alone received wrong values {where}"))
+    if len(reading.wrong_on) > 1:
+        doubt = f"wrong values {where}, but in no pair: run it on each half to find the culprit"
+        return result.but(verdict=Verdict.INCOMPLETE, summary=doubt)
+    if reading.busbw_gbs < floor_gbs:
+        doubt = f"only {rate}, though pairs do well: look at the links between switches"
+        return result.but(verdict=Verdict.INCOMPLETE, summary=doubt)
+    return _also(result, rate)

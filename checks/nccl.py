@@ -1,0 +1,102 @@
+"""All-reduce inside each node, across every pair, and across the full set."""
+
+import asyncio
+from collections.abc import Sequence
+
+from gputui.burnin.check import Check, Lab, PeerRule
+from gputui.burnin.judging import against_peers
+from gputui.model import Component
+from gputui.results import CheckResult, Verdict
+
+from . import _nccl_inside
+from ._allreduce import Broken, NcclSettings, all_reduce, ranks_on
+from ._nccl_survey import Survey, most_rounds
+from ._nccl_verdicts import PAIR_METRIC, after_full_set, after_pairs, full_set_floor_gbs
+
+_JOB_S = 25
+_FULL_SET_TRIES = 3
+# On a retry no two spares meet, so only their earlier results can show that a node is still slow.
+_AGAINST_EARLIER = PeerRule(PAIR_METRIC, "GB/s in pairs", Component.NIC, 0.2)
+
+
+async def run(lab: Lab, settings: NcclSettings) -> list[CheckResult]:
+    results = await _inside(lab, settings)
+    if len(lab.nodes) + len(lab.spares) == 1:
+        return [_alone(results[0])]
+    # A node that is slow inside would be slow in every pair, and its network be blamed for it.
+    survey = Survey(lab, settings, [result.node for result in _passed(results)])
+    await survey.run()
+    results = _updated(results, after_pairs(_passed(results), survey))
+    spares = [node for node in survey.present(lab.spares) if node in survey.blame.cleared]
+    return _updated(results, await _full_set(lab, settings, _passed(results), spares))
+
+
+async def _inside(lab: Lab, settings: NcclSettings) -> list[CheckResult]:
+    tested = await asyncio.gather(
+        *(
+            _nccl_inside.inside(lab, settings, node, f"inside{place}")
+            for place, node in enumerate(lab.nodes)
+            if ranks_on(lab.probes[node], settings) > 1
+        )
+    )
+    untested = [
+        CheckResult(node=node, verdict=Verdict.PASS, summary="", device=lab.probes[node].device)
+        for node in lab.nodes
+    ]
+    return _updated(untested, against_peers(tested, (), _nccl_inside.PEER_RULES))
+
+
+def _alone(result: CheckResult) -> CheckResult:
+    if result.verdict is not Verdict.PASS:
+        return result
+    if result.metrics:
+        return result.but(summary=f"{result.summary}; no other node to pair it with")
+    mend = "one rank has nothing to all-reduce with: name more nodes, or on CPU set ranks=2"
+    return result.but(verdict=Verdict.INCOMPLETE, summary=mend)
+
+
+async def _full_set(
+    lab: Lab, settings: NcclSettings, results: Sequence[CheckResult], spares: Sequence[str]
+) -> list[CheckResult]:
+    nodes = [*(result.node for result in results), *spares]
+    dropped: list[CheckResult] = []
+    for attempt in range(1, _FULL_SET_TRIES + 1):
+        if not results or len(nodes) < 3:  # two nodes have met as a pair
+            break
+        reading = await all_reduce(lab, settings, f"all{attempt}", nodes)
+        floor_gbs = full_set_floor_gbs(results)
+        judged = [after_full_set(result, reading, len(nodes), floor_gbs) for result in results]
+        if isinstance(reading, Broken):
+            dropped += [result for result in judged if result.node in reading.absent]
+            results = [result for result in results if result.node not in reading.absent]
+            nodes = [node for node in nodes if node not in reading.absent]
+        settled = not isinstance(reading, Broken) and (
+            reading.wrong_on or reading.busbw_gbs >= floor_gbs
+        )
+        if settled or attempt == _FULL_SET_TRIES:
+            return [*dropped, *judged]
+    return dropped
+
+
+def _passed(results: Sequence[CheckResult]) -> list[CheckResult]:
+    return [result for result in results if result.verdict is Verdict.PASS]
+
+
+def _updated(results: Sequence[CheckResult], newer: Sequence[CheckResult]) -> list[CheckResult]:
+    by_node = {result.node: result for result in newer}
+    return [by_node.get(result.node, result) for result in results]
+
+
+def _expected_s(settings: NcclSettings, nodes: int) -> float:
+    rounds = nodes - 1 + nodes % 2 if nodes > 1 else 0
+    return _JOB_S * (1 + min(rounds, most_rounds(settings, nodes) or rounds) + (nodes > 2))
+
+
+CHECK = Check(
+    name="nccl",
+    summary="All-reduce is right and fast inside each node, across every pair and across all",
+    settings=NcclSettings,
+    run=run,
+    expected_s=_expected_s,
+    peer_rules=(*_nccl_inside.PEER_RULES, _AGAINST_EARLIER),
+)

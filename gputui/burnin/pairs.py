@@ -1,0 +1,141 @@
+"""Which nodes meet in each round, and who is to blame when a pair does badly."""
+
+from collections import Counter, defaultdict
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from enum import Enum, auto
+
+Link = tuple[str, str]
+
+_SLOW_TRIES = 3
+_BROKEN_TRIES = 2
+#: Failing with so many good partners blames a node. With fewer, it blames the path.
+_WITNESSES = 2
+
+
+class Outcome(Enum):
+    GOOD = auto()
+    SLOW = auto()
+    WRONG = auto()
+    #: It crashed or hung, which says nothing against the hardware.
+    BROKEN = auto()
+
+
+#: What came of each try of each link.
+Trials = Mapping[Link, Sequence[Outcome]]
+
+
+@dataclass(frozen=True)
+class Blame:
+    #: Each culprit, and the links to good partners that show it.
+    culprits: dict[str, list[Link]]
+    #: The nodes that did well with some partner, and are no culprits.
+    cleared: set[str]
+    #: The bad links that no culprit accounts for.
+    bad: dict[Link, Outcome]
+    #: The links that did badly, but too seldom to tell from noise.
+    doubtful: list[Link]
+
+
+def link(one: str, other: str) -> Link:
+    return (one, other) if one < other else (other, one)
+
+
+def other_end(pair: Link, node: str) -> str:
+    return pair[1] if pair[0] == node else pair[0]
+
+
+def rounds(nodes: Sequence[str], spares: Sequence[str] = ()) -> Iterator[list[Link]]:
+    """Each node meets every other and then every spare, once. None is twice in a round."""
+    seats: list[str | None] = [*nodes, None] if len(nodes) % 2 else [*nodes]
+    for _ in range(len(seats) - 1 if len(nodes) > 1 else 0):
+        facing = zip(seats[: len(seats) // 2], reversed(seats), strict=False)
+        yield [link(one, other) for one, other in facing if one and other]
+        seats.insert(1, seats.pop())
+    few, many = sorted((nodes, spares), key=len)
+    for shift in range(len(many) if few else 0):
+        yield [link(one, many[(place + shift) % len(many)]) for place, one in enumerate(few)]
+
+
+def settle(tries: Sequence[Outcome]) -> Outcome | None:
+    """Noise slows a link now and then, but it neither speeds one up nor changes a sum."""
+    if Outcome.WRONG in tries:
+        return Outcome.WRONG
+    if Outcome.GOOD in tries:
+        return Outcome.GOOD
+    if tries.count(Outcome.SLOW) >= _SLOW_TRIES:
+        return Outcome.SLOW
+    return Outcome.BROKEN if tries.count(Outcome.BROKEN) >= _BROKEN_TRIES else None
+
+
+def isolate(trials: Trials, spares: Iterable[str] = ()) -> Blame:
+    """Spares did well before, so they count as good partners until they are shown not to be."""
+    proven = set(spares)
+    bad, doubtful = {}, []
+    for pair, tries in trials.items():
+        outcome = settle(tries)
+        if outcome is Outcome.GOOD:
+            proven.update(pair)
+        elif outcome is None:
+            doubtful.append(pair)
+        else:
+            bad[pair] = outcome
+    # Apart, so that a crash never adds to the case against a node's hardware.
+    crashed = [pair for pair, outcome in bad.items() if outcome is Outcome.BROKEN]
+    measured = [pair for pair, outcome in bad.items() if outcome is not Outcome.BROKEN]
+    culprits = _common_ends(crashed, proven) | _common_ends(measured, proven)
+    blamed = set(culprits)
+    return Blame(
+        culprits,
+        proven - blamed,
+        {pair: outcome for pair, outcome in bad.items() if blamed.isdisjoint(pair)},
+        [pair for pair in doubtful if blamed.isdisjoint(pair)],
+    )
+
+
+def _common_ends(bad: Iterable[Link], proven: Collection[str]) -> dict[str, list[Link]]:
+    """The nodes that fail with several proven partners, each of which fails less than they do."""
+    failed_with: dict[str, list[str]] = defaultdict(list)
+    for pair in bad:
+        for node, partner in (pair, pair[::-1]):
+            if partner in proven:
+                failed_with[node].append(partner)
+    evidence = {
+        node: [link(node, p) for p in partners if len(failed_with.get(p, ())) < len(partners)]
+        for node, partners in failed_with.items()
+    }
+    return {node: links for node, links in evidence.items() if len(links) >= _WITNESSES}
+
+
+def retries(
+    trials: Trials, blame: Blame, nodes: Sequence[str], spares: Sequence[str]
+) -> list[Link]:
+    """The next round that would tell more, among these nodes. It is empty if none would."""
+    free = {*nodes, *spares}
+    chosen = []
+    for pair in _worth_trying(trials, blame, nodes, spares):
+        if free.issuperset(pair):
+            free.difference_update(pair)
+            chosen.append(pair)
+    return chosen
+
+
+def _worth_trying(
+    trials: Trials, blame: Blame, nodes: Sequence[str], spares: Sequence[str]
+) -> Iterator[Link]:
+    # The most tried first: two settled links blame a node, and then its others need no retry.
+    doubtful = sorted(blame.doubtful, key=lambda pair: -len(trials[pair]))
+    yield from (pair for pair in doubtful if not blame.cleared.isdisjoint(pair))
+    good = [node for node in (*spares, *nodes) if node in blame.cleared]
+    suspects = [node for node in nodes if node not in blame.cleared and node not in blame.culprits]
+    for node in suspects:
+        yield from (link(node, partner) for partner in good if link(node, partner) not in trials)
+    if not good:
+        # With nobody to trust, it is enough to see each node's trouble repeat with one partner.
+        settled = {node for pair in blame.bad for node in pair}
+        yield from (pair for pair in doubtful if not settled.issuperset(pair))
+        # Where the rounds were cut short, two suspects that have not met may clear each other.
+        partners = Counter(node for pair in trials for node in pair)
+        for node in (node for node in suspects if partners[node] < _WITNESSES):
+            untried = (link(node, partner) for partner in suspects if partner != node)
+            yield from (pair for pair in untried if pair not in trials)
