@@ -23,6 +23,7 @@ _SECTION = re.compile(r"[|+](?:-{3}|={3})")
 _NAMED_GPU = re.compile(r"\bGPU ?(\d{1,4})\b")
 # A table cuts its messages every so many characters, even inside a word.
 _WRAP = 45
+_UNNAMED = "a test"
 
 
 @dataclass
@@ -76,7 +77,7 @@ class _Result(msgspec.Struct):
 
 
 class _Test(msgspec.Struct):
-    name: str
+    name: str | None = None
     results: list[_Result] | None = None
     test_summary: _Result | None = None
 
@@ -99,7 +100,7 @@ def read_json(text: str) -> Reading | None:
     try:
         while start := _DOCUMENT.search(text, end):
             document, end = decoder.raw_decode(text, start.start())
-            for root in msgspec.convert(list(_roots(document)), list[_Root]):
+            for root in msgspec.convert(list(_roots(document)), list[_Root], strict=False):
                 reading.launch_errors += filter(None, [root.runtime_error])
                 for category in filter(None, root.test_categories or ()):
                     reading.tests += map(_subtest, category.tests or ())
@@ -123,7 +124,7 @@ def _roots(value: Any) -> Iterator[Any]:
 
 
 def _subtest(test: _Test) -> Subtest:
-    subtest = Subtest(clean(test.name, 80))
+    subtest = Subtest(clean(test.name or _UNNAMED, 80))
     for result in filter(None, [*(test.results or ()), test.test_summary]):
         ids = f"{result.gpu_ids} {result.gpu_id} {result.entity_id}"
         gpus = _numbers(ids) if result.entity_group == "GPU" else []
@@ -193,7 +194,7 @@ class _Tables:
         self._note = None
         self.cut_off |= self.state != "rows"
         if label or not self.tests:
-            self.tests.append(Subtest(label[:80] or "a test"))
+            self.tests.append(Subtest(label[:80] or _UNNAMED))
         return self.tests[-1]
 
 

@@ -89,7 +89,8 @@ class _Run:
         if not (cells and cells[0].isalpha()):
             names = [name for name in names if name != "redop"]
         row = [(name, cell) for name, cell in zip(names, cells, strict=False) if name in _CELLS]
-        if len(cells) < len(names) or not all(_CELLS[name].fullmatch(cell) for name, cell in row):
+        whole = len(row) == sum(name in _CELLS for name in names)
+        if not (whole and all(_CELLS[name].fullmatch(cell) for name, cell in row)):
             self.broken_rows += 1
             return
         self.busbw_gbs += [float(cell) for name, cell in row if name == "busbw"]

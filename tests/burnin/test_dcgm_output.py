@@ -96,7 +96,7 @@ def test_the_message_names_the_part(test, message, component):
 
 def test_an_unknown_message_is_judged_by_its_codes():
     document = dcgm_json(memory=["Something new"])
-    for code, component in (('"error_severity": 5', None), ('"error_category": 14', "power")):
+    for code, component in (('"error_severity": 5', None), ('"error_category": "14"', "power")):
         assert blamed(document.replace('"warning"', f'{code}, "warning"')) == [(0, component)]
 
 

@@ -48,10 +48,11 @@ def test_any_text_is_read_without_raising(pieces):
         ("-1    10.0  45", "-1n1:101:101 [0] NCCL INFO Connected all rings\n    10.0  45"),
         ("0    10.0  47", "0n1:101:101 [0] NCCL INFO Channel 00 : 0 1\n    10.0  47"),
         ("     sum", "        "),
+        ("#wrong\n", "#wrong  a remark\n"),
         ("\n", "\r\n"),
         ("\n", "\n0: "),
     ],
-    ids=["log-after-root", "log-after-count", "no-redop", "crlf", "srun-label"],
+    ids=["log-after-root", "log-after-count", "no-redop", "longer-header", "crlf", "srun-label"],
 )
 def test_untidy_output_reads_the_same(old, new):
     assert parse(NCCL_RUN.replace(old, new)) == parse(NCCL_RUN)
