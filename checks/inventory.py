@@ -1,0 +1,281 @@
+"""Each node is built as its settings say, or else as most of its peers are."""
+
+from collections import Counter, defaultdict
+from collections.abc import Hashable, Iterable, Iterator
+from typing import NamedTuple
+
+from pydantic import Field
+
+from gputui.burnin.check import Check, Lab, Probe, Settings
+from gputui.model import Component
+from gputui.results import CheckResult, Fault, Hardware, Verdict
+from gputui.telemetry import GpuHealth, GpuIdentity
+from gputui.text import counted
+
+Value = str | float
+
+
+class InventorySettings(Settings):
+    """Whatever is left out is held against the majority."""
+
+    gpus: int | None = Field(
+        default=None, ge=1, le=64, description="GPUs in a node. Left out: [fleet] gpus_per_node."
+    )
+    model: str | None = Field(
+        default=None, min_length=1, description="Words in each GPU's name, such as H100."
+    )
+    driver: str | None = Field(default=None, min_length=1, description="The driver's version.")
+    vbios: str | None = Field(default=None, min_length=1, description="Each GPU's VBIOS version.")
+    pcie_width: int | None = Field(
+        default=None, ge=1, le=32, description="The fewest PCIe lanes for a GPU."
+    )
+    nvlinks: int | None = Field(default=None, ge=0, description="The fewest NVLinks up on a GPU.")
+    ib_ports: int | None = Field(
+        default=None, ge=0, description="The fewest active InfiniBand ports in a node."
+    )
+    ib_rate_gbps: float | None = Field(
+        default=None, gt=0, description="The lowest rate of an active InfiniBand port."
+    )
+
+
+class Trait(NamedTuple):
+    setting: str
+    label: str
+    component: Component
+    #: Whether a node's GPUs or ports are alike by design. Widths and rates may vary by slot.
+    uniform: bool = True
+    #: If not, a value that no node gives means that the hardware has no such thing.
+    required: bool = False
+
+
+_GPUS = Trait("gpus", "GPU count", Component.GPU)
+_DRIVER = Trait("driver", "driver", Component.DRIVER, required=True)
+_MODEL = Trait("model", "model", Component.GPU, required=True)
+_VBIOS = Trait("vbios", "VBIOS", Component.GPU)
+_WIDTH = Trait("pcie_width", "PCIe width", Component.PCIE, uniform=False)
+_NVLINKS = Trait("nvlinks", "count of NVLinks up", Component.NVLINK)
+_PORTS = Trait("ib_ports", "count of active InfiniBand ports", Component.CABLE)
+_RATE = Trait("ib_rate_gbps", "rate in Gb/s", Component.CABLE, uniform=False)
+
+_DRIVER_TROUBLES = {
+    "no-library": "no NVIDIA driver, though GPUs are expected: libnvidia-ml.so.1 is missing",
+    "not-loaded": "the NVIDIA kernel module is not loaded",
+    "mismatch": "the driver's library and kernel module differ in version",
+    "hung": "the driver hung: NVML does not answer",
+    "denied": "no permission to read the GPUs",
+}
+_GPU_TROUBLES = {
+    "lost": (Component.PCIE, "is lost: it fell off the bus"),
+    "reset-required": (Component.GPU, "is unusable until it is reset"),
+    "hung": (Component.DRIVER, "hung: the driver does not answer for it"),
+}
+
+
+class Fact(NamedTuple):
+    trait: Trait
+    value: Value | None
+    gpu: int | None = None
+    port: str | None = None
+    #: The GPU's model, for what is comparable only within a model.
+    among: str | None = None
+
+    @property
+    def kind(self) -> Hashable:
+        return self.trait, self.among
+
+    @property
+    def slot(self) -> Hashable:
+        return self.kind, self.gpu, self.port
+
+    @property
+    def subject(self) -> str:
+        if self.gpu is not None:
+            return f"GPU {self.gpu}'s {self.trait.label}"
+        return f"{self.port}'s {self.trait.label}" if self.port else f"the {self.trait.label}"
+
+
+class Census:
+    """What the nodes have, as votes."""
+
+    def __init__(self, nodes: Iterable[Hardware]) -> None:
+        self._votes: defaultdict[Hashable, Counter[Value]] = defaultdict(Counter)
+        self._active_ports: Counter[str] = Counter()
+        self.nodes = 0
+        self.has_gpus = False
+        for hardware in nodes:
+            self.nodes += 1
+            self.has_gpus |= bool(hardware.gpus)
+            self._active_ports.update(_active_ports(hardware))
+            for fact in _facts(hardware):
+                if fact.value is not None:
+                    self._votes[fact.kind][fact.value] += 1
+                    self._votes[fact.slot][fact.value] += 1
+
+    def votes_on(self, fact: Fact) -> Counter[Value]:
+        """Those of the same slot in other nodes or, if they settle nothing, of all like slots."""
+        slot = self._votes[fact.slot]
+        settled = slot.total() > 1 and _majority(slot) is not None
+        return slot if settled or not fact.trait.uniform else self._votes[fact.kind]
+
+    def usual_ports(self) -> set[str]:
+        return {name for name, count in self._active_ports.items() if 2 * count > self.nodes}
+
+
+async def run(lab: Lab, settings: InventorySettings) -> list[CheckResult]:
+    wanted = settings.model_copy(update={"gpus": settings.gpus or lab.config.fleet.gpus_per_node})
+    census = Census(lab.probes[node].hardware for node in dict.fromkeys([*lab.nodes, *lab.spares]))
+    return [judge(node, lab.probes[node], wanted, census) for node in lab.nodes]
+
+
+def judge(node: str, probe: Probe, wanted: InventorySettings, census: Census) -> CheckResult:
+    hardware = probe.hardware
+    faults = list(_own_faults(hardware))
+    doubts = [
+        f"GPU {index} gives no readings ({health.state})"
+        for index, health in enumerate(hardware.health)
+        if health.state != "ok"
+    ]
+    if hardware.driver == "ok" and not (hardware.gpus and hardware.health):
+        doubts.append("no GPU answers")
+    blamed = {(fault.component, fault.gpu) for fault in faults}
+    for fact in _facts(hardware):
+        found = _compare(fact, getattr(wanted, fact.trait.setting), census)
+        if isinstance(found, str):
+            doubts.append(found)
+        elif found and fact.trait is _PORTS:
+            faults += list(_port_faults(hardware, census)) or [found]
+        elif found and (found.component, found.gpu) not in blamed:
+            faults.append(found)
+
+    asked = (wanted.gpus, wanted.model, wanted.driver, wanted.vbios, wanted.pcie_width)
+    gpus_expected = any((*asked, wanted.nvlinks, census.has_gpus, probe.cuda_devices))
+    if hardware.driver != "ok" and (hardware.driver != "no-library" or gpus_expected):
+        trouble = _DRIVER_TROUBLES.get(hardware.driver, f"NVML cannot be read ({hardware.driver})")
+        verdict, summary = Verdict.ERROR, trouble
+    elif doubts:
+        more = f" (+{len(doubts) - 1} more)" if len(doubts) > 1 else ""
+        verdict, summary = Verdict.INCOMPLETE, doubts[0] + more
+    else:
+        verdict, summary = Verdict.PASS, _description(hardware, alone=census.nodes == 1)
+    metrics: dict[str, float] = {"ib_ports_active": len(_active_ports(hardware))}
+    if verdict is not Verdict.ERROR:
+        metrics["gpus"] = len(hardware.gpus)
+    device = next((gpu.model for gpu in hardware.gpus if gpu.model), probe.device)
+    return CheckResult(
+        node=node, verdict=verdict, summary=summary, device=device, metrics=metrics
+    ).failing(*faults)
+
+
+def _facts(hardware: Hardware) -> Iterator[Fact]:
+    if hardware.driver == "ok":
+        yield Fact(_GPUS, len(hardware.gpus))
+        yield Fact(_DRIVER, hardware.driver_version)
+    for index, gpu, health in _answering_gpus(hardware):
+        yield Fact(_MODEL, gpu.model, index)
+        yield Fact(_VBIOS, gpu.firmware, index, among=gpu.model)
+        # A superchip's PCIe link carries no data, and partitioning turns NVLink off.
+        if not gpu.shares_host_memory:
+            yield Fact(_WIDTH, health.pcie_width, index, among=gpu.model)
+        if not gpu.partitioned:
+            yield Fact(_NVLINKS, health.gpu_links_up, index, among=gpu.model)
+    yield Fact(_PORTS, len(_active_ports(hardware)))
+    for port in hardware.ports:
+        if port.state == "active":
+            yield Fact(_RATE, port.rate_gbps, port=port.name)
+
+
+def _compare(fact: Fact, wanted: Value | None, census: Census) -> Fault | str | None:
+    """A fault, a doubt in words, or None if all is well."""
+    votes = census.votes_on(fact)
+    if fact.value is None:
+        known = wanted or votes or fact.trait.required
+        return f"{fact.subject} cannot be read" if known else None
+    expected = _majority(votes) if wanted is None else wanted
+    if expected is None:
+        split = ", ".join(f"{_shown(value)} ({n})" for value, n in votes.most_common(4))
+        return f"no majority on {fact.subject}: {split}; set {fact.trait.setting} to settle it"
+    source = "peers have" if wanted is None else "expected"
+    difference = f"{fact.subject} is {_shown(fact.value)}, {source} {_shown(expected)}"
+    if isinstance(fact.value, str) or isinstance(expected, str):
+        have, want = str(fact.value).lower(), str(expected).lower()
+        partly = fact.trait is _MODEL and wanted is not None
+        if have == want or (partly and _words(want) in _words(have)):
+            return None
+    elif fact.value == expected:
+        return None
+    elif fact.value > expected:
+        # To have more is no fault of this node's, but it may be one of the majority's.
+        return difference if wanted is None or fact.trait is _GPUS else None
+    return Fault(fact.trait.component, difference, fact.gpu, fact.port)
+
+
+def _own_faults(hardware: Hardware) -> Iterator[Fault]:
+    """What is wrong whatever the peers have."""
+    if hardware.driver == "gpu-lost":
+        yield Fault(Component.PCIE, "the driver will not start: a GPU is lost or needs a reset")
+    for index, health in enumerate(hardware.health):
+        if health.state in _GPU_TROUBLES:
+            component, trouble = _GPU_TROUBLES[health.state]
+            yield Fault(component, f"GPU {index} {trouble}", index)
+    for index, gpu, health in _answering_gpus(hardware):
+        if health.remap_failed:
+            yield Fault(Component.HBM, f"GPU {index} failed to remap a memory row", index)
+        width, full = health.pcie_width, gpu.max_pcie_width
+        if width and full and width < full and not gpu.shares_host_memory:
+            yield Fault(Component.PCIE, f"GPU {index}'s PCIe link is x{width}, not x{full}", index)
+
+
+def _port_faults(hardware: Hardware, census: Census) -> Iterator[Fault]:
+    """Which ports a node with too few lacks, if its peers name theirs as it does."""
+    ports = {port.name: port for port in hardware.ports}
+    usual = census.usual_ports()
+    if usual.isdisjoint(ports):
+        return
+    for name in sorted(usual.difference(_active_ports(hardware))):
+        port = ports.get(name)
+        component = Component.CABLE if port and port.physical_state != "LinkUp" else Component.NIC
+        state = (port.state or "down") if port else "missing"
+        yield Fault(component, f"InfiniBand {name} is {state}, and active on peers", device=name)
+
+
+def _description(hardware: Hardware, alone: bool) -> str:
+    ports = counted(len(_active_ports(hardware)), "active InfiniBand port")
+    if not hardware.gpus:
+        return f"no NVIDIA driver and no GPU expected; {ports}"
+    built = f"{len(hardware.gpus)} × {hardware.gpus[0].model}, driver {hardware.driver_version}"
+    return f"{built}, {ports}{'; no peers to compare with' if alone else ''}"
+
+
+def _answering_gpus(hardware: Hardware) -> Iterator[tuple[int, GpuIdentity, GpuHealth]]:
+    for index, (gpu, health) in enumerate(zip(hardware.gpus, hardware.health, strict=False)):
+        if health.state == "ok":
+            yield index, gpu, health
+
+
+def _active_ports(hardware: Hardware) -> list[str]:
+    return [port.name for port in hardware.ports if port.state == "active"]
+
+
+def _majority(votes: Counter[Value]) -> Value | None:
+    return next((value for value, count in votes.items() if 2 * count > votes.total()), None)
+
+
+def _words(name: str) -> str:
+    """So that A10 is not found in A100."""
+    return f" {' '.join(name.replace('-', ' ').split())} "
+
+
+def _shown(value: Value) -> str:
+    return value if isinstance(value, str) else f"{value:g}"
+
+
+CHECK = Check(
+    name="inventory",
+    summary="GPUs, driver, VBIOS, links and InfiniBand ports match the majority or the settings",
+    settings=InventorySettings,
+    run=run,
+    expected_s=lambda settings, nodes: 1.0,
+    needs_torch=False,
+    needs_gpus=False,
+    loads=False,
+)
