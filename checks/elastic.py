@@ -88,12 +88,13 @@ async def _run_group(
         devices[first] = devices[first] if lab.probes[first].cuda_devices else [0, 1]
 
     endpoints = {node: await lab.endpoint(f"meet-{node}", node) for node in group}
-    host, port = endpoints[first]
+    addresses = {node: endpoints[node][0] if len(group) > 1 else "127.0.0.1" for node in group}
+    host, port = addresses[first], endpoints[first][1]
     orders = {"host": host, "port": port, "nodes": len(group), "patience_s": _PATIENCE_S}
     orders |= {"seed": settings.seed, "steps": settings.steps}
     commands = {
         node: lab.workload(
-            "elastic", orders | {"roles": roles, "address": endpoints[node][0]}, _DEADLINE_S
+            "elastic", orders | {"roles": roles, "address": addresses[node]}, _DEADLINE_S
         )
         for node, roles in cast_of(devices).items()
     }

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 import hashlib
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -58,7 +60,8 @@ def save(folder: Path, seed: int, device: torch.device) -> None:
         raise FileNotFoundError(f"shared_dir is not shared: this node does not see {folder}")
     job, step = _Job(seed, device), _STEPS_BEFORE_SAVING
     transformer.train(job.model, job.optimizer, seed, range(step))
-    dcp.save(job.state(step), checkpoint_id=folder)  # type: ignore[attr-defined]
+    with _plain_errors():
+        dcp.save(job.state(step), checkpoint_id=folder)  # type: ignore[attr-defined]
     common.report(**job.evidence(seed, step))
     weights = job.next_weights(seed, step)
     if dist.get_rank() == 0:
@@ -74,7 +77,8 @@ def load(folder: Path, seed: int, device: torch.device) -> None:
         return
     job = _Job(seed + 1, device)  # so that whatever is not loaded differs
     state = job.state(step=0)
-    dcp.load(state, checkpoint_id=folder)  # type: ignore[attr-defined]
+    with _plain_errors():
+        dcp.load(state, checkpoint_id=folder)  # type: ignore[attr-defined]
     set_state_dict(
         job.model,
         job.optimizer,
@@ -85,6 +89,16 @@ def load(folder: Path, seed: int, device: torch.device) -> None:
     expected = torch.load(folder / _NEXT_WEIGHTS, weights_only=True)
     difference = (job.next_weights(seed, state["step"]) - expected).abs().max().item()
     common.report(**evidence, next_weights_difference=difference)
+
+
+@contextlib.contextmanager
+def _plain_errors() -> Iterator[None]:
+    """DCP's own message is a list of ranks. The cause, such as a full disk, is inside."""
+    try:
+        yield
+    except CheckpointException as error:
+        cause, _ = next(iter(error.failures.values()))
+        raise cause from cause.__context__
 
 
 def _whole(tensor: torch.Tensor) -> torch.Tensor:
@@ -104,17 +118,9 @@ def _sha256(value: object) -> str:
     return hashlib.sha256(content.encode()).hexdigest()
 
 
-def main(given: dict[str, Any]) -> None:
+if __name__ == "__main__":
+    given = common.settings()
     transformer.be_reproducible()
     action = {"save": save, "load": load}[given["action"]]
     with common.process_group() as device:
-        try:
-            action(Path(given["folder"]).resolve(), given["seed"], device)
-        except CheckpointException as error:
-            # Its own message is a list of ranks. The cause, such as a full disk, is inside.
-            cause, _ = next(iter(error.failures.values()))
-            raise cause from None
-
-
-if __name__ == "__main__":
-    main(common.settings())
+        action(Path(given["folder"]).resolve(), given["seed"], device)
