@@ -44,6 +44,8 @@ def caveats(record: RunRecord) -> list[str]:
         found.append(
             f"Checks ran on the CPU of {hostlist.compress(on_cpu)}, and say nothing of any GPU."
         )
+    if len(run.steps) == 1:
+        found.append(f"Only {run.steps[0].check} was checked, so a pass here proves no more.")
     if run.state != "finished":
         found.append(f"This run is {run.state}" + (f": {run.note}" if run.note else "."))
     return found
@@ -100,16 +102,17 @@ def identity(record: RunRecord, node: str, gpu: int | None) -> GpuIdentity:
     return gpus[gpu] if gpu is not None and 0 <= gpu < len(gpus) else GpuIdentity()
 
 
-def part(fault: Fault) -> str:
-    """As in "GPU 3 hbm" or "cable mlx5_2"."""
+def part(record: RunRecord, fault: Fault) -> str:
+    """As in "GPU 3 hbm", "cable mlx5_2" or "cable to gpu007"."""
     gpu = "" if fault.gpu is None else f"GPU {fault.gpu}"
     component = "" if gpu and fault.component is Component.GPU else fault.component
-    return " ".join(filter(None, (gpu, component, fault.device)))
+    device = f"to {fault.device}" if fault.device in record.run.nodes else fault.device
+    return " ".join(filter(None, (gpu, component, device)))
 
 
 def blame(record: RunRecord, node: str, fault: Fault) -> str:
     serial = identity(record, node, fault.gpu).serial
-    return f"{part(fault)}{f', serial {serial}' if serial else ''}: {fault.summary}"
+    return f"{part(record, fault)}{f', serial {serial}' if serial else ''}: {fault.summary}"
 
 
 def tables(record: RunRecord) -> list[Table]:
@@ -129,7 +132,14 @@ def _blamed_parts(record: RunRecord) -> Table:
             gpu = identity(record, result.node, fault.gpu)
             serial = gpu.serial or gpu.uuid or UNKNOWN
             rows.append(
-                (result.node, part(fault), serial, gpu.pci or UNKNOWN, result.step, fault.summary)
+                (
+                    result.node,
+                    part(record, fault),
+                    serial,
+                    gpu.pci or UNKNOWN,
+                    result.step,
+                    fault.summary,
+                )
             )
         if result.verdict is Verdict.FAIL and not result.faults:
             rows.append((result.node, UNKNOWN, UNKNOWN, UNKNOWN, result.step, result.summary))

@@ -31,6 +31,7 @@ svg { max-width: 100%; display: block }
 summary { cursor: pointer; margin: 8px 0 }
 .caveat { background: #fff3c4; border-left: 4px solid #bf8700; padding: 8px 12px; font-weight: 600 }
 .row { display: flex; flex-wrap: wrap; gap: 12px }
+.row > figure { align-self: flex-start }
 .card { flex: 1 1 220px; border: 1px solid #d8dee4; border-top: 4px solid; padding: 10px 14px }
 .card b { display: block; font-size: 26px }
 .card p { color: #1f2328; margin: 4px 0 0; overflow-wrap: anywhere }

@@ -54,7 +54,7 @@ def _result_rows(record: RunRecord, result: CheckResult) -> Iterator[Row]:
 
     yield {"kind": "result", "summary": result.summary}
     for fault in result.faults:
-        blamed = {"component": fault.component, "part": account.part(fault)}
+        blamed = {"component": fault.component, "part": account.part(record, fault)}
         yield {"kind": "fault", "summary": fault.summary, **blamed, **of(fault.gpu)}
     for gpu, metrics in ((None, result.metrics), *result.gpu_metrics.items()):
         for metric, value in metrics.items():

@@ -99,21 +99,10 @@ class Actions:
         try:
             results = await operation
         except GputuiError as error:
-            self._app.notify(str(error), severity="error", timeout=_TROUBLE_SHOWN_S, markup=False)
+            complain(self._app, error)
             return
         self._monitor.refresh()
-        alike: dict[tuple[Outcome, str], list[str]] = {}
-        for result in results:
-            detail = result.detail if result.outcome in _TROUBLE or len(results) == 1 else ""
-            alike.setdefault((result.outcome, detail), []).append(result.name)
-        for (outcome, detail), names in alike.items():
-            trouble = outcome in _TROUBLE
-            self._app.notify(
-                f"{hostlist.compress(names)} {outcome}" + (f": {detail}" if detail else ""),
-                severity="error" if trouble else "information",
-                timeout=_TROUBLE_SHOWN_S if trouble else None,
-                markup=False,
-            )
+        announce(self._app, results)
 
     async def _shell(self, host: str) -> None:
         config_file = self._monitor.site.ssh.config_file
@@ -129,6 +118,25 @@ class Actions:
         self._app.screen.refresh(layout=True)
         if problem:
             self._app.notify(problem, severity="error", markup=False)
+
+
+def complain(app: App[int], error: GputuiError) -> None:
+    app.notify(str(error), severity="error", timeout=_TROUBLE_SHOWN_S, markup=False)
+
+
+def announce(app: App[int], results: Sequence[Result]) -> None:
+    alike: dict[tuple[Outcome, str], list[str]] = {}
+    for result in results:
+        detail = result.detail if result.outcome in _TROUBLE or len(results) == 1 else ""
+        alike.setdefault((result.outcome, detail), []).append(result.name)
+    for (outcome, detail), names in alike.items():
+        trouble = outcome in _TROUBLE
+        app.notify(
+            f"{hostlist.compress(names)} {outcome}" + (f": {detail}" if detail else ""),
+            severity="error" if trouble else "information",
+            timeout=_TROUBLE_SHOWN_S if trouble else None,
+            markup=False,
+        )
 
 
 async def _in_terminal(command: list[str]) -> str | None:

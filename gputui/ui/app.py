@@ -16,6 +16,8 @@ from textual.filter import LineFilter
 from gputui.monitor import Monitor
 from gputui.ui.actions import OPERATIONS_GROUP, Actions
 from gputui.ui.base_screen import BaseScreen
+from gputui.ui.burnin_actions import BurninActions
+from gputui.ui.burnin_screen import BurninScreen
 from gputui.ui.commands import Commands
 from gputui.ui.fleet_screen import FleetScreen
 from gputui.ui.help_screen import HelpScreen
@@ -28,6 +30,7 @@ class GputuiApp(App[int], inherit_bindings=False):
     COMMANDS: ClassVar = {Commands}
     BINDINGS: ClassVar[list[BindingType]] = [
         Binding("1", "fleet", show=False, tooltip="Go to the fleet"),
+        Binding("3", "burnin", show=False, tooltip="Go to burn-in: tranches and runs"),
         Binding(
             "T", "switch_theme", show=False, tooltip="Switch between the dark and light themes"
         ),
@@ -42,6 +45,7 @@ class GputuiApp(App[int], inherit_bindings=False):
         super().__init__()
         self.monitor = monitor
         self.actions = None if monitor.site.read_only else Actions(self, monitor)
+        self.burn_in = BurninActions(self, monitor)
         self.animation_level = "none"
         for palette in PALETTES.values():
             self.register_theme(palette.theme)
@@ -63,6 +67,10 @@ class GputuiApp(App[int], inherit_bindings=False):
     def action_fleet(self) -> None:
         while len(self.screen_stack) > 1:
             self.pop_screen()
+
+    def action_burnin(self) -> None:
+        self.action_fleet()
+        self.push_screen(BurninScreen(self.monitor))
 
     def action_switch_theme(self) -> None:
         self.theme = (LIGHT if self.current_theme.dark else DARK).theme.name

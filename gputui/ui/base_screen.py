@@ -8,6 +8,7 @@ from textual.binding import Binding, BindingType
 from textual.screen import Screen
 from textual.widget import Widget
 
+from gputui import hostlist
 from gputui.diagnosis.node import Node
 from gputui.monitor import Monitor
 from gputui.ui import chrome, findings_panel
@@ -18,6 +19,8 @@ if TYPE_CHECKING:
     from gputui.ui.app import GputuiApp
 
 _WAYS_OUT = ("app.pop_screen", "help", "quit")
+# A narrow key bar gives these up first.
+_SELDOM_USED = ("test('check')", "act('pause')", "act('shell')")
 
 
 class BaseScreen(Screen[None], inherit_bindings=False):
@@ -52,7 +55,7 @@ class BaseScreen(Screen[None], inherit_bindings=False):
 
     def _draw_keys(self, width: int, height: int) -> list[Line]:
         shown = [binding for binding in self.offered_bindings if binding.show]
-        shown.sort(key=lambda binding: binding.action in _WAYS_OUT)
+        shown.sort(key=lambda b: (b.action in _WAYS_OUT, b.action in _SELDOM_USED))
         keys = [(chrome.key_name(binding), binding.description) for binding in shown]
         return [chrome.key_bar(keys, width, sum(b.action in _WAYS_OUT for b in shown))]
 
@@ -63,6 +66,8 @@ class ActingScreen(BaseScreen):
     BINDINGS: ClassVar[list[BindingType]] = [
         Binding("d", "act('drain')", "drain", tooltip="Drain: keep new jobs off the node"),
         Binding("u", "act('undrain')", "undrain", tooltip="Undrain: return the node to service"),
+        Binding("b", "test('suite')", "burn in", tooltip="Burn in: run a suite of checks"),
+        Binding("c", "test('check')", "check", tooltip="Run one check"),
         Binding("p", "act('pause')", "pause", tooltip="Pause or resume: free the GPUs for a reset"),
         Binding("s", "act('shell')", "shell", tooltip="Open a shell on the node"),
         Binding("t", "act('trust')", show=False, tooltip="Trust the unknown host keys"),
@@ -75,12 +80,17 @@ class ActingScreen(BaseScreen):
         """Called once an action on the targets is confirmed."""
 
     def check_action(self, action: str, parameters: tuple[object, ...]) -> bool:
-        return action != "act" or not self.monitor.site.read_only
+        return action not in ("act", "test") or not self.monitor.site.read_only
 
     def action_act(self, action: str) -> None:
         actions = cast("GputuiApp", self.app).actions
         if actions is not None and self.is_active and (nodes := self.targets(action)):
             getattr(actions, action)(nodes, self.acted)
+
+    def action_test(self, action: str) -> None:
+        if self.is_active and (nodes := self.targets(action)):
+            target = hostlist.compress(node.name for node in nodes)
+            getattr(cast("GputuiApp", self.app).burn_in, action)(target, self.acted)
 
     def verdict(self, node: Node, width: int, height: int) -> list[Line]:
         can_act = not self.monitor.site.read_only

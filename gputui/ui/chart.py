@@ -9,8 +9,8 @@ import numpy as np
 from gputui.diagnosis.window import Floats
 from gputui.ui.lines import Line, level
 
-_BRAILLE = 0x2800
-_DOTS = ((0x01, 0x02, 0x04, 0x40), (0x08, 0x10, 0x20, 0x80))
+BRAILLE = 0x2800
+DOTS = ((0x01, 0x02, 0x04, 0x40), (0x08, 0x10, 0x20, 0x80))
 _AXIS_WIDTH = 6
 
 
@@ -56,7 +56,7 @@ def draw(series: Series, width: int, height: int, *, ink: str, shade_band: bool)
         line: Line = [(labels.get(y, "").rjust(_AXIS_WIDTH - 1) + " ", "muted")]
         for dots, band in zip(cells[y], bands, strict=True):
             blank = "░" if shade_band and y in band else " "
-            text, style = chr(_BRAILLE + dots) if dots else blank, ink + " on-band" * (y in band)
+            text, style = chr(BRAILLE + dots) if dots else blank, ink + " on-band" * (y in band)
             line[-1:] = (
                 [(line[-1][0] + text, style)] if line[-1][1] == style else [line[-1], (text, style)]
             )
@@ -85,5 +85,5 @@ def _trace(dot_rows: Sequence[int | None], columns: int, rows: int) -> list[list
         if now is not None:
             joined_to = now if before is None else before + (now > before) - (now < before)
             for y in range(min(now, joined_to), max(now, joined_to) + 1):
-                cells[y // 4][x // 2] |= _DOTS[x % 2][y % 4]
+                cells[y // 4][x // 2] |= DOTS[x % 2][y % 4]
     return cells

@@ -40,6 +40,7 @@ class Dialog(ModalScreen[T | None], Generic[T]):
             yield Canvas(
                 lambda width, _: wrapped(self._heading, "text bold", width)[:3], id="heading"
             )
+            yield from self.choosers()
             with VerticalScroll():
                 yield Canvas(self._draw_body, id="body")
             yield from self.extras()
@@ -48,11 +49,14 @@ class Dialog(ModalScreen[T | None], Generic[T]):
     def paragraphs(self) -> Sequence[Paragraph]:
         raise NotImplementedError
 
+    def choosers(self) -> Sequence[Widget]:
+        return ()
+
     def extras(self) -> Sequence[Widget]:
         return ()
 
     def keys(self) -> list[tuple[str, str]]:
-        return [("y", self._verb), ("n", "cancel")]
+        return [("y", self._verb), ("n", "leave it be" if self._verb == "cancel" else "cancel")]
 
     def redraw(self, hint: str = "") -> None:
         self._hint = hint

@@ -33,6 +33,7 @@ class FleetScreen(ActingScreen):
         Binding("ctrl+a", "mark_all", show=False, tooltip="Mark every node that is listed"),
         Binding("o", "order", "sort", tooltip="Change the order"),
         Binding("m", "racks", "racks", tooltip="Show the rack heat map"),
+        Binding("3", "app.burnin", "runs", tooltip="Go to burn-in: tranches and runs"),
         Binding("escape", "clear", show=False, tooltip="Clear the filter, then the marks"),
     ]
 

@@ -10,7 +10,7 @@ from textual.message import Message
 from gputui.monitor import Monitor
 from gputui.ui import fleet_rows
 from gputui.ui.canvas import Canvas
-from gputui.ui.lines import Line, on_paper
+from gputui.ui.lines import Line, Viewport, on_paper
 from gputui.ui.listing import Listing
 
 
@@ -37,7 +37,8 @@ class FleetTable(Canvas, can_focus=True):
         self._listing = listing
         self._name_width = max(len(node.name) for node in monitor.nodes)
         self._rack_width = max(len(node.rack or "") for node in monitor.nodes)
-        self._first_row = 0
+        self._viewport = Viewport()
+        self._shown = range(0)
         #: Rows as drawn since the last news, so that moving the cursor draws only what is new.
         self._rows: dict[tuple[int, bool, int], Line] = {}
 
@@ -46,7 +47,7 @@ class FleetTable(Canvas, can_focus=True):
         super().redraw()
 
     def on_click(self, event: events.Click) -> None:
-        row = self._first_row + event.y - 1
+        row = self._shown.start + event.y - 1
         if event.y > 0 and row < len(self._listing.rows):
             self.action_move(row - self._listing.cursor)
             if event.chain == 2:
@@ -86,18 +87,10 @@ class FleetTable(Canvas, can_focus=True):
         if total == 0:
             hint = f"    No node matches “{listing.query}”. Press esc to see them all."
             return [layout.heading(), [(hint, "muted")]]
-        first = max(
-            listing.cursor - room + 1, min(self._first_row, listing.cursor, total - room), 0
-        )
-        self._first_row = first
-        thumb_top = first * room // total
-        thumb = range(thumb_top, thumb_top + room * room // total + 1) if total > room else ()
+        self._shown = self._viewport.around(listing.cursor, total, room)
         return [
             layout.heading(),
-            *(
-                [*self._row(first + y, layout), ("▐" if y in thumb else " ", "faint")]
-                for y in range(min(room, total))
-            ),
+            *([*self._row(row, layout), self._viewport.thumb(row)] for row in self._shown),
         ]
 
     def _row(self, row: int, layout: fleet_rows.Layout) -> Line:

@@ -1,5 +1,6 @@
 """Lines of inked text. The drawing functions return these, and know neither Textual nor themes."""
 
+import itertools
 import textwrap
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
@@ -75,3 +76,29 @@ def on_paper(line: Line, paper: str) -> Line:
 def level(value: float, low: float, high: float, levels: int) -> int:
     share = (value - low) / (high - low) if high > low else 0.0
     return max(0, min(levels - 1, int(share * levels)))
+
+
+def merged(spans: Iterable[Span]) -> Line:
+    """Neighbours of one ink as one span, which is far cheaper to paint."""
+    alike = itertools.groupby(spans, key=lambda span: span[1])
+    return [("".join(text for text, _ in group), ink) for ink, group in alike]
+
+
+class Viewport:
+    """The part of a list that is in view. It scrolls no more than it must."""
+
+    def __init__(self) -> None:
+        self._first = 0
+        self._thumb = range(0)
+
+    def around(self, cursor: int, total: int, room: int) -> range:
+        first = self._first = max(cursor - room + 1, min(self._first, cursor, total - room), 0)
+        self._thumb = range(0)
+        if total > room:
+            top = first + first * room // total
+            self._thumb = range(top, top + room * room // total + 1)
+        return range(first, min(total, first + room))
+
+    def thumb(self, row: int) -> Span:
+        """The scroll bar's cell beside a row that is in view."""
+        return "▐" if row in self._thumb else " ", "faint"

@@ -1,0 +1,77 @@
+"""The stored runs, read and worked over in a thread, so that drawing them costs little."""
+
+import asyncio
+import time
+from collections import Counter
+
+from gputui.errors import GputuiError
+from gputui.reports.curves import plots
+from gputui.reports.distributions import distributions
+from gputui.reports.matrix import matrices
+from gputui.results import CheckResult, Run, RunRecord, Verdict, node_verdicts
+from gputui.site import Site
+
+_RUNS_LISTED = 50
+# A large live run is read less often than each tick: it may take this share of the time.
+_READING_SHARE = 0.1
+
+
+class Digest:
+    def __init__(self, record: RunRecord) -> None:
+        self.record = record
+        self.run = record.run
+        self.results = {(result.node, result.step): result for result in record.results}
+        self.verdicts = node_verdicts(record.run, record.results)
+        self.tally = Counter(self.verdicts.values())
+        #: The earliest of its worst results so far, for each node that has any.
+        self.worst: dict[str, CheckResult] = {}
+        for result in sorted(record.results, key=lambda result: result.verdict.rank):
+            self.worst.setdefault(result.node, result)
+        self.nodes = sorted(record.run.nodes, key=self._urgency)
+        self.matrices = matrices(record)
+        self.plots = plots(record.results)
+        self.distributions = distributions(record.results)
+
+    @property
+    def releasable(self) -> list[str]:
+        return [node for node in self.run.held if self.verdicts.get(node) is Verdict.PASS]
+
+    @property
+    def not_passed(self) -> list[str]:
+        return [node for node, verdict in self.verdicts.items() if verdict is not Verdict.PASS]
+
+    def _urgency(self, node: str) -> int:
+        return (self.worst[node].verdict if node in self.worst else Verdict.PASS).rank
+
+
+class RunWatch:
+    def __init__(self, site: Site) -> None:
+        self._site = site
+        self._digest: Digest | None = None
+        self._rested_at = 0.0
+        self.runs: list[Run] | None = None
+        self.error = ""
+
+    def digest(self, run_id: int | None) -> Digest | None:
+        return self._digest if self._digest and self._digest.run.id == run_id else None
+
+    async def refresh(self, run_id: int | None) -> None:
+        try:
+            self.runs, self._digest = await asyncio.to_thread(self._read, run_id)
+            self.error = ""
+        except GputuiError as error:
+            self.error = str(error)
+
+    def _read(self, run_id: int | None) -> tuple[list[Run], Digest | None]:
+        store = self._site.store.runs
+        runs, digest = store.recent(_RUNS_LISTED), self.digest(run_id)
+        if run_id is not None and (digest is None or self._outdated(digest, store.get(run_id))):
+            began = time.monotonic()
+            digest = Digest(store.record(run_id))
+            self._rested_at = began + (time.monotonic() - began) / _READING_SHARE
+        return runs, digest
+
+    def _outdated(self, digest: Digest, run: Run) -> bool:
+        if run.active and digest.run.active:
+            return time.monotonic() >= self._rested_at
+        return run != digest.run
