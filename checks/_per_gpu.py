@@ -8,7 +8,7 @@ from msgspec import Meta, Struct
 
 from gputui.burnin.check import Probe
 from gputui.burnin.datasheet import Datasheet, datasheet_of
-from gputui.burnin.judging import NoVerdictError, records_of
+from gputui.burnin.judging import WITHOUT_A_GPU, NoVerdictError, records_of
 from gputui.model import Component
 from gputui.results import CheckResult, Execution, Fault, GpuLoad, Hardware, Verdict
 from gputui.telemetry import GpuHealth, GpuIdentity
@@ -18,8 +18,6 @@ from gputui.text import figure
 START_UP_S = 300
 
 Rate = Annotated[float, Meta(gt=0)]
-
-_WITHOUT_A_GPU = {Component.GPU: Component.CPU, Component.HBM: Component.RAM}
 
 
 class GpuRecord(Struct, frozen=True):
@@ -47,7 +45,7 @@ class Gpu:
 
     def fault(self, component: Component, text: str) -> Fault:
         if self.index is None:
-            component = _WITHOUT_A_GPU.get(component, component)
+            component = WITHOUT_A_GPU.get(component, component)
         return Fault(component, self.says(text), self.index)
 
     def shortfall(

@@ -148,7 +148,9 @@ def judge(node: str, probe: Probe, wanted: InventorySettings, census: Census) ->
             faults.append(found)
 
     asked = (wanted.gpus, wanted.model, wanted.driver, wanted.vbios, wanted.pcie_width)
-    gpus_expected = any((*asked, wanted.nvlinks, census.has_gpus, probe.cuda_devices))
+    gpus_expected = any(
+        (*asked, wanted.nvlinks, census.has_gpus, hardware.gpus_on_bus, probe.cuda_devices)
+    )
     if hardware.driver != "ok" and (hardware.driver != "no-library" or gpus_expected):
         trouble = _DRIVER_TROUBLES.get(hardware.driver, f"NVML cannot be read ({hardware.driver})")
         verdict, summary = Verdict.ERROR, trouble

@@ -88,6 +88,7 @@ class Hardware(Struct, frozen=True):
     gpus: tuple[GpuIdentity, ...] = ()
     health: tuple[GpuHealth, ...] = ()
     ports: tuple[Port, ...] = ()
+    gpus_on_bus: int = 0
 
 
 Ending = Literal["exited", "deadline", "overheated", "busy", "cancelled", "lost", "unreachable"]

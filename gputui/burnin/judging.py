@@ -9,10 +9,14 @@ from typing import TypeVar
 import msgspec
 
 from gputui.burnin.check import PeerRule
+from gputui.model import Component
 from gputui.results import CheckResult, Execution, Fault, Verdict
 from gputui.text import figure
 
 R = TypeVar("R", bound=msgspec.Struct)
+
+#: What is to blame where the CPU stands in for a GPU.
+WITHOUT_A_GPU = {Component.GPU: Component.CPU, Component.HBM: Component.RAM}
 
 _MIN_PEERS = 3
 # CPUs are shared and vary far more than GPUs do, so there only a gross shortfall counts.
@@ -77,7 +81,7 @@ def against_peers(
     results: Sequence[CheckResult], earlier: Sequence[CheckResult], rules: Sequence[PeerRule]
 ) -> list[CheckResult]:
     """`results`, failed where they fall short of those on the same kind of device."""
-    readings = defaultdict(list)
+    readings: defaultdict[tuple[str | None, PeerRule], list[float]] = defaultdict(list)
     for result in (*results, *earlier):
         for rule in rules:
             readings[result.device, rule] += [value for _, value in _readings(result, rule)]
@@ -97,12 +101,14 @@ def _shortfalls(
     medians: Mapping[tuple[str | None, PeerRule], float],
 ) -> Iterator[Fault]:
     on_cpu = result.device == "cpu"
-    blamed = {(fault.component, fault.gpu) for fault in result.faults}
+    # A GPU that is at fault already, as by its heat, is slow for that reason.
+    blamed = {fault.gpu for fault in result.faults}
     for rule in rules:
         median = medians.get((result.device, rule), 0.0)
         floor = median * (1 - (max(_CPU_TOLERANCE, rule.tolerance) if on_cpu else rule.tolerance))
         for gpu, value in _readings(result, rule):
-            if value < floor and (rule.component, gpu) not in blamed:
+            if value < floor and gpu not in blamed:
                 subject = "" if gpu is None or on_cpu else f"GPU {gpu}: "
                 summary = f"{subject}{figure(value)} {rule.unit}, peers {figure(median)}"
-                yield Fault(rule.component, summary, None if on_cpu else gpu)
+                stand_in = WITHOUT_A_GPU.get(rule.component) if on_cpu else None
+                yield Fault(stand_in or rule.component, summary, None if on_cpu else gpu)

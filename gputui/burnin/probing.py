@@ -37,7 +37,7 @@ def read_probe(execution: Execution) -> Probe | NoVerdictError:
         return NoVerdictError(Verdict.ERROR, f"its output is garbled: {error}")
     return msgspec.structs.replace(
         probe,
-        hardware=execution.hardware or Hardware(),
+        hardware=execution.hardware or Hardware("failed"),
         programs=frozenset(re.findall(r"^has (\w+)$", execution.output, re.MULTILINE)),
     )
 
@@ -53,7 +53,11 @@ def obstacle(check: Check[Settings], probe: Probe, expected_gpus: int) -> NoVerd
     if usable < shown:
         cause = f"NVML shows {counted(shown, 'GPU')}, and torch {probe.torch} can use {usable}"
         return NoVerdictError(Verdict.INCOMPLETE, cause)
-    if not usable and (probe.hardware.driver not in ("ok", "no-library") or expected_gpus):
+    if not usable and (
+        probe.hardware.driver not in ("ok", "no-library")
+        or expected_gpus
+        or probe.hardware.gpus_on_bus
+    ):
         cause = f"its GPUs cannot be tested: the driver reads {probe.hardware.driver}"
         return NoVerdictError(Verdict.INCOMPLETE, cause)
     return None

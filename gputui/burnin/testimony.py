@@ -62,7 +62,12 @@ def execution_of(testimony: Testimony, *, with_hardware: bool) -> Execution:
     hardware = None
     if with_hardware and health is not None:
         hardware = Hardware(
-            health.driver, inventory.driver_version, inventory.gpus, health.gpus, health.ports or ()
+            health.driver,
+            inventory.driver_version,
+            inventory.gpus,
+            health.gpus,
+            health.ports or (),
+            inventory.gpus_on_bus,
         )
     return Execution(
         ended=testimony.ended or "lost",

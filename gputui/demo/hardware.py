@@ -8,6 +8,7 @@ from pathlib import Path
 
 from gputui.demo.scenario import Fault, FaultKind, NodePlan
 
+MODEL = "Simulated H100 80GB"
 GPUS = 8
 PORTS = 8
 HBM_LIMIT_C = 95
@@ -59,8 +60,11 @@ class SimulatedNode:
         ]
         self._write_fixed_files()
 
-    def advance(self, elapsed_s: float) -> None:
-        """Moves the hardware on to `elapsed_s` after the demo's start."""
+    def advance(self, elapsed_s: float, *, carrying: bool = False) -> None:
+        """Moves the hardware on to `elapsed_s` after the demo's start.
+
+        `carrying` is whether a check has loaded its network meanwhile.
+        """
         step_s, self._elapsed_s = elapsed_s - self._elapsed_s, elapsed_s
         for fault in self._plan.faults:
             if fault.at_s <= elapsed_s and fault not in self._begun:
@@ -68,7 +72,7 @@ class SimulatedNode:
                 self._strike(fault)
         for index, gpu in enumerate(self.gpus):
             self._run(index, gpu, step_s)
-        self._write_counters()
+        self._write_counters(carrying)
 
     def _suffers(self, kind: FaultKind, gpu: int | None = None) -> Fault | None:
         return next((f for f in self._begun if f.kind == kind and gpu in (None, f.gpu)), None)
@@ -140,7 +144,7 @@ class SimulatedNode:
             (self.root / path).parent.mkdir(parents=True, exist_ok=True)
             (self.root / path).write_text(text)
 
-    def _write_counters(self) -> None:
+    def _write_counters(self, carrying: bool) -> None:
         uptime_s, load = _UPTIME_AT_START_S + self._elapsed_s, 1.0 if self._plan.job else 0.01
         busy, idle = int(uptime_s * 3800 * load), int(uptime_s * (10_000 - 3800 * load))
         words, sectors_read = str(int(uptime_s * 9e9 * load)), int(uptime_s * 6e5 * load)
@@ -151,6 +155,8 @@ class SimulatedNode:
             f"{_port_folder(0)}/counters/port_rcv_data": words,
             f"{_port_folder(0)}/counters/port_xmit_data": words,
         }
+        if carrying and self._suffers("weak-cable"):
+            files[f"{_port_folder(5)}/counters/symbol_error"] = "412"
         if fault := self._suffers("bad-cable"):
             errors = min(65_535, int(23 * (self._elapsed_s - fault.at_s)))
             files[f"{_port_folder(3)}/counters/symbol_error"] = str(errors)

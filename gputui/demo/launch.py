@@ -12,7 +12,14 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from gputui import hostlist
-from gputui.config import Config, FleetSettings, SchedulerSettings, StoreSettings
+from gputui.config import (
+    CheckSettings,
+    Config,
+    FleetSettings,
+    SchedulerSettings,
+    StoreSettings,
+    Tranche,
+)
 from gputui.demo.hardware import GPUS
 from gputui.demo.scenario import NodePlan, plan_fleet
 from gputui.errors import GputuiError
@@ -55,14 +62,18 @@ def simulated_site(size: int, *, read_only: bool = False) -> Iterator[Site]:
 
 
 def _config(folder: Path, fleet: list[NodePlan]) -> Config:
-    racks = defaultdict(list)
+    racks, tranches = defaultdict(list), defaultdict(list)
     for node in fleet:
+        tranches[node.tranche].append(node.name)
         racks[node.rack].append(node.name)
     return Config(
         fleet=FleetSettings(name="SIMULATED", ssh_config=folder / "ssh_config"),
         scheduler=SchedulerSettings(kind="slurm", bin_dir=folder / "bin"),
         store=StoreSettings(path=folder / "gputui.db"),
+        checks=CheckSettings(shared_dir="/simulated"),
         racks=dict(racks),
+        # The newest first, as it is the one to burn in.
+        tranches=[Tranche(name=name, nodes=nodes) for name, nodes in reversed(tranches.items())],
     )
 
 

@@ -6,21 +6,24 @@ from typing import Any
 
 import pynvml
 
-from gputui.demo.hardware import FULL_CLOCK_MHZ, HBM_LIMIT_C, SimulatedGpu
+from gputui.demo.hardware import FULL_CLOCK_MHZ, HBM_LIMIT_C, MODEL, SimulatedGpu, SimulatedNode
+from gputui.node.agent import Agent
+from gputui.node.driver import Driver
+from gputui.node.files import Files
 
 _LINKS = 18
 _MEMORY_MIB = 81_559
 
 # Each answers nvmlDeviceGet<name>. Any other query is not supported.
 _QUERIES: dict[str, Callable[..., Any]] = {
-    "Name": lambda gpu: "Simulated H100 80GB",
+    "Name": lambda gpu: MODEL,
     "UUID": lambda gpu: f"GPU-{gpu.serial}",
     "Serial": lambda gpu: gpu.serial,
     "VbiosVersion": lambda gpu: "96.00.00.00.00",
     "PciInfo": lambda gpu: SimpleNamespace(domain=0, bus=gpu.bus, device=0),
     "MaxClockInfo": lambda gpu, clock: FULL_CLOCK_MHZ,
     "EnforcedPowerLimit": lambda gpu: 700_000,
-    "TemperatureThreshold": lambda gpu, kind: HBM_LIMIT_C if kind == 2 else 87,
+    "TemperatureThreshold": lambda gpu, kind: {0: 92, 2: HBM_LIMIT_C}.get(kind, 87),
     "MaxPcieLinkGeneration": lambda gpu: 5,
     "MaxPcieLinkWidth": lambda gpu: 16,
     "CurrPcieLinkGeneration": lambda gpu: 5 if gpu.pid else 1,
@@ -72,7 +75,17 @@ def _field(gpu: SimulatedGpu, field: int | tuple[int, int]) -> SimpleNamespace:
     )
 
 
-def simulated_nvml(gpus: Sequence[SimulatedGpu]) -> SimpleNamespace:
+class _InProcessDriver(Driver):
+    def release(self) -> bool:
+        return True
+
+
+def simulated_agent(node: SimulatedNode) -> Agent:
+    files = Files(str(node.root))
+    return Agent(files, _InProcessDriver(_simulated_nvml(node.gpus), files))
+
+
+def _simulated_nvml(gpus: Sequence[SimulatedGpu]) -> SimpleNamespace:
     def device_query(answer: Callable[..., Any]) -> Callable[..., Any]:
         def query(gpu: SimulatedGpu, *arguments: Any) -> Any:
             if gpu.lost:

@@ -18,6 +18,8 @@ FaultKind = Literal[
     "hot-rack",
     "narrow-link",
     "double-bit-error",
+    "wrong-results",
+    "weak-cable",
 ]
 
 
@@ -46,6 +48,7 @@ class Fault(Struct, frozen=True):
 class _Story(Struct, frozen=True):
     nodes: int
     nodes_per_rack: int
+    new_from: int
     jobs: list[Job]
     drained: list[Drain]
     faults: list[Fault]
@@ -54,6 +57,7 @@ class _Story(Struct, frozen=True):
 class NodePlan(Struct):
     name: str
     rack: str
+    tranche: str
     job: Job | None
     drain: Drain | None = None
     faults: list[Fault] = []
@@ -63,14 +67,18 @@ def plan_fleet(size: int) -> list[NodePlan]:
     text = (importlib.resources.files("gputui.fixtures") / "demo.toml").read_text("utf-8")
     story = msgspec.convert(tomllib.loads(text), _Story)
 
+    def number_at(index: int) -> int:
+        return index * story.nodes // size + 1
+
     def job_at(index: int) -> Job | None:
-        number = index * story.nodes // size + 1
+        number = number_at(index)
         return next((job for job in story.jobs if job.first <= number <= job.last), None)
 
     fleet = [
         NodePlan(
             name=f"gpu{index + 1:0{max(3, len(str(size)))}}",
             rack=f"r{index // story.nodes_per_rack + 1:0{max(2, len(str(size // 4)))}}",
+            tranche="t1" if number_at(index) < story.new_from else "t2",
             job=job_at(index),
         )
         for index in range(size)

@@ -1,4 +1,4 @@
-"""The demo's SSH server. It runs no command: it answers the agent's with the real agent, in here.
+"""The demo's SSH server. It runs no command: it answers gputui's own two from in here.
 
 Run as `server.py FOLDER SIZE LISTENING_FD`. It ends with its stdin, and removes the folder.
 """
@@ -21,12 +21,11 @@ import asyncssh
 import uvloop
 
 from gputui.demo.hardware import SimulatedNode
-from gputui.demo.nvml import simulated_nvml
+from gputui.demo.nvml import simulated_agent
 from gputui.demo.scenario import NodePlan, plan_fleet
+from gputui.demo.steps import SimulatedSteps
 from gputui.fleet.collector import raise_open_files_limit
-from gputui.node.agent import Agent, until_next_tick_s
-from gputui.node.driver import Driver
-from gputui.node.files import Files
+from gputui.node.agent import until_next_tick_s
 from gputui.node.wire import MARKER, PAUSE
 
 Process = asyncssh.SSHServerProcess[bytes]
@@ -36,11 +35,6 @@ _UNIQUE_UP_TO = 64
 _TWINS_PER_JOB = 8
 
 
-class _InProcessDriver(Driver):
-    def release(self) -> bool:
-        return True
-
-
 class _Source:
     """One real agent on one simulated node, heard by each session that shows this node."""
 
@@ -48,8 +42,7 @@ class _Source:
         self._name = plan.name.encode()
         self._paused = paused
         self._hardware = SimulatedNode(plan, root)
-        files = Files(str(root))
-        self._agent = Agent(files, _InProcessDriver(simulated_nvml(self._hardware.gpus), files))
+        self._agent = simulated_agent(self._hardware)
         self._reports: dict[bytes, bytes] = {}
         self.listeners: dict[Process, bytes] = {}
 
@@ -78,27 +71,35 @@ class _Fleet:
         self._folder = folder
         self._began = time.monotonic()
         self._sources: dict[tuple[str, bool], _Source] = {}
+        self._steps = SimulatedSteps(folder, self._began)
+        self._plans = {plan.name: plan for plan in plan_fleet(size)}
         twins: dict[object, NodePlan] = {}
         self._shown_as = {
             plan.name: plan
             if plan.faults or size <= _UNIQUE_UP_TO
             else twins.setdefault((plan.job, index % _TWINS_PER_JOB), plan)
-            for index, plan in enumerate(plan_fleet(size))
+            for index, plan in enumerate(self._plans.values())
         }
 
     async def serve(self, process: Process) -> None:
         name = process.get_extra_info("username")
-        if process.command != payload.remote_command(None) or name not in self._shown_as:
+        roles = {payload.remote_command(None, role): role for role in ("agent", "steps")}
+        if process.command not in roles or name not in self._plans:
             process.stderr.write(b"This node is simulated: it has no shell.\r\n")
             process.exit(1)
             return
-        with contextlib.suppress(asyncio.IncompleteReadError, asyncssh.Error, ValueError):
+        with contextlib.suppress(asyncio.IncompleteReadError, asyncssh.Error, OSError, ValueError):
             await process.stdin.readexactly(int(await process.stdin.readline()))
-            paused = json.loads(await process.stdin.readline())["paused"]
+            request = json.loads(await process.stdin.readline())
             process.stdout.write(MARKER)
-            while (paused := await self._stream(process, name, paused)) is not None:
-                pass
-        process.close()
+            if roles[str(process.command)] == "steps":
+                answer = await self._steps.answer(self._plans[name], request)
+                process.stdout.write(json.dumps(answer).encode())
+            else:
+                paused = request["paused"]
+                while (paused := await self._stream(process, name, paused)) is not None:
+                    pass
+        process.exit(0)
 
     async def keep_sampling(self) -> None:
         while True:

@@ -2,6 +2,8 @@ import subprocess
 
 import pytest
 
+from gputui.acceptance import Acceptance
+from gputui.burnin.suites import load_suite
 from gputui.demo.launch import simulated_site
 from gputui.demo.scenario import plan_fleet
 from gputui.monitor import Monitor
@@ -43,4 +45,21 @@ def test_its_server_runs_no_command(tmp_path):
 def test_the_story_fits_any_size(size):
     fleet = plan_fleet(size)
     assert len({node.name for node in fleet}) == size
-    assert len({fault.kind for node in fleet for fault in node.faults}) == 10
+    assert len({fault.kind for node in fleet for fault in node.faults}) == 12
+
+
+@pytest.mark.parametrize("suite", ["quick", "acceptance"])
+async def test_a_burn_in_finds_the_planted_gpu_and_cable_and_passes_the_rest(monkeypatch, suite):
+    monkeypatch.setattr(waiting, "DEADLINE_S", 200)
+    with simulated_site(48) as site:
+        acceptance, runs = Acceptance(site), site.store.runs
+        run_id = await acceptance.start(
+            await acceptance.propose("t2", load_suite(suite, site.config))
+        )
+        await waiting.eventually(lambda: not runs.get(run_id).active)
+        results = runs.results(run_id)
+        released = await acceptance.release(run_id)
+    blamed = {(r.node, f.component, f.gpu) for r in results for f in r.faults}
+    assert blamed >= {("gpu045", "gpu", 6), ("gpu047", "cable", None)}
+    assert {r.node for r in results if r.verdict != "pass"} == {"gpu045", "gpu047"}, results
+    assert [result.name for result in released] == ["gpu043", "gpu044", "gpu046", "gpu048"]

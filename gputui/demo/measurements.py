@@ -1,0 +1,192 @@
+"""What each check's workload would report on a simulated node."""
+
+import math
+import random
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+from gputui.demo.hardware import GPUS, MODEL
+from gputui.demo.scenario import FaultKind, NodePlan
+
+Record = dict[str, Any]
+
+_TFLOPS, _MEMORY_GBS, _MEMORY_BYTES = 660, 2600, 85_000_000_000
+
+
+@dataclass
+class Trial:
+    """One node's part in one step."""
+
+    node: NodePlan
+    #: All the nodes of its job.
+    group: list[NodePlan]
+    settings: dict[str, Any]
+    ranks: int
+    chance: random.Random
+
+    def about(self, value: float) -> float:
+        return value * self.chance.gauss(1, 0.012)
+
+    def suffers(self, kind: FaultKind, gpu: int) -> bool:
+        return any((fault.kind, fault.gpu) == (kind, gpu) for fault in self.node.faults)
+
+    def pace(self, gpu: int) -> float:
+        return 0.7 if self.suffers("slow-clock", gpu) or self.suffers("hot-hbm", gpu) else 1.0
+
+
+def _each_gpu(measure: Callable[[Trial, int], Record]) -> Callable[[Trial], list[Record]]:
+    return lambda trial: [{"gpu": gpu, **measure(trial, gpu)} for gpu in range(GPUS)]
+
+
+def _stress(trial: Trial, gpu: int) -> Record:
+    return {
+        "tflops": trial.about(_TFLOPS * trial.pace(gpu)),
+        "products": round(600 * trial.settings["seconds"]),
+        "wrong_products": 17 * trial.suffers("wrong-results", gpu),
+        "nonfinite_products": 0,
+        "digest": "simulated",
+        "platform": MODEL,
+    }
+
+
+def _memory(trial: Trial, gpu: int) -> Record:
+    return {
+        "tested_bytes": int(_MEMORY_BYTES * trial.settings["share"]),
+        "total_bytes": _MEMORY_BYTES,
+        "copy_gbs": trial.about(_MEMORY_GBS),
+        "wrong_words": 0,
+    }
+
+
+def _pcie(trial: Trial, gpu: int) -> Record:
+    gbs = 27 if trial.suffers("narrow-link", gpu) else 54
+    return {
+        "to_gpu_gbs": trial.about(gbs),
+        "from_gpu_gbs": trial.about(gbs),
+        "copies": 400,
+        "wrong_copies": 0,
+    }
+
+
+def _roofline(trial: Trial, gpu: int) -> Record:
+    roof, intensities = _TFLOPS * trial.pace(gpu), (2.0**power for power in range(13))
+    return {"points": [[i, trial.about(min(roof, i * _MEMORY_GBS / 1000))] for i in intensities]}
+
+
+def _serving(trial: Trial, gpu: int) -> Record:
+    return {
+        "prefill_tokens_per_s": trial.about(1.3e6 * trial.pace(gpu)),
+        "prefill_tflops": trial.about(560 * trial.pace(gpu)),
+        "decode_tokens_per_s": trial.about(5.8e4),
+        "decode_gbs": trial.about(2300),
+        "decode_error": 0.001,
+        "cache_limit_bytes": int(0.95 * _MEMORY_BYTES),
+        "cache_bytes_per_token": 16_384,
+    }
+
+
+def _all_reduce(trial: Trial) -> list[Record]:
+    cables = {fault.kind for node in trial.group for fault in node.faults} & {
+        "weak-cable",
+        "bad-cable",
+    }
+    busbw_gbs = trial.about(472 if len(trial.group) == 1 else 168 if cables else 365)
+    return [{"rank": rank, "busbw_gbs": busbw_gbs, "wrong": 0} for rank in range(trial.ranks)]
+
+
+def _losses(steps: int) -> list[float]:
+    return [1.1 + 3.1 * math.exp(-step / 12) for step in range(steps)]
+
+
+def _known_loss(trial: Trial) -> list[Record]:
+    losses = _losses(trial.settings["steps"])
+    curves = [
+        {
+            "gpu": gpu,
+            "losses": [
+                x * (1 + 3e-4 * n * trial.suffers("wrong-results", gpu))
+                for n, x in enumerate(losses)
+            ],
+        }
+        for gpu in range(GPUS)
+    ]
+    return (
+        curves if trial.settings["together"] else [{"losses": losses, "reference": True}, *curves]
+    )
+
+
+def _reshard(trial: Trial) -> list[Record]:
+    state = {"model_sha256": "simulated", "optimizer_sha256": "simulated", "loss": 3.2}
+    return [state | {"next_weights_difference": 6e-8}] * trial.ranks
+
+
+def _elastic(trial: Trial) -> list[Record]:
+    steps, roles = trial.settings["steps"], trial.settings["roles"]
+    losses = _losses(3 * steps)
+    # The role that is there in each phase, beside the one that stays.
+    present = ("leaves", None, "joins")
+    share = len(next(iter(roles.values())))
+    stints = [
+        {
+            "phase": phase,
+            "world": share * (2 if other else 1),
+            "losses": losses[phase * steps : (phase + 1) * steps],
+            "samples": [96] * steps,
+        }
+        for phase, other in enumerate(present)
+        for role, devices in roles.items()
+        if role in ("stays", other)
+        for _ in devices
+    ]
+    return [{"losses": losses}, *stints]
+
+
+def _storage(trial: Trial) -> list[Record]:
+    size_bytes = trial.settings["size_bytes"]
+    gbs = 2.2 if trial.settings["meeting"] else 6.0
+    write_s, read_s = (trial.about(size_bytes / 1e9 / rate) for rate in (gbs, 1.6 * gbs))
+    return [
+        {
+            "size_bytes": size_bytes,
+            "write_s": write_s,
+            "read_s": read_s,
+            "damaged_blocks": 0,
+            "in_step": True,
+        }
+    ]
+
+
+def _coldstart(trial: Trial) -> list[Record]:
+    copies = [
+        {"gpu": gpu, "gbs": _pcie(trial, gpu)["to_gpu_gbs"], "intact": True} for gpu in range(GPUS)
+    ]
+    return [{"read_gbs": trial.about(5.5), "intact": True, "copies": copies}]
+
+
+WORKLOADS: dict[str, Callable[[Trial], list[Record]]] = {
+    "probe": lambda trial: [{"torch": "simulated", "cuda_devices": [MODEL] * GPUS, "cores": 112}],
+    "stress": _each_gpu(_stress),
+    "memory": _each_gpu(_memory),
+    "pcie": _each_gpu(_pcie),
+    "roofline": _each_gpu(_roofline),
+    "serving": _each_gpu(_serving),
+    "nccl": _all_reduce,
+    "known_loss": _known_loss,
+    "reshard": _reshard,
+    "elastic": _elastic,
+    "storage": _storage,
+    "coldstart": _coldstart,
+    "dataloader": lambda trial: [
+        {"samples": round(trial.about(84_000)), "seconds": 20, "workers": 14}
+    ],
+}
+
+
+def dcgm_output() -> Record:
+    results = [{"entity_group": "GPU", "entity_id": gpu, "status": "Pass"} for gpu in range(GPUS)]
+    tests = [
+        {"name": name, "results": results, "test_summary": {"status": "Pass"}}
+        for name in ("software", "memory", "pcie", "diagnostic", "targeted_power")
+    ]
+    return {"DCGM Diagnostic": {"test_categories": [{"category": "Simulated", "tests": tests}]}}

@@ -1,0 +1,90 @@
+"""The demo's answer to a check: simulated measurements, watched by the real witness."""
+
+import asyncio
+import json
+import random
+import re
+import shutil
+import tempfile
+import time
+from collections import defaultdict
+from pathlib import Path
+from typing import Any
+
+import msgspec
+
+from gputui.demo import measurements
+from gputui.demo.hardware import SimulatedNode
+from gputui.demo.nvml import simulated_agent
+from gputui.demo.scenario import Job, NodePlan
+from gputui.node.witness import Witness
+
+Message = dict[str, Any]
+
+_LOAD = Job("", "", "", 0, 0, power_w=680)
+# Simulated time runs fast: whatever it would take, a step lasts about this long.
+_STEP_S = {"stress": 8.0, "memory": 4.0}
+_OTHER_STEP_S = 2.0
+
+
+class SimulatedSteps:
+    def __init__(self, folder: Path, began: float) -> None:
+        self._folder = folder
+        self._began = began
+        self._steps: dict[tuple[str, str], asyncio.Task[Message]] = {}
+        self._groups: defaultdict[tuple[str, str], list[NodePlan]] = defaultdict(list)
+
+    async def answer(self, node: NodePlan, request: Message) -> Message:
+        if request["op"] != "attend":
+            return {"ended": "cancelled"}
+        key = request["run"], request["step"]
+        if key not in self._steps:
+            self._steps[key] = asyncio.create_task(self._run(node, request))
+        return await asyncio.shield(self._steps[key])
+
+    async def _run(self, node: NodePlan, request: Message) -> Message:
+        if node.job is not None and request["spec"]["refuse_busy"]:
+            return {"ended": "busy", "detail": f"its GPUs are in use by job {node.job.id}"}
+        argv, run_token = request["spec"]["argv"], request["run"].partition("-")[0]
+        command = " ".join(argv)
+        workload = found[1] if (found := re.search(r"-m workloads\.(\w+)", command)) else ""
+        group = self._groups[run_token, request["step"]] if "--nnodes" in command else []
+        group.append(node)
+        seconds = _STEP_S.get(workload, _OTHER_STEP_S)
+        await asyncio.sleep(seconds)
+        trial = measurements.Trial(
+            node,
+            list(group),
+            json.loads(argv[-1]) if argv[-1].startswith("{") else {},
+            int(found[1]) if (found := re.search(r"--nproc-per-node=(\d+)", command)) else 1,
+            random.Random(request["run"] + request["step"]),
+        )
+        measure = measurements.WORKLOADS.get(workload)
+        return {
+            "ended": "exited",
+            "status": 0,
+            "seconds": seconds,
+            "output": _output(argv[0]),
+            "records": measure(trial) if measure else [],
+            **await asyncio.to_thread(self._witness, trial),
+        }
+
+    def _witness(self, trial: measurements.Trial) -> Message:
+        loaded = msgspec.structs.replace(trial.node, job=_LOAD)
+        hardware = SimulatedNode(loaded, Path(tempfile.mkdtemp(dir=self._folder)))
+        hardware.advance(elapsed_s := time.monotonic() - self._began)
+        agent = simulated_agent(hardware)
+        try:
+            witness = Witness(agent)
+            hardware.advance(elapsed_s + 10, carrying=len(trial.group) > 1)
+            witness.sample()
+            return witness.testimony()
+        finally:
+            agent.close()
+            shutil.rmtree(hardware.root)
+
+
+def _output(program: str) -> str:
+    if program == "dcgmi":
+        return json.dumps(measurements.dcgm_output(), indent=1)
+    return "has dcgmi\n" if program == "sh" else "This node is simulated: no program ran.\n"
