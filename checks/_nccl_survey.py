@@ -19,7 +19,7 @@ _MAX_RETRY_ROUNDS = 32
 # A node that hangs costs every round its whole timeout, so it is given only so many.
 _PATIENCE = 3
 # CPUs are shared, so there only a gross shortfall counts.
-_CPU_TOLERANCE = 0.9
+CPU_TOLERANCE = 0.9
 _LINE_RATE_SHARE = 0.5
 _ROUNDS_SHARE_OF_TIME = 0.9
 
@@ -125,7 +125,7 @@ def grade(
     for links in alike.values():
         usual = _usual_gbs({pair: best_gbs(readings[pair]) or 0.0 for pair in links})
         on_cpu = not probes[links[0][0]].cuda_devices
-        beside_peers = usual * (1 - max(settings.tolerance, _CPU_TOLERANCE if on_cpu else 0))
+        beside_peers = usual * (1 - max(settings.tolerance, CPU_TOLERANCE if on_cpu else 0))
         for pair in links:
             allowed = min(least[pair[0]], least[pair[1]])
             trials[pair] = [_outcome(one, max(beside_peers, allowed)) for one in readings[pair]]

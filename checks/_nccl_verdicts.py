@@ -5,15 +5,20 @@ from collections import defaultdict
 from collections.abc import Iterable, Sequence
 
 from gputui import hostlist
+from gputui.burnin.check import PeerRule
 from gputui.burnin.pairs import Link, Outcome, other_end, settle
 from gputui.model import Component
 from gputui.results import CheckResult, Fault, Verdict
 from gputui.text import counted, figure
 
 from ._allreduce import Broken, Reading
-from ._nccl_survey import Survey, best_gbs, crash_cause
+from ._nccl_survey import CPU_TOLERANCE, Survey, best_gbs, crash_cause
 
-PAIR_METRIC = "pair_busbw_gbs"
+# On a retry no two spares meet, so only their earlier results can show that a node is still slow.
+# These are no stricter than the rounds are, so they never judge a reading that was not repeated.
+_BY_NCCL = PeerRule("pair_busbw_gbs", "GB/s in pairs", Component.NIC, 0.2)
+_BY_GLOO = PeerRule("gloo_pair_busbw_gbs", "GB/s in pairs", Component.NIC, CPU_TOLERANCE)
+PAIR_RULES = (_BY_NCCL, _BY_GLOO)
 
 # Many nodes cross more switches than two do, and wait for the slowest.
 _FULL_SET_SHARE = 0.5
@@ -47,7 +52,7 @@ def _of_node(
     if unsettled := [pair for pair in links if pair in doubtful]:
         doubt = f"it did badly with {_partners(node, unsettled)}, and the retries ran out"
         return result.but(verdict=Verdict.INCOMPLETE, summary=doubt)
-    rate = figure(result.metrics[PAIR_METRIC])
+    rate = figure(result.metrics[_pair_metric(result)])
     return _also(result, f"{rate} GB/s with {counted(len(good), 'partner')} (torch)")
 
 
@@ -115,8 +120,12 @@ def _rates(links: Iterable[Link], survey: Survey) -> list[float]:
 
 def _rated(result: CheckResult, links: Sequence[Link], survey: Survey) -> CheckResult:
     rates = _rates(links, survey)
-    metric = {PAIR_METRIC: statistics.median(rates)} if rates else {}
+    metric = {_pair_metric(result): statistics.median(rates)} if rates else {}
     return result.but(metrics=result.metrics | metric)
+
+
+def _pair_metric(result: CheckResult) -> str:
+    return (_BY_GLOO if result.device == "cpu" else _BY_NCCL).metric
 
 
 def _also(result: CheckResult, finding: str) -> CheckResult:
@@ -127,7 +136,7 @@ def full_set_floor_gbs(results: Sequence[CheckResult]) -> float:
     """On CPU there is none: more ranks there only share the same cores."""
     if any(result.device == "cpu" for result in results):
         return 0.0
-    return _FULL_SET_SHARE * min(result.metrics[PAIR_METRIC] for result in results)
+    return _FULL_SET_SHARE * min(result.metrics[_pair_metric(result)] for result in results)
 
 
 def after_full_set(

@@ -3,20 +3,17 @@
 import asyncio
 from collections.abc import Sequence
 
-from gputui.burnin.check import Check, Lab, PeerRule
+from gputui.burnin.check import Check, Lab
 from gputui.burnin.judging import against_peers
-from gputui.model import Component
 from gputui.results import CheckResult, Verdict
 
 from . import _nccl_inside
 from ._allreduce import Broken, NcclSettings, all_reduce, ranks_on
 from ._nccl_survey import Survey, most_rounds
-from ._nccl_verdicts import PAIR_METRIC, after_full_set, after_pairs, full_set_floor_gbs
+from ._nccl_verdicts import PAIR_RULES, after_full_set, after_pairs, full_set_floor_gbs
 
 _JOB_S = 25
 _FULL_SET_TRIES = 3
-# On a retry no two spares meet, so only their earlier results can show that a node is still slow.
-_AGAINST_EARLIER = PeerRule(PAIR_METRIC, "GB/s in pairs", Component.NIC, 0.2)
 
 
 async def run(lab: Lab, settings: NcclSettings) -> list[CheckResult]:
@@ -98,5 +95,5 @@ CHECK = Check(
     settings=NcclSettings,
     run=run,
     expected_s=_expected_s,
-    peer_rules=(*_nccl_inside.PEER_RULES, _AGAINST_EARLIER),
+    peer_rules=(*_nccl_inside.PEER_RULES, *PAIR_RULES),
 )

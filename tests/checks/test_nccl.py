@@ -250,7 +250,7 @@ async def test_nccl_tests_is_used_inside_a_node_where_it_is_present(status, outp
     assert "-g 8" in " ".join(jobs["inside0"].argv)
 
 
-@pytest.mark.parametrize(("share", "fails"), [(0.15, False), (0.02, True)])
+@pytest.mark.parametrize(("share", "fails"), [(0.105, False), (0.02, True)])
 async def test_on_cpu_only_a_gross_shortfall_counts(share, fails):
     def answer(node, call):
         return ran(share if "n002" in call.nodes and call.key.startswith("r") else 1.0, ranks=1)
