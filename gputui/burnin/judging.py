@@ -21,6 +21,7 @@ WITHOUT_A_GPU = {Component.GPU: Component.CPU, Component.HBM: Component.RAM}
 _MIN_PEERS = 3
 # CPUs are shared and vary far more than GPUs do, so there only a gross shortfall counts.
 _CPU_TOLERANCE = 0.8
+_LOST_PEER = re.compile(r"by peer|remote process|Dist(Store|Network)Error|Rendezvous")
 _TELLING_LINE = re.compile(r"^(?:\[rank\d+\]: *)?[\w.]*(?:Error|Exception)\b(?!.*ChildFailed).*: .")
 
 
@@ -59,15 +60,18 @@ def require_ok(execution: Execution) -> None:
 
 def require_all_ok(executions: Mapping[str, Execution]) -> None:
     """For one job on several nodes. It names the node that broke, not those it took with it."""
-    for node, execution in sorted(
-        executions.items(), key=lambda item: item[1].ended == "cancelled"
-    ):
+    for node, execution in sorted(executions.items(), key=lambda item: _is_victim(item[1])):
         try:
             require_ok(execution)
         except NoVerdictError as error:
             raise NoVerdictError(
                 error.verdict, f"{node}: {error}" if len(executions) > 1 else str(error)
             ) from None
+
+
+def _is_victim(execution: Execution) -> bool:
+    lost_a_peer = execution.ended == "exited" and _LOST_PEER.search(last_words(execution))
+    return bool(lost_a_peer) or execution.ended in ("cancelled", "deadline")
 
 
 def last_words(execution: Execution) -> str:

@@ -100,11 +100,21 @@ def _refuse_if_foreign(path: Path) -> None:
     """Judged by the header alone: SQLite may write to a file merely to open it."""
     if not path.is_file():
         raise InputError(f"The database {path} is not a regular file. {_ELSEWHERE}")
-    with path.open("rb") as file:
-        header = file.read(72)
-    ours = header.startswith(b"SQLite format 3\0") and header[68:] == APPLICATION_ID.to_bytes(4)
-    if header and not ours:
+    if path.stat().st_size and _application_id(path) != APPLICATION_ID:
         raise InputError(f"{path} is not a gputui database, and was left untouched. {_ELSEWHERE}")
+
+
+def _application_id(path: Path) -> int | None:
+    # Not by open(): closing that would drop the locks of this process's other connections.
+    with contextlib.closing(
+        sqlite3.connect(f"{path.absolute().as_uri()}?immutable=1", uri=True)
+    ) as db:
+        try:
+            return int(db.execute("PRAGMA application_id").fetchone()[0])
+        except sqlite3.DatabaseError as error:
+            if error.sqlite_errorcode != sqlite3.SQLITE_NOTADB:
+                raise
+            return None
 
 
 def _prepare(db: Database, path: Path) -> None:

@@ -34,7 +34,8 @@ class Hall:
 
     def configure(self, timeout_s=300, checks="", work_dir="work"):
         scripts = "".join(
-            f"[checks.scripts.{name}]\nscript = {json.dumps(GATED.format(tmp=self.tmp, name=name))}\n"
+            f"[checks.scripts.{name}]\n"
+            f"script = {json.dumps(GATED.format(tmp=self.tmp, name=name))}\n"
             f'component = "cooling"\nloads = true\ntimeout_s = {timeout_s}\n'
             for name in ("first", "second")
         )
