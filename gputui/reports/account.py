@@ -40,7 +40,9 @@ def caveats(record: RunRecord) -> list[str]:
     run, found = record.run, []
     if run.fleet == _DEMO_FLEET:
         found.append("SIMULATED: no figure or serial here comes from real hardware.")
-    if on_cpu := {result.node for result in record.results if result.device == "cpu"}:
+    # Some checks, such as the dataloader's, run on the CPU of a node with GPUs too.
+    on_gpus = {result.node for result in record.results if result.device not in ("cpu", None)}
+    if on_cpu := {result.node for result in record.results if result.device == "cpu"} - on_gpus:
         found.append(
             f"Checks ran on the CPU of {hostlist.compress(on_cpu)}, and say nothing of any GPU."
         )

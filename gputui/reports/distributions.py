@@ -43,8 +43,12 @@ class Distribution:
     @property
     def axis(self) -> tuple[float, float]:
         """It always spans what would not be an outlier, so that noise does not look like spread."""
-        margin = abs(self.median) * _OUTLIER_SHARE or float(self.low == self.high)
+        margin = abs(self.median) * _OUTLIER_SHARE
         return min(self.low, self.median - margin), max(self.high, self.median + margin)
+
+    @property
+    def varies(self) -> bool:
+        return self.low != self.high
 
     def histogram(self, bins: int) -> list[tuple[int, bool]]:
         """Each bin's count, and whether it holds an outlier."""

@@ -112,16 +112,25 @@ def _folded(summary: str, content: str) -> str:
 
 
 def _measurements(record: RunRecord) -> Iterator[str]:
+    spreads = distributions(record.results)
     figures = [
         *((matrix.step, _matrix(matrix)) for matrix in matrices(record)),
         *((plot.step, _plot(plot)) for plot in plots(record.results)),
-        *((spread.step, _histogram(spread)) for spread in distributions(record.results)),
+        *((spread.step, _histogram(spread)) for spread in spreads if spread.varies),
     ]
-    if figures:
+    if figures or spreads:
         yield "<h2>Measurements</h2><p>▼ marks an outlier: a reading far from its peers'.</p>"
     for step in record.run.steps:
-        if own := "".join(drawn for name, drawn in figures if name == step.name):
+        own = "".join(drawn for name, drawn in figures if name == step.name)
+        steady = " · ".join(
+            f"{spread.metric} {figure(spread.median)}"
+            for spread in spreads
+            if spread.step == step.name and not spread.varies
+        )
+        if own or steady:
             yield f'<h3>{escaped(step.name)}</h3><div class="row">{own}</div>'
+        if steady:
+            yield f"<p><small>With no spread: {escaped(steady)}</small></p>"
 
 
 def _figure(title: str, note: str, picture: str, after: str) -> str:
@@ -150,7 +159,7 @@ def _plot(plot: Plot) -> str:
 def _histogram(spread: Distribution) -> str:
     named = [f"▼ {reading.label}" for reading in spread.outliers[:_OUTLIERS_NAMED]]
     more = len(spread.outliers) - len(named)
-    note = f"median {figure(spread.median)} of {counted(len(spread.values), 'reading')}"
+    note = f"median {figure(spread.median)} · {counted(len(spread.values), 'reading')}"
     return _figure(
         spread.metric,
         note + (f" on {spread.device}" if spread.device else ""),

@@ -41,10 +41,10 @@ def histogram(spread: Distribution) -> str:
             parts.append(_box(x, floor - height, 5, height, _RED if apart else _BLUE))
         if apart:
             parts.append(f'<path d="M{x + 2.5} {floor - height - 3}l-4-7h8z" fill="{_RED}"/>')
-    low, high = spread.axis
+    low, high = map(figure, spread.axis)
     parts += [
-        _label(left, floor + 14, figure(low), "start"),
-        _label(left + width, floor + 14, figure(high), "end"),
+        _label(left, floor + 14, low, "start"),
+        _label(left + width, floor + 14, high, "end"),
     ]
     return _picture(300, 82, f"Distribution of {spread.metric}", parts)
 

@@ -1,12 +1,13 @@
 """The application: runs the monitor, and has the screen in view redraw when there is news."""
 
 import asyncio
+import functools
 import gc
 import os
 import signal
 import sys
 from collections.abc import Sequence
-from typing import ClassVar
+from typing import TYPE_CHECKING, ClassVar
 
 import uvloop
 from textual.app import App
@@ -16,12 +17,14 @@ from textual.filter import LineFilter
 from gputui.monitor import Monitor
 from gputui.ui.actions import OPERATIONS_GROUP, Actions
 from gputui.ui.base_screen import BaseScreen
-from gputui.ui.burnin_actions import BurninActions
 from gputui.ui.burnin_screen import BurninScreen
 from gputui.ui.commands import Commands
 from gputui.ui.fleet_screen import FleetScreen
 from gputui.ui.help_screen import HelpScreen
 from gputui.ui.palette import DARK, LIGHT, PALETTES, AsciiFilter
+
+if TYPE_CHECKING:
+    from gputui.ui.burnin_actions import BurninActions
 
 
 class GputuiApp(App[int], inherit_bindings=False):
@@ -45,11 +48,17 @@ class GputuiApp(App[int], inherit_bindings=False):
         super().__init__()
         self.monitor = monitor
         self.actions = None if monitor.site.read_only else Actions(self, monitor)
-        self.burn_in = BurninActions(self, monitor)
         self.animation_level = "none"
         for palette in PALETTES.values():
             self.register_theme(palette.theme)
         self.theme = f"gputui-{monitor.site.config.ui.theme}"
+
+    @functools.cached_property
+    def burn_in(self) -> "BurninActions":
+        """Loaded on first use: the runner's imports would hold up the first paint."""
+        from gputui.ui.burnin_actions import BurninActions
+
+        return BurninActions(self, self.monitor)
 
     def get_default_screen(self) -> FleetScreen:
         return FleetScreen(self.monitor)

@@ -29,11 +29,11 @@ class FleetScreen(ActingScreen):
         Binding(
             "slash", "filter", "filter", tooltip="Filter by word or host range; !word excludes"
         ),
+        Binding("3", "app.burnin", "runs", tooltip="Go to burn-in: tranches and runs"),
         Binding("space", "mark", "mark", tooltip="Mark the node; actions then take the marks"),
         Binding("ctrl+a", "mark_all", show=False, tooltip="Mark every node that is listed"),
         Binding("o", "order", "sort", tooltip="Change the order"),
         Binding("m", "racks", "racks", tooltip="Show the rack heat map"),
-        Binding("3", "app.burnin", "runs", tooltip="Go to burn-in: tranches and runs"),
         Binding("escape", "clear", show=False, tooltip="Clear the filter, then the marks"),
     ]
 

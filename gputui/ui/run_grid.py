@@ -11,7 +11,7 @@ from gputui.ui.run_watch import Digest
 
 _MAX_NAME = 20
 _MIN_CELL = 4
-_ROOM_FOR_WHY = 20
+_ROOM_FOR_WHY = 16
 
 
 @dataclass
@@ -75,7 +75,7 @@ class RunGrid:
 
 def _cell_widths(steps: Sequence[StepProgress], room: int) -> list[int]:
     whole = [max(_MIN_CELL, len(step.name) + 2) for step in steps]
-    if sum(whole) + _ROOM_FOR_WHY <= room:
+    if sum(whole) <= room:
         return whole
     # Names then take two rows by turns, and so each may be as wide as two cells.
     staggered = max(whole) // 2 + 1

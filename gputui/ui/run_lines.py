@@ -78,8 +78,8 @@ def standing(digest: Digest, now: float, width: int) -> Line:
     ]
     left: Line = [_state(run), ("  ", "")]
     if run.state == "running":
-        done = sum(step.ended_at is not None for step in run.steps)
-        place = f" · step {min(done + 1, len(run.steps))} of {len(run.steps)}"
+        to_do = (n for n, step in enumerate(run.steps, 1) if step.ended_at is None)
+        place = f" · step {next(to_do, len(run.steps))} of {len(run.steps)}"
         left += [*_progress(run, now), (place, "muted")]
     elif run.ended_at and not run.note:
         left.append((f"took {duration(run.ended_at - run.started_at)}", "muted"))
@@ -102,7 +102,7 @@ def result_lines(digest: Digest, node: str, step: StepProgress, width: int) -> l
     for fault in result.faults:
         serial = account.identity(digest.record, node, fault.gpu).serial
         words = account.part(digest.record, fault) + (f", serial {serial}" if serial else "")
-        words += "" if fault.summary == result.summary else f": {fault.summary}"
+        words += "" if result.summary.startswith(fault.summary) else f": {fault.summary}"
         lines += wrapped(clean(words), "", width, ("  → ", "accent"))
     figures = [f"{name} {figure(value)}" for name, value in result.metrics.items()]
     if about := " · ".join(filter(None, (result.device, *figures))):

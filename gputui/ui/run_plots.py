@@ -28,7 +28,8 @@ from gputui.ui.lines import (
 _Dots = dict[tuple[int, int], int]
 
 _MAX_NAME = 16
-_LIST_WIDTH = 42
+_MIN_FIGURE_WIDTH = 6
+_MIN_LIST_WIDTH = 36
 _AXIS_WIDTH = 7
 _FULL_SHARE = 0.97
 _VERY_SLOW_SHARE = 0.75
@@ -37,6 +38,9 @@ _VERY_SLOW_SHARE = 0.75
 @functools.lru_cache(maxsize=4)
 def heat_map(matrix: Matrix, width: int, height: int) -> list[Line]:
     name_width = min(_MAX_NAME, max(map(len, matrix.nodes)))
+    count, cell_width = len(matrix.nodes), max(name_width + 1, _MIN_FIGURE_WIDTH)
+    if count < height - 1 and (count + 1) * cell_width <= width:
+        return _table_of_shares(matrix, cell_width)
     block, cells = matrix.shrunk(min(height - 2, (width - name_width - 1) // 2))
     names = matrix.nodes[::block]
     every = math.ceil((name_width + 2) / 2)
@@ -48,7 +52,7 @@ def heat_map(matrix: Matrix, width: int, height: int) -> list[Line]:
     for name, row in zip(names, cells, strict=True):
         lines.append([(fit(name, name_width) + " ", "muted"), *merged(map(_pair_cell, row))])
     room = width - name_width - 2 * len(cells) - 4
-    if room >= _LIST_WIDTH - 6:
+    if room >= _MIN_LIST_WIDTH:
         listed = [[("SLOWEST PAIRS", "muted")], *slowest_pairs(matrix)]
         lines[0] = [(fit(lines[0][0][0], name_width + 2 * len(cells) + 1), "muted")]
         for line, entry in zip(lines, listed, strict=False):
@@ -57,6 +61,23 @@ def heat_map(matrix: Matrix, width: int, height: int) -> list[Line]:
     key += [(" tenths of the median  ", "muted"), ("✖", "critical"), (" failed", "muted")]
     key.append((f"  worst of {block}×{block} pairs" if block > 1 else "", "muted"))
     return [*lines, clipped(key, width)]
+
+
+def _table_of_shares(matrix: Matrix, cell_width: int) -> list[Line]:
+    """Few nodes leave room for every name and figure."""
+
+    def cell(share: float) -> Line:
+        mark, ink = _pair_cell(share)
+        text = f"{share:.0%}" if share >= 0 else mark.strip()
+        return [(" ", ""), (text.center(cell_width - 1), ink)]
+
+    names = [fit(name, cell_width - 1) for name in matrix.nodes]
+    rows = [
+        [(name, "muted"), *(span for share in shares for span in cell(share))]
+        for name, shares in zip(names, matrix.shares.tolist(), strict=True)
+    ]
+    heading = " ".join([" " * (cell_width - 1), *names])
+    return [[(heading, "muted")], *rows, [("of the median; ✖ failed, · not measured", "muted")]]
 
 
 def slowest_pairs(matrix: Matrix) -> list[Line]:
@@ -87,8 +108,8 @@ def distribution_rows(
     labels = [clean(s.metric if cursor is None else f"{s.step} {s.metric}") for s in spreads]
     label_width = min(max(map(len, labels)), width * 2 // 5)
     outliers_width = 30 if width >= 130 else 0
-    bins = max(4, width - label_width - outliers_width - 25)
-    heading = f"  {fit('METRIC', label_width)} {'':6} {fit('DISTRIBUTION', bins + 8)}MEDIAN"
+    bins = max(4, width - label_width - outliers_width - 28)
+    heading = f"  {fit('METRIC', label_width)} {'':7} {fit('DISTRIBUTION', bins + 10)}MEDIAN"
     lines: list[Line] = [[(heading + "  FARTHEST OUTLIER" * bool(outliers_width), "muted")]]
     for y in view.around(cursor or 0, len(spreads), max(1, height - 1)):
         spread = spreads[y]
@@ -96,10 +117,8 @@ def distribution_rows(
         line: Line = [
             ("❯ " if y == cursor else "  ", "accent"),
             (fit(labels[y], label_width), "text bold" if y == cursor else ""),
-            (f" {_short(spread.axis[0]):>6} ", "muted"),
             *_histogram(spread, bins),
-            (f" {_short(spread.axis[1]):<7}", "muted"),
-            (f"{_short(spread.median):>6}", ""),
+            (f"{_short(spread.median):>8}", ""),
             (fit(farthest, outliers_width), "warning"),
         ]
         lines.append([*(on_paper(line, "cursor") if y == cursor else line), view.thumb(y)])
@@ -121,11 +140,14 @@ def distribution_detail(spread: Distribution, width: int) -> list[Line]:
 
 
 def _short(value: float) -> str:
-    return figure(value) if len(figure(value)) <= 6 else f"{value:.0e}".replace("e+0", "e")
+    return text if len(text := figure(value)) <= 7 else f"{value:.1e}".replace("e+0", "e")
 
 
 @functools.lru_cache(maxsize=128)
 def _histogram(spread: Distribution, bins: int) -> Line:
+    if not spread.varies:
+        return [(" " * 9 + fit("no spread", bins + 8), "muted")]
+    low, high = map(_short, spread.axis)
     counts = spread.histogram(bins)
     most = max(count for count, _ in counts)
 
@@ -135,7 +157,8 @@ def _histogram(spread: Distribution, bins: int) -> Line:
         # Short of the full height, so that one row's bars stand clear of the next row's.
         return (BARS[level(count, 0, most, len(BARS) - 1)], "accent") if count else ("·", "faint")
 
-    return merged(itertools.starmap(bar, counts))
+    bars = merged(itertools.starmap(bar, counts))
+    return [(f" {low:>7} ", "muted"), *bars, (f" {high:<7}", "muted")]
 
 
 def curves(plot: Plot, node: str, width: int, height: int) -> list[Line]:

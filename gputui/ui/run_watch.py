@@ -30,7 +30,9 @@ class Digest:
         self.nodes = sorted(record.run.nodes, key=self._urgency)
         self.matrices = matrices(record)
         self.plots = plots(record.results)
-        self.distributions = distributions(record.results)
+        self.distributions = sorted(
+            distributions(record.results), key=lambda each: (not each.outliers, not each.varies)
+        )
 
     @property
     def releasable(self) -> list[str]:

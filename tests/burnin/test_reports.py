@@ -66,6 +66,8 @@ def test_a_run_with_no_results_yet_says_so(format):
 def test_a_run_on_the_cpu_says_that_it_proves_no_gpu():
     record = made_up_run(4)
     record.results[0] = record.results[0].but(device="cpu")
+    assert "say nothing of any GPU" not in render(record, "html")
+    record.results[:] = [r.but(device="cpu") if r.node == "n001" else r for r in record.results]
     assert "CPU of n001, and say nothing of any GPU" in render(record, "html")
 
 

@@ -99,7 +99,7 @@ async def test_each_view_points_at_what_is_wrong_without_colour(ui):
         await pilot.press("down")
         await shows(app, "✖ 3 fail", "✔ 5 pass", "✖ n003 [✖] ✔ ✔", "GPU 5, serial SN-n003-5")
         await pilot.press("tab")
-        await shows(app, "n002 ■ · ■ 3 ■", "n002 – n004 120 GB/s, 32%")
+        await shows(app, "n001 n002 n003 n004", "32%", "n002 – n004 120 GB/s, 32%")
         await pilot.press("tab")
         await shows(app, "stress tflops 410 ▲", "1 outlier: n003 GPU 5: 410")
         await pilot.press("tab")
