@@ -116,3 +116,43 @@ def test_the_demo_says_that_it_is_simulated_and_touches_no_real_scheduler(slurm,
     until(lambda: gone(*ours))
     assert slurm.reasons() == {}
     assert not (tmp_path / "data/gputui/gputui.db").exists()
+
+
+@pytest.mark.timeout(600)
+def test_b_burns_a_tranche_in_with_real_torch_and_a_kill_loses_nothing(
+    cluster, slurm, tmux, gputui, tmp_path
+):
+    nodes = [cluster.node(f"node0{n}") for n in (1, 2, 3)]
+    for node in nodes:
+        node.launch_with(driver=False)
+    (tmp_path / "site.toml").write_text(
+        f'[fleet]\nnodes = "node[01-03]"\nssh_config = "{cluster.ssh_config}"\n'
+        f'[checks]\nwork_dir = "{tmp_path}/work"\nenv = {{ GLOO_SOCKET_IFNAME = "lo" }}\n'
+        '[[tranches]]\nname = "spring"\nnodes = "node[01-03]"'
+    )
+    ui = tmux.start()
+    tmux.shows("3 nodes")
+    tmux.press("3")
+    tmux.shows("spring")
+    tmux.press("b")
+    tmux.shows("known-loss")
+    tmux.press("y")
+    [run] = until(lambda: [p for p in ui.children() if "gputui.run_process" in p.cmdline()])
+    try:
+        until(lambda: list(tmp_path.glob("work/*/*/1-nccl-*")), deadline_s=300)
+    finally:
+        run.kill()
+    tmux.shows("interrupted")
+    tmux.press("q")
+    before = gputui("burnin", "show", 1, "--json").json
+    assert len(slurm.reasons()) == 3
+
+    after = gputui("burnin", "resume", 1, "--wait", "--json")
+    assert (after.code, len(after.json["results"])) == (0, 15), after.out
+    assert after.json["results"][:9] == before["results"]
+    assert {result["device"] for result in after.json["results"]} == {"cpu"}
+    assert gputui("burnin", "report", 1, "-o", tmp_path).code == 0
+    assert {path.suffix for path in tmp_path.glob("burnin-1.*")} == {".md", ".csv", ".xml", ".html"}
+    gputui("burnin", "release", 1, "--yes")
+    assert slurm.reasons() == {}
+    until(lambda: not any(node.processes for node in nodes))

@@ -1,5 +1,6 @@
 """The project as it is shipped: its wheel and its docs."""
 
+import ast
 import importlib
 import os
 import pkgutil
@@ -12,10 +13,19 @@ import zipfile
 import pytest
 
 from gputui import config, monitor
+from gputui.burnin import catalogue
 from gputui.cli import gputui as command
 from gputui.diagnosis import rules
 from gputui.diagnosis.rule import Rule
 from tests.support.needs import ROOT
+
+
+def imports_of(file):
+    for node in ast.walk(ast.parse(file.read_text())):
+        if isinstance(node, ast.Import):
+            yield from (alias.name.partition(".")[0] for alias in node.names)
+        elif isinstance(node, ast.ImportFrom) and node.level == 0:
+            yield node.module.partition(".")[0]
 
 
 def doc(name):
@@ -75,17 +85,37 @@ def test_every_rule_is_documented_with_its_severity():
         assert f"| `{rule.id}` | {state} | {rule.component} |" in doc("findings.md")
 
 
-@pytest.mark.parametrize("section", ["fleet", "scheduler", "store", "ui"])
+@pytest.mark.parametrize("section", ["fleet", "scheduler", "store", "ui", "checks"])
 def test_every_setting_is_documented(section):
     for key in type(getattr(config.Config(), section)).model_fields:
         assert f"`{key}`" in doc("config.md")
 
 
 def test_every_command_and_flag_is_documented():
-    for name, subcommand in command.commands.items():
+    burnin = {f"burnin {name}": each for name, each in command.commands["burnin"].commands.items()}
+    for name, subcommand in (command.commands | burnin).items():
         assert f"`gputui {name}" in doc("commands.md")
         for option in subcommand.params:
             assert option.param_type_name == "argument" or option.opts[-1] in doc("commands.md")
+
+
+def test_every_check_is_documented_with_its_settings():
+    for name, check in catalogue.checks(config.Config()).items():
+        section = doc("checks.md").partition(f"\n## {name}\n")[2].partition("\n## ")[0]
+        assert section, name
+        assert [key for key in check.settings.model_fields if f"`{key}`" not in section] == []
+
+
+def test_workloads_import_only_torch_the_standard_library_and_each_other():
+    imported = {
+        name for file in (ROOT / "checks/workloads").glob("*.py") for name in imports_of(file)
+    }
+    assert imported - sys.stdlib_module_names == {"torch"}
+
+
+def test_the_agent_imports_only_the_standard_library_and_itself():
+    imported = {name for file in (ROOT / "gputui/node").glob("*.py") for name in imports_of(file)}
+    assert imported <= sys.stdlib_module_names
 
 
 def test_help_loads_nothing_heavy():

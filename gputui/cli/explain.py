@@ -8,7 +8,6 @@ import click
 from gputui.cli.options import Options, pass_options, shared_options
 from gputui.cli.output import aligned, say, say_json, warn
 from gputui.cli.reports import print_finding
-from gputui.errors import ExitCode
 from gputui.text import UNKNOWN, counted
 
 if TYPE_CHECKING:
@@ -16,7 +15,6 @@ if TYPE_CHECKING:
     from gputui.burnin.nccl_output import NcclOutput
     from gputui.explain import Explanation, KernelLog
 
-_EXIT_CODES = {"pass": ExitCode.OK, "incomplete": ExitCode.UNKNOWN}
 _DCGM_ADVICE = {
     "hardware": "The hardware is to blame. Drain the node, and run the test again to confirm it.",
     "configuration": "Nothing here blames the hardware. Mend the set-up, and run it again.",
@@ -43,7 +41,7 @@ def explain(options: Options, file: str) -> None:
     else:
         for explanation in (worst, *others):
             _print(explanation)
-    sys.exit(_EXIT_CODES.get(worst.verdict, ExitCode.FAILED))
+    sys.exit(worst.verdict.exit_code)
 
 
 def _document(explanation: "Explanation") -> dict[str, Any]:

@@ -80,7 +80,7 @@ def test_files_that_cannot_be_read(tmp_path):
     [
         (dcgm_json(memory=["Pass"]), "dcgm", "pass", 0),
         (dcgm_json(memory=["Skip"]), "dcgm", "incomplete", 3),
-        ("Error: Unable to complete diagnostic for group 2.", "dcgm", "error", 1),
+        ("Error: Unable to complete diagnostic for group 2.", "dcgm", "error", 3),
         (NCCL_RUN + "n1:1:1 [0] NCCL INFO NET/IB : Using mlx5_0\n", "nccl-tests", "pass", 0),
         (NCCL_RUN.replace("0 OK", "1 FAILED"), "nccl-tests", "fail", 1),
     ],

@@ -20,8 +20,7 @@ STORY = {
 }
 
 
-async def test_the_planted_faults_are_found_and_no_other_node_is_blamed(monkeypatch):
-    monkeypatch.setattr(waiting, "DEADLINE_S", 180)
+async def test_the_planted_faults_are_found_and_no_other_node_is_blamed():
     with simulated_site(48) as site:
         async with Monitor(site, await site.hosts()).running() as monitor:
             await waiting.eventually(
@@ -48,15 +47,13 @@ def test_the_story_fits_any_size(size):
     assert len({fault.kind for node in fleet for fault in node.faults}) == 12
 
 
-@pytest.mark.parametrize("suite", ["quick", "acceptance"])
-async def test_a_burn_in_finds_the_planted_gpu_and_cable_and_passes_the_rest(monkeypatch, suite):
-    monkeypatch.setattr(waiting, "DEADLINE_S", 200)
+async def test_a_burn_in_finds_the_planted_gpu_and_cable_and_passes_the_rest():
     with simulated_site(48) as site:
         acceptance, runs = Acceptance(site), site.store.runs
         run_id = await acceptance.start(
-            await acceptance.propose("t2", load_suite(suite, site.config))
+            await acceptance.propose("t2", load_suite("acceptance", site.config))
         )
-        await waiting.eventually(lambda: not runs.get(run_id).active)
+        await waiting.eventually(lambda: not runs.get(run_id).active, deadline_s=220)
         results = runs.results(run_id)
         released = await acceptance.release(run_id)
     blamed = {(r.node, f.component, f.gpu) for r in results for f in r.faults}

@@ -1,5 +1,3 @@
-import ast
-import sys
 
 import pytest
 
@@ -8,7 +6,6 @@ from gputui.node.host import Host
 from gputui.node.processes import job_of_cgroup
 from gputui.node.rates import Rate
 from gputui.node.wire import HostMetric
-from tests.support.needs import ROOT
 
 
 @pytest.fixture
@@ -69,14 +66,3 @@ def test_a_counter_that_was_reset_gives_no_negative_rate():
 )
 def test_job_of_cgroup(cgroup, job):
     assert job_of_cgroup(cgroup) == job
-
-
-def test_the_agent_imports_only_the_standard_library_and_itself():
-    imported = set()
-    for file in (ROOT / "gputui/node").glob("*.py"):
-        for node in ast.walk(ast.parse(file.read_text())):
-            if isinstance(node, ast.Import):
-                imported |= {alias.name.partition(".")[0] for alias in node.names}
-            elif isinstance(node, ast.ImportFrom) and node.level == 0:
-                imported.add(node.module.partition(".")[0])
-    assert imported <= sys.stdlib_module_names

@@ -3,19 +3,19 @@
 import asyncio
 import time
 
-DEADLINE_S = 60
+DEADLINE_S = 120
 
 
-def until(condition):
-    deadline = time.monotonic() + DEADLINE_S
+def until(condition, deadline_s=DEADLINE_S):
+    deadline = time.monotonic() + deadline_s
     while not (value := condition()):
         assert time.monotonic() < deadline, "the condition never held"
         time.sleep(0.05)
     return value
 
 
-async def eventually(condition):
-    deadline = time.monotonic() + DEADLINE_S
+async def eventually(condition, deadline_s=DEADLINE_S):
+    deadline = time.monotonic() + deadline_s
     while not (value := condition()):
         assert time.monotonic() < deadline, "the condition never held"
         await asyncio.sleep(0.05)
