@@ -43,14 +43,19 @@ def synchronize(device: torch.device) -> None:
 
 
 @contextlib.contextmanager
-def process_group(timeout_s: float = 120) -> Iterator[torch.device]:
-    """Joins torchrun's job, by NCCL on GPUs and by gloo without. It yields this rank's device."""
+def process_group(timeout_s: float = 120, *, also_gloo: bool = False) -> Iterator[torch.device]:
+    """Joins torchrun's job, by NCCL on GPUs and by gloo without. It yields this rank's device.
+
+    Beside NCCL, gloo is started only on request. It listens on the address of the host's name,
+    which is often 127.0.1.1, and so cannot connect nodes between which NCCL works.
+    """
     local = devices()
     device = local[int(os.environ["LOCAL_RANK"]) % len(local)]
     if device.type == "cuda":
         torch.cuda.set_device(device)
+    on_gpus = "cpu:gloo,cuda:nccl" if also_gloo else "nccl"
     dist.init_process_group(
-        "cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo",
+        on_gpus if device.type == "cuda" else "gloo",
         timeout=datetime.timedelta(seconds=timeout_s),
     )
     yield device

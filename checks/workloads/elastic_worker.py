@@ -74,7 +74,7 @@ def main(given: dict[str, Any]) -> None:
     transformer.be_reproducible()
     store = open_store(given)
     phase = phases_done(store)
-    with common.process_group() as device:
+    with common.process_group(also_gloo=True) as device:
         if phase == len(NODES_IN_PHASE):
             return
         if int(os.environ["GROUP_WORLD_SIZE"]) == NODES_IN_PHASE[phase]:

@@ -55,7 +55,7 @@ class _Job:
 def save(folder: Path, seed: int, device: torch.device) -> None:
     if dist.get_rank() == 0:
         folder.mkdir(mode=0o700, parents=True, exist_ok=True)
-    dist.barrier()
+    dist.barrier(device_ids=[device.index] if device.type == "cuda" else None)
     if not folder.is_dir():
         raise FileNotFoundError(f"shared_dir is not shared: this node does not see {folder}")
     job, step = _Job(seed, device), _STEPS_BEFORE_SAVING
@@ -70,7 +70,7 @@ def save(folder: Path, seed: int, device: torch.device) -> None:
 
 def load(folder: Path, seed: int, device: torch.device) -> None:
     damage = dcp_folder.verify(folder).damage
-    anywhere = torch.tensor(len(damage))
+    anywhere = torch.tensor(len(damage), device=device)
     dist.all_reduce(anywhere)
     if anywhere:
         common.report(damage=damage)
