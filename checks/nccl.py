@@ -19,7 +19,7 @@ _FULL_SET_TRIES = 3
 async def run(lab: Lab, settings: NcclSettings) -> list[CheckResult]:
     results = await _inside(lab, settings)
     if len(lab.nodes) + len(lab.spares) == 1:
-        return [_alone(results[0])]
+        return [_alone(results[0], lab.run_size)]
     # A node that is slow inside would be slow in every pair, and its network be blamed for it.
     survey = Survey(lab, settings, [result.node for result in _passed(results)])
     await survey.run()
@@ -43,9 +43,12 @@ async def _inside(lab: Lab, settings: NcclSettings) -> list[CheckResult]:
     return _updated(untested, against_peers(tested, (), _nccl_inside.PEER_RULES))
 
 
-def _alone(result: CheckResult) -> CheckResult:
+def _alone(result: CheckResult, run_size: int) -> CheckResult:
     if result.verdict is not Verdict.PASS:
         return result
+    if run_size > 1:
+        mend = "no partner is left to test its network with: start a run with two sound nodes"
+        return result.but(verdict=Verdict.INCOMPLETE, summary=mend)
     if result.metrics:
         return result.but(summary=f"{result.summary}; no other node to pair it with")
     mend = "one rank has nothing to all-reduce with: name more nodes, or on CPU set ranks=2"

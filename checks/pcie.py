@@ -1,6 +1,7 @@
 """Pinned copies to and from each GPU, and the state of its link under that load."""
 
 from collections.abc import Iterator, Mapping
+from functools import partial
 
 from pydantic import Field
 
@@ -23,6 +24,9 @@ _TO_GPU, _FROM_GPU = "GB/s to the GPU", "GB/s from the GPU"
 class PcieSettings(Settings):
     # NVML is read about once a second, and must see each link while it is busy.
     seconds: float = Field(2, ge=1, le=3600, description="How long to copy, each way and GPU.")
+    min_gbs: float | None = Field(
+        None, ge=0, description="The floor; unset, it follows from the link."
+    )
 
 
 class PcieRecord(GpuRecord, frozen=True):
@@ -37,7 +41,7 @@ async def run(lab: Lab, settings: PcieSettings) -> list[CheckResult]:
     commands = {
         node: lab.workload(
             "pcie",
-            settings.model_dump(),
+            {"seconds": settings.seconds},
             START_UP_S + gpus * (2 * settings.seconds + 10),
             with_hardware=True,
         )
@@ -51,7 +55,7 @@ async def run(lab: Lab, settings: PcieSettings) -> list[CheckResult]:
             lab.probes[node],
             executions[node],
             PcieRecord,
-            _judge_gpu,
+            partial(_judge_gpu, settings),
             _summarise,
             less_is_better=("wrong_copies",),
         )
@@ -66,7 +70,7 @@ def _without_a_gpu(node: str) -> CheckResult:
     return CheckResult(node=node, verdict=Verdict.INCOMPLETE, summary=summary, device="cpu")
 
 
-def _judge_gpu(gpu: Gpu, record: PcieRecord) -> Judgement:
+def _judge_gpu(settings: PcieSettings, gpu: Gpu, record: PcieRecord) -> Judgement:
     metrics: dict[str, float | None] = {
         "to_gpu_gbs": record.to_gpu_gbs,
         "from_gpu_gbs": record.from_gpu_gbs,
@@ -80,7 +84,7 @@ def _judge_gpu(gpu: Gpu, record: PcieRecord) -> Judgement:
         return Judgement(metrics, faults)  # its copies do not go over PCIe
     gen, width = gpu.load.max_pcie_gen, gpu.health.pcie_width if gpu.health else None
     # A degraded link explains a low rate, so it is told alone.
-    faults += [*_degraded_link(gpu, gen, width)] or [*_slow_copies(gpu, record)]
+    faults += [*_degraded_link(gpu, gen, width)] or [*_slow_copies(gpu, record, settings.min_gbs)]
     seen = gen and width and gpu.identity.max_pcie_gen and gpu.identity.max_pcie_width
     gap = None if seen else "NVML did not show its link's generation and width"
     return Judgement(metrics | {"link_gen": gen, "link_lanes": width}, faults, gap)
@@ -96,11 +100,14 @@ def _degraded_link(gpu: Gpu, gen: float | None, width: int | None) -> Iterator[F
         yield gpu.fault(Component.PCIE, text)
 
 
-def _slow_copies(gpu: Gpu, record: PcieRecord) -> Iterator[Fault]:
+def _slow_copies(gpu: Gpu, record: PcieRecord, min_gbs: float | None) -> Iterator[Fault]:
     gen, width = gpu.identity.max_pcie_gen, gpu.identity.max_pcie_width
-    if gen and width and gen in PINNED_COPY_GBS:
+    rate, unit = min((record.to_gpu_gbs, _TO_GPU), (record.from_gpu_gbs, _FROM_GPU))
+    if min_gbs is not None:
+        if rate < min_gbs:
+            yield gpu.fault(Component.PCIE, f"{figure(rate)} {unit}, under min_gbs of {min_gbs:g}")
+    elif gen and width and gen in PINNED_COPY_GBS:
         healthy = PINNED_COPY_GBS[gen] * width / 16
-        rate, unit = min((record.to_gpu_gbs, _TO_GPU), (record.from_gpu_gbs, _FROM_GPU))
         yield from gpu.shortfall(Component.PCIE, rate, unit, healthy, _HEALTHY_FLOOR)
 
 

@@ -120,6 +120,10 @@ class Acceptance:
                 f"Run {run_id} is {run.operator}'s, and its steps on the nodes are in their "
                 "account. Have them resume it, or cancel it first."
             )
+        if retry_failed and run.state == "interrupted":
+            raise GputuiError(
+                f"Run {run_id} may still have steps running. Resume or cancel it first."
+            )
         verdicts = set(node_verdicts(run, self._runs.results(run_id)).values())
         if run.state == "finished" and (verdicts == {Verdict.PASS} or not retry_failed):
             mend = (
@@ -139,16 +143,18 @@ class Acceptance:
     async def cancel(self, run_id: int) -> None:
         """Returns once the run's processes on the nodes have ended."""
         run = self._runs.get(run_id)
-        if run.state in ("finished", "cancelled"):
+        if run.state == "finished" or (run.state == "cancelled" and not run.note):
             raise GputuiError(f"Run {run_id} is {run.state} already.")
+        if run.state == "cancelled":  # its note tells what was left undone, which is tried again
+            await asyncio.to_thread(self._runs.reopen, run_id, retry=False)
         await asyncio.to_thread(self._runs.update, run_id, cancelling=True)
         # A living process cleans up after itself. For a dead one, a new process does.
         lock = run_locks.acquire(self._site.database_path, run_id)
         await asyncio.to_thread(self._launch, run_id, lock, "cancel")
         while (run := self._runs.get(run_id)).active:  # noqa: ASYNC110
             await asyncio.sleep(_POLL_S)
-        if run.state == "interrupted":
-            raise GputuiError(f"Run {run_id} could not be cancelled: {run.note} Try again.")
+        if run.state == "interrupted" or (run.state == "cancelled" and run.note):
+            raise GputuiError(f"Run {run_id} is not wholly undone. {run.note} Cancel it again.")
 
     async def release(self, run_id: int) -> list[Result]:
         """Undrains the nodes that this run drained and that passed every step."""

@@ -45,6 +45,10 @@ class Holds:
         self._runs.update_nodes(self._run_id, serving, was_in_service=True)
         await self._hold(dict.fromkeys(nodes, "in progress"))
 
+    async def still_held(self) -> set[str]:
+        listed = await self._scheduler.nodes() if self._scheduler else {}
+        return {name for name, node in listed.items() if held_by(node) == self._run_id}
+
     async def wait_for_jobs(self, nodes: Collection[str]) -> None:
         while self._scheduler is not None:
             try:
@@ -65,13 +69,15 @@ class Holds:
             return []  # each step still looks for GPU processes itself
         return [name for name, node in listed.items() if has_job(node)]
 
-    async def settle(self, run: Run, *, cancelled: bool) -> None:
-        """Writes each held node's verdict as its reason. Cancelling undoes the holds it can."""
+    async def settle(self, run: Run, *, undoing: Collection[str]) -> None:
+        """Writes each held node's verdict as its reason. Holds on `undoing` are undone instead,
+        where the node was in service before and has not failed.
+        """
         results = self._runs.results(run.id)
         verdicts = node_verdicts(run, results)
-        if cancelled:
-            unharmed = {node for node in run.held if verdicts[node] is not Verdict.FAIL}
-            await self._undrain(unharmed & self._runs.taken_from_service(run.id), "cancelled")
+        unharmed = {node for node in undoing if verdicts[node] is not Verdict.FAIL}
+        undone = unharmed & set(run.held) & self._runs.taken_from_service(run.id)
+        await self._undrain(undone, "cancelled")
         if held := self._runs.get(run.id).held:
             assert self._scheduler is not None
             listed = await self._scheduler.nodes()
@@ -85,7 +91,10 @@ class Holds:
             await self._hold({node: standing_of(node, verdicts[node], results) for node in ours})
 
     async def release(self, run: Run) -> list[Result]:
-        return await self._undrain(releasable(run, self._runs.results(run.id)), "passed")
+        passed = releasable(run, self._runs.results(run.id))
+        failed = self._runs.failed_since(run.started_at).intersection(passed)
+        refusals = [Result(node, Outcome.REFUSED, "it has failed a check since") for node in failed]
+        return [*await self._undrain([n for n in passed if n not in failed], "passed"), *refusals]
 
     async def _hold(self, standings: Mapping[str, str]) -> None:
         reasons = {node: hold_reason(self._run_id, words) for node, words in standings.items()}

@@ -12,13 +12,13 @@ from pathlib import Path
 from gputui import hostlist
 from gputui.burnin.runner import Runner
 from gputui.burnin.stations import Stations
-from gputui.burnin.suites import parse_suite
+from gputui.burnin.suites import Suite, parse_suite
 from gputui.config import Config, StoreSettings
 from gputui.errors import GputuiError
 from gputui.fleet.collector import raise_open_files_limit
 from gputui.holds import Holds
 from gputui.results import Run, Verdict, node_verdicts
-from gputui.site import Site
+from gputui.site import Site, operator_name
 from gputui.store.store import Store
 
 _CANCEL_POLL_S = 0.3
@@ -29,16 +29,22 @@ class RunProcess:
         self._site = site
         self._runs = site.store.runs
         self._run_id = run_id
-        self._plan = self._runs.standing(run_id).plan
+        #: Started only to cancel a run, it inherits the steps of a process that died.
+        self._plan, _, self._inherited = self._runs.standing(run_id)
         self._holds = Holds(site, run_id)
         self._stations = Stations(self._plan, site.config, site.ssh)
 
     async def carry_out(self) -> None:
         with contextlib.closing(self._stations):
-            cancelled = self._runs.is_cancelling(self._run_id) or await self._work_until_cancelled()
-            notes = await self._clean_nodes()
+            cancelled = self._inherited or await self._work_until_cancelled()
+            unclean = await self._clean_nodes()
+        notes = [_unclean_note(unclean)] if unclean else []
+        if cancelled:
+            self._runner().salvage(self._suite)
         try:
-            await self._holds.settle(self._run, cancelled=cancelled)
+            # A node that may still be under load is not given back.
+            undoing = set(self._run.nodes) - unclean.keys() if cancelled else ()
+            await self._holds.settle(self._run, undoing=undoing)
             if self._plan.release and not cancelled:
                 await self._holds.release(self._run)
         except GputuiError as error:
@@ -49,6 +55,10 @@ class RunProcess:
     @property
     def _run(self) -> Run:
         return self._runs.get(self._run_id)
+
+    @property
+    def _suite(self) -> Suite:
+        return parse_suite(self._run.suite, self._run.suite_text, self._site.config)
 
     async def _work_until_cancelled(self) -> bool:
         work = asyncio.create_task(self._work())
@@ -62,31 +72,41 @@ class RunProcess:
         return False
 
     async def _work(self) -> None:
-        run, site = self._run, self._site
-        suite = parse_suite(run.suite, run.suite_text, site.config)
-        verdicts = node_verdicts(run, self._runs.results(run.id))
-        # On a retry, a node that passed and was released is back at work, and is left alone.
-        released = self._runs.taken_from_service(run.id) - set(run.held)
-        nodes = [n for n in run.nodes if not (n in released and verdicts[n] is Verdict.PASS)]
+        run, suite = self._run, self._suite
+        nodes = list(run.nodes)
         if self._plan.hold:
+            # A node that passed may be back at work, or in other hands. Then it is left alone.
+            verdicts, held = (
+                node_verdicts(run, self._runs.results(run.id)),
+                await self._holds.still_held(),
+            )
+            nodes = [node for node in nodes if node in held or verdicts[node] is not Verdict.PASS]
             await self._holds.take(nodes)
             if not self._plan.on_busy:
                 await self._holds.wait_for_jobs(nodes)
         self._runs.update(run.id, state="running", note="")
-        runner = Runner(run.id, site.store, site.config, self._stations, self._occupied)
-        await runner.take(suite, nodes)
+        await self._runner().take(suite, nodes)
+
+    def _runner(self) -> Runner:
+        site = self._site
+        return Runner(self._run_id, site.store, site.config, self._stations, self._occupied)
 
     async def _occupied(self) -> dict[str, str]:
         busy = [] if self._plan.on_busy else await self._holds.with_jobs()
         return dict.fromkeys(busy, "a job is running there; --on-busy runs it all the same")
 
-    async def _clean_nodes(self) -> list[str]:
-        nodes = self._run.nodes
-        problems = await asyncio.gather(*map(self._stations.clean, nodes))
-        if unclean := [node for node, problem in zip(nodes, problems, strict=True) if problem]:
-            names, why = hostlist.compress(unclean), next(filter(None, problems))
-            return [f"Not cleaned up: {names} ({why}). Any step there ends at its deadline."]
-        return []
+    async def _clean_nodes(self) -> dict[str, str]:
+        """Why each node that could not be cleaned could not."""
+        run = self._run
+        if operator_name() != run.operator and self._inherited:
+            return dict.fromkeys(run.nodes, f"its steps are in the account of {run.operator}")
+        problems = await asyncio.gather(*map(self._stations.clean, run.nodes))
+        return {node: why for node, why in zip(run.nodes, problems, strict=True) if why}
+
+
+def _unclean_note(unclean: dict[str, str]) -> str:
+    names, why = hostlist.compress(unclean), next(iter(unclean.values()))
+    return f"Not cleaned up: {names} ({why}). Any step there ends at its deadline."
 
 
 def site_of_run(store: Store, run_id: int) -> Site:

@@ -10,6 +10,7 @@ from gputui.ui.app import GputuiApp
 
 DOCS = Path(__file__).parents[1] / "docs"
 STORY_S = 75
+RUN_S = 80
 
 
 def save(app: GputuiApp, name: str) -> None:
@@ -28,6 +29,11 @@ async def main() -> None:
             await pilot.press("slash", *"gpu041", "enter", "enter")
             await pilot.pause(2)
             save(app, "node.svg")
+            await pilot.resize_terminal(160, 30)
+            for keys, wait_s in (("3", 1), ("b", 3), ("y", RUN_S)):
+                await pilot.press(*keys)
+                await asyncio.sleep(wait_s)
+            save(app, "burn-in.svg")
 
 
 if __name__ == "__main__":

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import threading
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
@@ -15,6 +16,8 @@ _GPU_BLOCK_BYTES, _CPU_BLOCK_BYTES = 256 * _MIB, _MIB
 _CPU_BYTES = 32 * _MIB
 # The expected words, and what it takes to compare them and to locate a difference.
 _WORKING_BLOCKS = 4
+# Claiming memory on one GPU stalls the driver, and would slow the copy being timed on another.
+_SETTING_UP = threading.Lock()
 
 
 class Pattern(NamedTuple):
@@ -77,11 +80,13 @@ def measure(device: torch.device, share: float, passes: int) -> dict[str, Any]:
         block_bytes, (free, total) = _GPU_BLOCK_BYTES, torch.cuda.mem_get_info(device)
     else:
         block_bytes, free, total = _CPU_BLOCK_BYTES, _CPU_BYTES, _CPU_BYTES
-    # Torch keeps the copy's memory and cuts the first blocks from it, so it counts as free.
-    rate = copy_gbs(device, 4 * block_bytes)
-    blocks = claim(device, block_bytes, max(1, int(free * share) // block_bytes) + _WORKING_BLOCKS)
-    del blocks[-_WORKING_BLOCKS:]
-    torch.cuda.empty_cache()  # the driver too needs room, to load kernels
+    with _SETTING_UP:
+        # Torch keeps the copy's memory and cuts the first blocks from it, so it counts as free.
+        rate = copy_gbs(device, 4 * block_bytes)
+        wanted = max(1, int(free * share) // block_bytes)
+        blocks = claim(device, block_bytes, wanted + _WORKING_BLOCKS)
+        del blocks[-_WORKING_BLOCKS:]
+        torch.cuda.empty_cache()  # the driver too needs room, to load kernels
     return {
         "tested_bytes": len(blocks) * block_bytes,
         "total_bytes": total,

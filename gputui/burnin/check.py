@@ -60,6 +60,8 @@ class Lab(Protocol):
     nodes: Sequence[str]
     #: Nodes that passed this step earlier in the run. They may serve as partners, unjudged.
     spares: Sequence[str]
+    #: How many nodes the run has, with those that cannot take part now.
+    run_size: int
     probes: Mapping[str, Probe]
     config: Config
     #: Unique to this run, step and attempt, and safe in a path: for files in `shared_dir`.

@@ -3,7 +3,7 @@
 import re
 import statistics
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import TypeVar
 
 import msgspec
@@ -79,6 +79,18 @@ def last_words(execution: Execution) -> str:
     lines = [line.strip() for line in execution.output.splitlines() if line.strip()]
     telling = [line for line in lines if _TELLING_LINE.match(line)][:1] or lines[-1:]
     return ": ".join([f"it ended with status {execution.status}", *telling])[:300]
+
+
+def with_witnessed(result: CheckResult, witnessed: Iterable[Fault]) -> CheckResult:
+    """Fails it for what the hardware showed meanwhile, which may name a part that it could not."""
+    news = [fault for fault in witnessed if fault not in result.faults]
+    port = next((fault for fault in news if fault.component is Component.CABLE), None)
+    vague = next((f for f in result.faults if f.component is Component.NIC and not f.device), None)
+    if port is None or vague is None:
+        return result.failing(*news)
+    named = msgspec.structs.replace(port, summary=f"{port.summary}; {vague.summary}")
+    others = [fault for fault in (*result.faults, *news) if fault not in (port, vague)]
+    return result.but(faults=()).failing(named, *others)
 
 
 def against_peers(

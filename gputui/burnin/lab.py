@@ -4,16 +4,15 @@ import asyncio
 import contextlib
 import json
 import zlib
-from collections import defaultdict
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
 
 from gputui.burnin.check import Command, Probe
 from gputui.burnin.stations import Stations
 from gputui.config import Config
 from gputui.node.wire import WORKLOADS
-from gputui.results import Execution, Fault, Pair
+from gputui.results import Execution, Pair
 from gputui.store.runs import ExecutionKey, RunStore
 
 # Long enough for the others to end by themselves, and so to say what they saw.
@@ -50,6 +49,7 @@ class Commands:
 class NodeLab(Commands):
     nodes: Sequence[str]
     spares: Sequence[str]
+    run_size: int
     probes: Mapping[str, Probe]
     config: Config
     token: str
@@ -59,8 +59,6 @@ class NodeLab(Commands):
     attempt: int
     step: str
     loads: bool
-    #: What each node's executions showed against its hardware, each thing once.
-    faults: defaultdict[str, dict[object, Fault]] = field(default_factory=lambda: defaultdict(dict))
 
     async def endpoint(self, key: str, node: str) -> tuple[str, int]:
         port = _FIRST_PORT + zlib.crc32(f"{self.token} {key} {node}".encode()) % _PORTS
@@ -110,8 +108,6 @@ class NodeLab(Commands):
         if execution is None:
             execution = await self.stations.run(node, self._name(key), command, loads=self.loads)
             await asyncio.to_thread(self.store.add_execution, stored_as, execution)
-        for fault in execution.faults:
-            self.faults[node].setdefault((fault.component, fault.gpu, fault.device), fault)
         return execution
 
     async def _end_all_on_failure(

@@ -5,7 +5,7 @@ import time
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 
 from gputui.burnin.check import Probe
-from gputui.burnin.judging import NoVerdictError, against_peers
+from gputui.burnin.judging import NoVerdictError, against_peers, with_witnessed
 from gputui.burnin.lab import NodeLab
 from gputui.burnin.probing import obstacle, probe_command, read_probe
 from gputui.burnin.stations import Stations
@@ -34,6 +34,7 @@ class Runner:
         self._stations = stations
         self._occupied = occupied
         self._plan, self._attempt, _ = store.runs.standing(run_id)
+        self._with_torch = False
         self._probes: dict[str, Probe] = {}
         self._unprobed: dict[str, NoVerdictError] = {}
 
@@ -41,21 +42,42 @@ class Runner:
         """`nodes` are those of the run's that it may use."""
         run = self._runs.get(self._run_id)
         left = [(s, p) for s, p in zip(suite.steps, run.steps, strict=True) if p.ended_at is None]
+        self._with_torch = any(step.check.needs_torch for step, _ in left)
+        if any(progress.started_at for _, progress in left):
+            await self._stations.regain(nodes)
         if left:
-            await self._probe(nodes, with_torch=any(step.check.needs_torch for step, _ in left))
-        for step, progress in left:
-            await self._take_step(step, nodes, resumed=progress.started_at is not None)
+            await self._probe("probe", nodes)
+        for place, (step, progress) in enumerate(left):
+            resumed = progress.started_at is not None
+            if place and not resumed:
+                await asyncio.gather(*map(self._stations.revive, nodes))
+            if place or resumed:
+                back = [node for node in self._unprobed if node not in self._stations.dead]
+                await self._probe(f"probe-{step.name}", back)
+            await self._take_step(step, nodes, resumed=resumed)
 
-    async def _probe(self, nodes: Sequence[str], *, with_torch: bool) -> None:
+    def salvage(self, suite: Suite) -> None:
+        """A step that is cancelled gives no verdict, save where the hardware has shown a fault."""
+        for step, progress in zip(suite.steps, self._runs.get(self._run_id).steps, strict=True):
+            if progress.started_at and not progress.ended_at:
+                witnessed = self._runs.witnessed(self._run_id, step.name, self._attempt)
+                failed = [
+                    CheckResult(node=node, verdict=Verdict.FAIL, summary="").failing(*faults)
+                    for node, faults in witnessed.items()
+                ]
+                self._save(step, failed, ends_step=False)
+
+    async def _probe(self, key: str, nodes: Sequence[str]) -> None:
         lab = self._lab(PROBE_STEP, nodes, (), loads=False)
-        command = probe_command(lab.workload("probe", {}, 0) if with_torch else None)
-        for node, execution in (await lab.execute("probe", dict.fromkeys(nodes, command))).items():
+        command = probe_command(lab.workload("probe", {}, 0) if self._with_torch else None)
+        gpus = {}
+        for node, execution in (await lab.execute(key, dict.fromkeys(nodes, command))).items():
             probe = read_probe(execution)
             if isinstance(probe, Probe):
-                self._probes[node] = probe
+                self._probes[node], gpus[node] = probe, probe.hardware.gpus
+                self._unprobed.pop(node, None)
             else:
                 self._unprobed[node] = probe
-        gpus = {node: probe.hardware.gpus for node, probe in self._probes.items()}
         self._runs.note_gpus(self._run_id, gpus)
         self._store.record(Observations(gpus=gpus), time.time())
 
@@ -69,12 +91,12 @@ class Runner:
             self._save(step, refused, ends_step=False)
         passed = [result for result in done.values() if result.verdict is Verdict.PASS]
         spares = [r.node for r in passed if r.node in usable and r.node not in obstacles]
-        lab = self._lab(
-            step.name, [n for n in nodes if n not in obstacles], spares, loads=step.check.loads
-        )
+        able = [node for node in nodes if node not in obstacles]
+        lab = self._lab(step.name, able, spares, loads=step.check.loads)
         results = against_peers(await _results_of(step, lab), passed, step.check.peer_rules)
-        results = [result.failing(*_news(lab.faults[result.node], result)) for result in results]
-        self._file_incidents(step, results)
+        witnessed = self._runs.witnessed(self._run_id, step.name, self._attempt)
+        results += [done[spare] for spare in spares if spare in witnessed]
+        results = [with_witnessed(result, witnessed.get(result.node, ())) for result in results]
         self._save(step, results, ends_step=True)
 
     async def _obstacles(self, step: Step, *, now: bool) -> dict[str, NoVerdictError]:
@@ -83,7 +105,6 @@ class Runner:
             if cause := obstacle(step.check, probe, self._config.fleet.gpus_per_node or 0):
                 found[node] = cause
         if now:
-            await asyncio.gather(*(self._stations.revive(node) for node in self._probes))
             occupied = await self._occupied() if step.check.loads else {}
             found |= {n: NoVerdictError(Verdict.INCOMPLETE, why) for n, why in occupied.items()}
             found |= {
@@ -98,6 +119,7 @@ class Runner:
             python=self._stations.python,
             nodes=nodes,
             spares=spares,
+            run_size=len(self._plan.hosts),
             probes=self._probes,
             config=self._config,
             token=f"{self._plan.token}-{self._attempt}-{step}",
@@ -110,6 +132,7 @@ class Runner:
         )
 
     def _save(self, step: Step, results: Sequence[CheckResult], *, ends_step: bool) -> None:
+        self._file_incidents(step, results)
         named = [result.but(check=step.check.name, step=step.name) for result in results]
         self._runs.add_results(self._run_id, step.name, named, ends_step=ends_step)
 
@@ -124,7 +147,14 @@ class Runner:
             for fault in reversed(result.faults)
         ]
         self._store.record(Observations(faults={s.key: s for s in sightings}), now)
-        self._store.end_incidents([r.node for r in results if r.verdict is Verdict.PASS], rule, now)
+        # To pass a short stress does not undo having failed a long one.
+        failed = {
+            r.node
+            for r in self._runs.results(self._run_id)
+            if r.check == step.check.name and r.verdict is Verdict.FAIL
+        }
+        passed = {result.node for result in results if result.verdict is Verdict.PASS}
+        self._store.end_incidents(passed - failed, rule, now)
 
 
 async def _results_of(step: Step, lab: NodeLab) -> list[CheckResult]:
@@ -156,10 +186,6 @@ def _is_ours(error: Exception) -> bool:
     if isinstance(error, ExceptionGroup):
         return error.subgroup(GputuiError) is not None
     return isinstance(error, GputuiError)
-
-
-def _news(faults: Mapping[object, Fault], result: CheckResult) -> list[Fault]:
-    return [fault for fault in faults.values() if fault not in result.faults]
 
 
 def _finding(fault: Fault, rule: str, run_id: int, now: float) -> Finding:

@@ -5,11 +5,13 @@ import hashlib
 import re
 import sys
 import time
+from collections.abc import Collection
 from typing import Any
 
 from gputui.burnin.check import Command
 from gputui.burnin.testimony import Testimony, execution_of, read_testimony
 from gputui.config import Config
+from gputui.errors import GputuiError
 from gputui.fleet.calls import Caller
 from gputui.fleet.link import backoff_s
 from gputui.fleet.messages import SshSettings
@@ -23,6 +25,7 @@ PATIENCE_S = 120.0
 _FIRST_CONTACT_S = 3.0
 _WAIT_S = 30
 _SLACK_S = 60
+_OVERDUE_S = 300
 _ENVIRONMENT = {
     "CUDA_DEVICE_ORDER": "PCI_BUS_ID",  # so that torch numbers GPUs as NVML does
     "CUBLAS_WORKSPACE_CONFIG": ":4096:8",
@@ -68,7 +71,10 @@ class Stations:
             "ignored_adapters": self._config.fleet.ignore_adapters,
         }
         testimony = Testimony(None)
+        overdue_at = time.monotonic() + command.deadline_s + _OVERDUE_S
         while testimony.ended is None:
+            if time.monotonic() > overdue_at:
+                return Execution(ended="lost", detail="the node is stuck: it missed its deadline")
             testimony = await self._ask(
                 node, op="attend", step=_folder(step), spec=spec, wait_s=_WAIT_S
             )
@@ -76,6 +82,15 @@ class Stations:
 
     async def cancel(self, node: str, step: str) -> None:
         await self._ask(node, op="cancel", step=_folder(step))
+
+    async def regain(self, nodes: Collection[str]) -> None:
+        """Before resuming. If no node answers the trouble is here, and their work must be kept."""
+        await asyncio.gather(*(self.cancel(node, "none") for node in nodes))
+        if nodes and self.dead.keys() >= set(nodes):
+            cause = next(iter(self.dead.values()))
+            raise GputuiError(f"Every node is {cause}. Mend that, and resume it again.")
+        self._heard.update(self.dead)
+        self.dead.clear()
 
     async def revive(self, node: str) -> None:
         """Gives a node that was given up on one more chance."""

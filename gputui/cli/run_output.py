@@ -16,6 +16,7 @@ from gputui.cli.options import Options
 from gputui.cli.output import aligned, say, say_json, warn
 from gputui.config import Config
 from gputui.errors import InputError, did_you_mean
+from gputui.reports.account import SIGNS
 from gputui.results import CheckResult, Run, Verdict, node_verdicts, releasable
 from gputui.store.runs import RunStore
 from gputui.text import clean, duration, timestamp
@@ -24,12 +25,7 @@ _POLL_S = 0.25
 _BAR_WIDTH = 24
 # Past this many nodes, those that passed a step are named in one line.
 _NODES_IN_FULL = 8
-_SIGNS = {
-    Verdict.FAIL: ("✖", "critical"),
-    Verdict.ERROR: ("▲", "warning"),
-    Verdict.INCOMPLETE: ("?", "unknown"),
-    Verdict.PASS: ("✔", "ok"),
-}
+_TONES = dict(zip(Verdict, ("critical", "warning", "unknown", "ok"), strict=True))
 
 
 def follow(runs: RunStore, run_id: int) -> None:
@@ -143,7 +139,7 @@ def _print_step(name: str, results: Sequence[CheckResult]) -> None:
             result
         )
     for (verdict, words), group in alike.items():
-        sign, tone = _SIGNS[verdict]
+        sign, tone = SIGNS[verdict], _TONES[verdict]
         say(
             f"{sign} {name}  {hostlist.compress(r.node for r in group)}  {verdict}{words}",
             tone=tone,
@@ -158,6 +154,6 @@ def _print_standing(run: Run, results: list[CheckResult]) -> None:
     if run.note:
         say(run.note)
     if run.state == "interrupted":
-        say(f"Its process died. `gputui burnin resume {run.id}` carries it on.")
+        say(f"Its process has ended. `gputui burnin resume {run.id}` carries it on.")
     elif passed := not run.active and releasable(run, results):
         say(f"{hostlist.compress(passed)} passed: `gputui burnin release {run.id}` undrains them.")

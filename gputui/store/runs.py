@@ -11,7 +11,16 @@ import msgspec
 
 from gputui import hostlist
 from gputui.errors import GputuiError, InputError
-from gputui.results import CheckResult, Execution, Pair, Run, RunPlan, RunRecord, StepProgress
+from gputui.results import (
+    CheckResult,
+    Execution,
+    Fault,
+    Pair,
+    Run,
+    RunPlan,
+    RunRecord,
+    StepProgress,
+)
 from gputui.store import run_locks
 from gputui.store.connection import Connection
 from gputui.telemetry import GpuIdentity
@@ -73,20 +82,20 @@ class RunStore:
         nodes = self.get(run_id).nodes
         with self._sql.writing() as db:
             self._refuse_shared_nodes(nodes, but_for=run_id)
-            # Whatever a run that has ended left on its nodes is gone, so it cannot be attended.
-            db.execute(
-                f"UPDATE runs SET attempt = attempt + (:retry OR NOT {_LIVE}), state = 'waiting',"
-                " note = '', cancelling = 0, ended_at = NULL WHERE id = :run",
-                {"run": run_id, "retry": retry},
-            )
             if retry:
-                db.execute("DELETE FROM results WHERE run = ? AND verdict != 'pass'", [run_id])
+                self._forget_what_did_not_pass(run_id, len(nodes))
+            # Whatever a run that has ended left on its nodes is gone, so it cannot be attended.
+            if db.execute(
+                f"UPDATE runs SET attempt = attempt + 1 WHERE id = ? AND NOT {_LIVE}", [run_id]
+            ).rowcount:
                 db.execute(
-                    "UPDATE run_steps SET started_at = NULL, ended_at = NULL, fraction = NULL"
-                    " WHERE run = :run AND :nodes > (SELECT count(*) FROM results"
-                    "   WHERE results.run = :run AND results.step = run_steps.step)",
-                    {"run": run_id, "nodes": len(nodes)},
+                    "UPDATE run_steps SET started_at = NULL, fraction = NULL"
+                    " WHERE run = ? AND ended_at IS NULL",
+                    [run_id],
                 )
+            db.table("runs").update(
+                run_id, {"state": "waiting", "note": "", "cancelling": False, "ended_at": None}
+            )
 
     def check_free(self, nodes: Collection[str]) -> None:
         self._refuse_shared_nodes(nodes)
@@ -146,6 +155,28 @@ class RunStore:
             key,
         )
         return _unpacked(rows[0][0]) if rows else None
+
+    def witnessed(self, run_id: int, step: str, attempt: int) -> dict[str, list[Fault]]:
+        """What the executions of a step have shown so far against each node's hardware."""
+        rows = self._sql.query(
+            "SELECT node, execution FROM executions WHERE run = ? AND step = ? AND attempt = ?"
+            " ORDER BY id",
+            [run_id, step, attempt],
+        )
+        parts: defaultdict[str, dict[object, Fault]] = defaultdict(dict)
+        for node, packed in rows:
+            for fault in _unpacked(packed).faults:
+                parts[node].setdefault((fault.component, fault.gpu, fault.device), fault)
+        return {node: list(faults.values()) for node, faults in parts.items()}
+
+    def failed_since(self, at: float) -> set[str]:
+        """The nodes that have failed a check since then, and not passed it again."""
+        rows = self._sql.query(
+            "SELECT node FROM incidents"
+            " WHERE ended_at IS NULL AND rule LIKE 'check-%' AND last_seen_at > ?",
+            [at],
+        )
+        return {node for (node,) in rows}
 
     def standing(self, run_id: int) -> Standing:
         [(plan, attempt, cancelling)] = self._sql.query(
@@ -240,6 +271,17 @@ class RunStore:
         return "\n".join(
             _transcript(n, key, _unpacked(packed)) for _, n, key, packed in sorted(rows)
         )
+
+    def _forget_what_did_not_pass(self, run_id: int, nodes: int) -> None:
+        for statement in (
+            # Or cancelling the retry would put a node that failed back in service.
+            "UPDATE run_nodes SET was_in_service = 0 WHERE run = :run"
+            " AND node IN (SELECT node FROM results WHERE run = :run AND verdict = 'fail')",
+            "DELETE FROM results WHERE run = :run AND verdict != 'pass'",
+            "UPDATE run_steps SET ended_at = NULL WHERE run = :run AND :nodes >"
+            " (SELECT count(*) FROM results WHERE run = :run AND results.step = run_steps.step)",
+        ):
+            self._sql.db.execute(statement, {"run": run_id, "nodes": nodes})
 
     def _refuse_shared_nodes(self, nodes: Collection[str], but_for: int = 0) -> None:
         rows = self._sql.query(

@@ -23,7 +23,6 @@ from gputui.ui.drain_dialogs import named
 from gputui.ui.run_screen import RunScreen
 from gputui.ui.run_watch import Digest, RunWatch
 
-_FIRST_SUITE = "quick"
 _PATH_SHOWN_S = 15
 
 
@@ -40,7 +39,7 @@ class BurninActions:
 
     def suite(self, target: str, done: Callable[[], None] | None = None) -> None:
         def names() -> list[str]:
-            return sorted(suites.suite_names(self._config), key=lambda name: name != _FIRST_SUITE)
+            return suites.suite_names(self._config)
 
         def load(name: str) -> suites.Suite:
             return suites.load_suite(name, self._config)

@@ -8,7 +8,7 @@ from gputui.errors import GputuiError
 from gputui.reports.curves import plots
 from gputui.reports.distributions import distributions
 from gputui.reports.matrix import matrices
-from gputui.results import CheckResult, Run, RunRecord, Verdict, node_verdicts
+from gputui.results import CheckResult, Run, RunRecord, Verdict, node_verdicts, releasable
 from gputui.site import Site
 
 _RUNS_LISTED = 50
@@ -22,6 +22,7 @@ class Digest:
         self.run = record.run
         self.results = {(result.node, result.step): result for result in record.results}
         self.verdicts = node_verdicts(record.run, record.results)
+        self.releasable = releasable(record.run, record.results)
         self.tally = Counter(self.verdicts.values())
         #: The earliest of its worst results so far, for each node that has any.
         self.worst: dict[str, CheckResult] = {}
@@ -33,10 +34,6 @@ class Digest:
         self.distributions = sorted(
             distributions(record.results), key=lambda each: (not each.outliers, not each.varies)
         )
-
-    @property
-    def releasable(self) -> list[str]:
-        return [node for node in self.run.held if self.verdicts.get(node) is Verdict.PASS]
 
     @property
     def not_passed(self) -> list[str]:

@@ -294,3 +294,65 @@ def test_what_is_wrong_is_refused_before_any_node_is_touched(hall, slurm):
         ran = hall(*arguments.split())
         assert (ran.code, message in ran.err) == (code, True), ran
     assert (hall.cluster.logins, slurm.reasons()) == (logins, {})
+
+
+def test_cancelling_gives_back_no_node_that_has_failed_or_may_still_be_loaded(hall, slurm):
+    hall.exits("first", "node02", 1)
+    hall.start("--wait")
+    (hall.tmp / "gate.first").touch()
+    hall("burnin", "resume", 1, "--retry-failed")
+    until(lambda: len(hall.starts("first")) == 4)
+    hall.nodes["node03"].launch_with("/no/python3")
+    ran = hall("burnin", "cancel", 1)
+    assert (ran.code, "Not cleaned up: node03" in ran.err) == (1, True)
+    assert list(slurm.reasons()) == ["node02", "node03"]
+    hall.nodes["node03"].launch_with()
+    assert hall("burnin", "cancel", 1).code == 0
+    assert list(slurm.reasons()) == ["node02"]
+
+
+def test_a_fault_that_was_seen_outlasts_a_cancel(hall, slurm):
+    hall.start_gated("first")
+    hall.nodes["node01"].set(1, temperature=90)
+    until(lambda: hall.rows("SELECT * FROM executions WHERE step = 'first'"))
+    assert verdicts(hall("burnin", "cancel", 1, "--json")) == {("first", "node01"): "fail"}
+    assert list(slurm.reasons()) == ["node01"]
+
+
+def test_an_older_run_does_not_release_a_node_that_has_failed_since(hall, slurm):
+    hall.exits("second", "node02", 1)
+    hall.start("--wait")
+    hall.exits("first", "node01", 1)
+    hall.exits("first", "node03", 1)
+    hall("burnin", "start", "node01", "--suite", "two", "--yes", "--wait")
+    hall("check", "first", "-w", "node03")
+    hall.exits("second", "node02", 0)
+    hall("burnin", "resume", 1, "--retry-failed", "--wait")
+    assert hall("burnin", "release", 1, "--yes").code == 1
+    assert list(slurm.reasons()) == ["node01", "node03"]
+    assert "burn-in 2 failed" in slurm.reasons()["node01"]
+
+
+def test_resuming_while_no_node_answers_loses_nothing(hall):
+    hall.start_gated("first")
+    hall.kill_run()
+    for node in hall.nodes.values():
+        node.launch_with("/no/python3")
+    assert "Resume or cancel" in hall("burnin", "resume", 1, "--retry-failed").err
+    assert hall("burnin", "resume", 1, "--wait", "--json").json["state"] == "interrupted"
+    for node in hall.nodes.values():
+        node.launch_with()
+    hall.open_gate("first")
+    assert hall("burnin", "resume", 1, "--wait").code == 0
+    assert hall.starts("first") == list(hall.nodes)
+
+
+def test_a_node_that_comes_late_joins_at_the_next_step(hall):
+    hall.nodes["node02"].launch_with("/no/python3")
+    (hall.tmp / "gate.first").touch()
+    hall.start()
+    until(lambda: len(hall.starts("first")) == 2)
+    hall.nodes["node02"].launch_with()
+    hall.open_gate("first")
+    found = verdicts(hall("burnin", "show", 1, "--wait", "--json"))
+    assert (found["first", "node02"], found["second", "node02"]) == ("error", "pass")

@@ -242,3 +242,9 @@ async def test_light_traffic_is_not_held_to_the_datasheet():
     (result,) = await judge(serving.CHECK, ran, batch=1)
     assert result.verdict == "pass"
     assert result.metrics["cache_limit_tokens"] == 5 * 2**20
+
+
+@pytest.mark.parametrize(("min_gbs", "verdict"), [(60, "fail"), (10, "pass")])
+async def test_a_site_sets_its_own_pcie_floor(min_gbs, verdict):
+    (result,) = await judge(pcie.CHECK, execution(pcie.CHECK), min_gbs=min_gbs)
+    assert result.verdict == verdict

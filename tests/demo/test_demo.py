@@ -57,6 +57,6 @@ async def test_a_burn_in_finds_the_planted_gpu_and_cable_and_passes_the_rest():
         results = runs.results(run_id)
         released = await acceptance.release(run_id)
     blamed = {(r.node, f.component, f.gpu) for r in results for f in r.faults}
-    assert blamed >= {("gpu045", "gpu", 6), ("gpu047", "cable", None)}
+    assert blamed == {("gpu045", "gpu", 6), ("gpu047", "cable", None)}
     assert {r.node for r in results if r.verdict != "pass"} == {"gpu045", "gpu047"}, results
     assert [result.name for result in released] == ["gpu043", "gpu044", "gpu046", "gpu048"]

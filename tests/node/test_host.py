@@ -1,4 +1,3 @@
-
 import pytest
 
 from gputui.node.files import Files

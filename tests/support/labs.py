@@ -24,6 +24,7 @@ class ScriptedLab(Commands):
     def __init__(self, nodes, answer, probe=None, config=None, spares=()):
         super().__init__(python="python3")
         self.nodes, self.spares = list(nodes), list(spares)
+        self.run_size = len(self.nodes) + len(self.spares)
         self.probes = dict.fromkeys([*nodes, *spares], probe or Probe(torch="2.13.0"))
         self.config = config or Config()
         self.token = "scripted"
