@@ -14,6 +14,10 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
+# DDP must not hold the last reference to a group. It would tear gloo's threads down without
+# releasing the GIL, which one of them may be waiting for, and the rank would never end.
+_GROUPS: list[object] = []
+
 
 def settings() -> dict[str, Any]:
     given: dict[str, Any] = json.loads(sys.argv[1])
@@ -58,6 +62,7 @@ def process_group(timeout_s: float = 120, *, also_gloo: bool = False) -> Iterato
         on_gpus if device.type == "cuda" else "gloo",
         timeout=datetime.timedelta(seconds=timeout_s),
     )
+    _GROUPS.append(dist.group.WORLD)
     yield device
     dist.destroy_process_group()  # not after a failure, when it could wait for ranks that are gone
 
