@@ -15,6 +15,7 @@ RUN_S = 80
 
 def save(app: GputuiApp, name: str) -> None:
     svg = app.export_screenshot(title="gputui demo (simulated hardware)", simplify=True)
+    svg = svg.replace("<svg class", '<svg xml:space="preserve" class')
     (DOCS / name).write_text(re.sub(r"(?s)@font-face \{.*?\}", "", svg))  # no fonts from the web
 
 
