@@ -64,7 +64,7 @@ class Acceptance:
         listed = await self._listed(needed=hold)
         self._refuse_mistyped_tranche(target, listed)
         _ = self._site.ssh  # which refuses an ssh_config that cannot be read
-        self._runs.check_free(nodes)
+        self._runs.refuse_shared_nodes(nodes)
         if paused := sorted(self._site.store.directives().pauses.keys() & set(nodes)):
             names = hostlist.compress(paused)
             raise GputuiError(

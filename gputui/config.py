@@ -181,6 +181,9 @@ class Config(Section):
                     )
         return self
 
+    def rack_by_node(self) -> dict[str, str]:
+        return {node: rack for rack, nodes in self.racks.items() for node in nodes}
+
     def nodes_named(self, *tranches_or_ranges: str) -> list[str]:
         tranches = {tranche.name: tranche.nodes for tranche in self.tranches if tranche.nodes}
         ranges = (",".join(tranches.get(word, [word])) for word in tranches_or_ranges)

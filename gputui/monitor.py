@@ -48,7 +48,7 @@ def _gives_readings(node: Node) -> bool:
 class Monitor:
     def __init__(self, site: Site, hosts: Mapping[str, str]) -> None:
         config, now = site.config, time.time()
-        rack_of = {name: rack for rack, names in config.racks.items() for name in names}
+        rack_of = config.rack_by_node()
         undelivered = config.undelivered(datetime.date.today())
         self.site = site
         self.hosts = hosts

@@ -8,7 +8,6 @@ class Datasheet(NamedTuple):
     name: str
     tflops: float
     memory_gbs: float
-    pcie_gen: int
     #: What healthy nodes of 8 reach in an all-reduce of 8 GB or more, without in-switch reduction.
     allreduce_busbw_gbs: float | None = None
 
@@ -17,15 +16,15 @@ class Datasheet(NamedTuple):
 PINNED_COPY_GBS = {3: 13.0, 4: 25.0, 5: 55.0}
 
 _MODELS = (
-    (r"A100-SXM4-40GB", Datasheet("A100 40 GB SXM", 312, 1555, 4, 230)),
-    (r"A100-SXM4-80GB", Datasheet("A100 80 GB SXM", 312, 2039, 4, 230)),
-    (r"A100-PCIE-40GB", Datasheet("A100 40 GB PCIe", 312, 1555, 4)),
-    (r"A100 80GB PCIe", Datasheet("A100 80 GB PCIe", 312, 1935, 4)),
-    (r"H100 PCIe", Datasheet("H100 PCIe", 756, 2000, 5)),
-    (r"H100 80GB", Datasheet("H100 SXM", 989, 3350, 5, 370)),
-    (r"\bH200$", Datasheet("H200 SXM", 989, 4800, 5, 368)),
-    (r"\bB200$", Datasheet("B200", 2250, 8000, 5, 682)),
-    (r"\bL40S$", Datasheet("L40S", 362, 864, 4)),
+    (r"A100-SXM4-40GB", Datasheet("A100 40 GB SXM", 312, 1555, 230)),
+    (r"A100-SXM4-80GB", Datasheet("A100 80 GB SXM", 312, 2039, 230)),
+    (r"A100-PCIE-40GB", Datasheet("A100 40 GB PCIe", 312, 1555)),
+    (r"A100 80GB PCIe", Datasheet("A100 80 GB PCIe", 312, 1935)),
+    (r"H100 PCIe", Datasheet("H100 PCIe", 756, 2000)),
+    (r"H100 80GB", Datasheet("H100 SXM", 989, 3350, 370)),
+    (r"\bH200$", Datasheet("H200 SXM", 989, 4800, 368)),
+    (r"\bB200$", Datasheet("B200", 2250, 8000, 682)),
+    (r"\bL40S$", Datasheet("L40S", 362, 864)),
 )
 
 

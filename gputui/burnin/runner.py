@@ -138,7 +138,7 @@ class Runner:
 
     def _file_incidents(self, step: Step, results: Sequence[CheckResult]) -> None:
         now, rule = time.time(), f"check-{step.check.name}"
-        rack_of = {node: rack for rack, nodes in self._config.racks.items() for node in nodes}
+        rack_of = self._config.rack_by_node()
         sightings = [
             Sighting(
                 result.node, rack_of.get(result.node), _finding(fault, rule, self._run_id, now)

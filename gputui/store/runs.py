@@ -52,7 +52,7 @@ class RunStore:
 
     def create(self, run: Run, plan: RunPlan) -> int:
         with self._sql.writing() as db:
-            self._refuse_shared_nodes(run.nodes)
+            self.refuse_shared_nodes(run.nodes)
             fields = {
                 key: getattr(run, key)
                 for key in (
@@ -81,7 +81,7 @@ class RunStore:
         """With `retry`, as a new attempt in which what did not pass is to do again."""
         nodes = self.get(run_id).nodes
         with self._sql.writing() as db:
-            self._refuse_shared_nodes(nodes, but_for=run_id)
+            self.refuse_shared_nodes(nodes, but_for=run_id)
             if retry:
                 self._forget_what_did_not_pass(run_id, len(nodes))
             # Whatever a run that has ended left on its nodes is gone, so it cannot be attended.
@@ -96,9 +96,6 @@ class RunStore:
             db.table("runs").update(
                 run_id, {"state": "waiting", "note": "", "cancelling": False, "ended_at": None}
             )
-
-    def check_free(self, nodes: Collection[str]) -> None:
-        self._refuse_shared_nodes(nodes)
 
     def update(self, run_id: int, **columns: object) -> None:
         with self._sql.writing() as db:
@@ -283,7 +280,7 @@ class RunStore:
         ):
             self._sql.db.execute(statement, {"run": run_id, "nodes": nodes})
 
-    def _refuse_shared_nodes(self, nodes: Collection[str], but_for: int = 0) -> None:
+    def refuse_shared_nodes(self, nodes: Collection[str], but_for: int = 0) -> None:
         rows = self._sql.query(
             f"SELECT run, node FROM run_nodes JOIN runs ON runs.id = run WHERE {_LIVE}"
             " AND run != ? AND node IN (SELECT value FROM json_each(?)) ORDER BY run",
