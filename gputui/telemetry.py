@@ -4,7 +4,7 @@ from typing import Annotated, Literal
 
 from msgspec import Meta, Struct
 
-from gputui.node.wire import MAX_GPUS
+from gputui.node.wire import MAX_GPUS, MAX_RANKS
 
 Count = Annotated[int, Meta(ge=0, le=2**63 - 1)]
 GpuState = Literal["ok", "slow", "hung", "lost", "reset-required", "denied", "unreadable"]
@@ -120,4 +120,65 @@ class Xids(Struct, frozen=True, tag="xids"):
     events: tuple[tuple[Count, Count], ...]
 
 
-Report = Inventory | Health | KernelLines | Xids
+Amount = Annotated[float, Meta(ge=0, le=1e18)]
+Phase = Literal["dataloader", "pcie", "checkpoint", "collective"]
+#: A rank that `died` left no last word, as after kill -9.
+RankState = Literal["running", "ended", "failed", "died"]
+
+
+class Span(Struct, frozen=True, array_like=True, gc=False):
+    """What a rank did in a stretch of whole steps. The fields follow `wire.TOTALS`."""
+
+    wall_s: Annotated[float, Meta(gt=0, le=1e18)]
+    steps: Amount
+    dataloader_s: Amount | None = None
+    pcie_s: Amount | None = None
+    checkpoint_s: Amount | None = None
+    collective_s: Amount | None = None
+    pcie_bytes: Amount | None = None
+    pageable_bytes: Amount | None = None
+    checkpoints: Amount | None = None
+
+
+class Checkpoint(Struct, frozen=True, array_like=True, gc=False):
+    stall_s: Amount
+    #: From the start of the one before it to its own, or to now if that is longer.
+    every_s: Amount
+    bytes: Amount | None = None
+    kind: Literal["single", "sharded", "async"] | None = None
+
+
+class RankTimings(Struct, frozen=True, array_like=True, gc=False):
+    file: str
+    job_id: str
+    job: str
+    user: str
+    rank: Count
+    state: RankState
+    steps: Count
+    #: Since it last made progress, or since it ended.
+    quiet_s: Amount
+    #: Since its process began.
+    started_s: Amount
+    #: Long enough to judge by, and the newest few seconds of that.
+    recent: Span | None = None
+    latest: Span | None = None
+    checkpoint: Checkpoint | None = None
+    phase: Phase | None = None
+    world: Count | None = None
+    pid: Count | None = None
+    host: str | None = None
+    #: A UUID, or NVML's index.
+    gpu: str | Count | None = None
+    first_step_s: Amount | None = None
+    workers: Count | None = None
+    cores: Amount | None = None
+
+
+class Timings(Struct, frozen=True, tag="timings"):
+    """Every rank that has a file on the node."""
+
+    ranks: Annotated[tuple[RankTimings, ...], Meta(max_length=MAX_RANKS)]
+
+
+Report = Inventory | Health | KernelLines | Xids | Timings

@@ -8,6 +8,19 @@ import enum
 
 MARKER = b"GPUTUI-AGENT-1\n"
 MAX_GPUS = 64
+MAX_RANKS = 128
+#: The running totals in a line of a rank's timings.
+TOTALS = (
+    "wall_s",
+    "steps",
+    "dataloader_s",
+    "pcie_s",
+    "checkpoint_s",
+    "collective_s",
+    "pcie_bytes",
+    "pageable_bytes",
+    "checkpoints",
+)
 #: The package that the checks' workloads are, in a step's folder.
 WORKLOADS = "workloads"
 

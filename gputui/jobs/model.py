@@ -1,0 +1,166 @@
+"""What is said of a job. A share is a fraction of wall time, and None was not measured."""
+
+from enum import IntEnum, StrEnum
+from typing import Literal, NamedTuple
+
+from msgspec import Struct
+
+from gputui.model import Finding
+from gputui.telemetry import Checkpoint, Phase, RankState
+
+
+class Bound(StrEnum):
+    """A job's verdict: what sets its pace."""
+
+    DATALOADER = "dataloader"
+    PCIE = "pcie"
+    CHECKPOINT = "checkpoint"
+    STRAGGLER = "straggler"
+    MEMORY = "memory"
+    COMPUTE = "compute"
+    UNATTRIBUTED = "unattributed"
+
+
+#: A job is `unknown` while none of its nodes answers.
+JobState = Literal["starting", "running", "hung", "ended", "failed", "unknown"]
+
+
+class JobKey(NamedTuple):
+    #: The scheduler's, or empty.
+    id: str
+    name: str
+    #: Part of the key, so that nobody can write into the timings of another's job.
+    user: str
+
+    @property
+    def label(self) -> str:
+        return f"{self.id} {self.name}".strip()
+
+
+class Shares(Struct, frozen=True):
+    """Where the time goes. What is known adds up to 1."""
+
+    compute: float
+    dataloader: float | None
+    pcie: float | None
+    checkpoint: float | None
+    #: Waiting in collectives, apart from the wait for a straggler.
+    collective: float | None
+    straggler: float | None
+
+
+class Rank(Struct, frozen=True, gc=False):
+    """Its shares are its own: a wait for another rank is under `collective`."""
+
+    number: int
+    node: str
+    gpu: int | None
+    state: RankState
+    #: What it is in the middle of, and for how long it has made no progress.
+    phase: Phase | None
+    quiet_s: float
+    steps: int
+    step_s: float | None = None
+    compute: float | None = None
+    dataloader: float | None = None
+    pcie: float | None = None
+    checkpoint: float | None = None
+    collective: float | None = None
+
+
+class Culprit(Struct, frozen=True):
+    rank: int
+    node: str
+    gpu: int | None
+    #: What it is late with, or `absent` if it keeps a hung job waiting.
+    cause: Literal["compute", "dataloader", "pcie", "absent"]
+    #: The node's fault that explains it. Without one, no drain is advised.
+    explained_by: Finding | None = None
+
+
+class Verdict(Struct, frozen=True, kw_only=True):
+    bound: Bound
+    summary: str
+    action: str
+    evidence: tuple[str, ...] = ()
+    #: The share of wall time that its cause wastes.
+    lost: float | None = None
+    culprit: Culprit | None = None
+
+    @property
+    def advises_drain(self) -> bool:
+        return self.action.startswith("Drain")
+
+
+class Counters(Struct, frozen=True):
+    """What NVML and the hosts tell of any job, timed or not: means over its GPUs and nodes."""
+
+    util_pct: float | None = None
+    memory_util_pct: float | None = None
+    power_w: float | None = None
+    pcie_rx_mbs: float | None = None
+    cpu_pct: float | None = None
+    iowait_pct: float | None = None
+    disk_read_mbs: float | None = None
+    disk_write_mbs: float | None = None
+
+
+class Feeding(Struct, frozen=True):
+    """How a typical rank gets its batches."""
+
+    workers: int | None = None
+    cores: float | None = None
+    #: The speed of its host-to-device copies while they run.
+    copy_gbs: float | None = None
+    #: The part of the copied bytes that came from pageable memory.
+    pageable: float | None = None
+
+
+class Baseline(Struct, frozen=True):
+    """The step time that a job of this name and size had before."""
+
+    when: Literal["yesterday", "earlier"]
+    step_s: float
+
+
+class Trace(IntEnum):
+    """What is charted over time, for a job and for a node."""
+
+    STEP_S = 0
+    DATALOADER_PCT = 1
+    PCIE_PCT = 2
+    CHECKPOINT_PCT = 3
+
+
+class JobReport(Struct, frozen=True, kw_only=True):
+    key: JobKey
+    state: JobState
+    nodes: tuple[str, ...]
+    gpus: int
+    verdict: Verdict
+    counters: Counters = Counters()
+    #: Empty for a job that gives no timings.
+    ranks: tuple[Rank, ...] = ()
+    #: How many ranks it should have.
+    world: int | None = None
+    shares: Shares | None = None
+    step_s: float | None = None
+    first_step_s: float | None = None
+    feeding: Feeding = Feeding()
+    #: Its latest: the longest stall of any rank, and the bytes of all.
+    checkpoint: Checkpoint | None = None
+    baseline: Baseline | None = None
+    #: Set while its state is `hung`.
+    hang: Finding | None = None
+    #: When it ended or failed.
+    ended_at: float | None = None
+
+    @property
+    def gpu_hours_lost_per_day(self) -> float | None:
+        lost = self.verdict.lost
+        return None if lost is None or self.ended_at else lost * self.gpus * 24
+
+    @property
+    def slowdown(self) -> float | None:
+        """0.2 if a step takes 20% longer than it did."""
+        return self.step_s / self.baseline.step_s - 1 if self.step_s and self.baseline else None
