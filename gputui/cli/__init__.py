@@ -6,7 +6,7 @@ import sys
 
 import click
 
-from gputui.cli import changes, explain, reports, runs, screens, setup
+from gputui.cli import changes, explain, reports, runs, screens, setup, timing
 from gputui.cli.options import Options, shared_options
 from gputui.cli.output import warn
 from gputui.errors import GputuiError
@@ -38,6 +38,8 @@ for _command in (
     changes.unpause,
     runs.check,
     runs.burnin,
+    timing.run,
+    timing.hook,
     setup.init,
     setup.doctor,
     setup.trust,

@@ -1,0 +1,44 @@
+"""What `gputui.training.timings` does in a process that is timed."""
+
+from __future__ import annotations
+
+import contextlib
+import sys
+from collections.abc import Iterator
+
+from .ledger import PHASES
+from .rank import RANK
+from .startup import warn
+
+_unknown_phases: set[str] = set()
+
+
+def phase(name: str) -> contextlib.AbstractContextManager[None]:
+    if _is_compiling():
+        return contextlib.nullcontext()
+    if name in PHASES:
+        return _timed(name)
+    if repr(name) not in _unknown_phases:
+        _unknown_phases.add(repr(name))
+        warn(f"{name!r} is not a phase, so it is not timed. Use one of {', '.join(PHASES)}.")
+    return contextlib.nullcontext()
+
+
+def step() -> None:
+    if not _is_compiling():
+        RANK.manual_step()
+
+
+@contextlib.contextmanager
+def _timed(name: str) -> Iterator[None]:
+    RANK.announce()
+    began = RANK.begin(name)
+    try:
+        yield
+    finally:
+        if began:
+            RANK.end()
+
+
+def _is_compiling() -> bool:
+    return RANK.has_torch and bool(sys.modules["torch"].compiler.is_compiling())

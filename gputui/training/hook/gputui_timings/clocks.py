@@ -1,0 +1,108 @@
+"""When things happened: by the host's clock, or by the GPU's.
+
+A clock is handed a method of the ledger, and calls it with the time once that is known.
+"""
+
+from __future__ import annotations
+
+import threading
+import time
+from collections import deque
+from collections.abc import Callable
+from typing import Any
+
+_SETTLE_EVERY = 128  # marks, for a stretch with no step, such as an evaluation
+
+
+class HostClock:
+    def mark(self, tell: Callable[..., None], *details: Any) -> None:
+        tell(time.monotonic(), *details)
+
+    def follow_step(self) -> None:
+        """Nothing lags on the host."""
+
+    def catch_up(self) -> None:
+        """Nothing lags on the host."""
+
+
+class Captures:
+    """Whether a CUDA graph is being captured. Asking after an event then would spoil it."""
+
+    def __init__(self) -> None:
+        self.lock = threading.Lock()
+        self.active = False
+
+    def set(self, active: bool) -> None:
+        with self.lock:
+            self.active = active
+
+
+class CudaClock:
+    """Times by events on the stream that trains, read once they have passed. It never waits.
+
+    The host runs ahead of the GPU, so its clock would charge kernels to whichever call blocks next.
+    Between two events lies only the time that the stream lost: a wait that queued work hides is 0.
+    """
+
+    def __init__(self, cuda: Any, device: int, captures: Captures) -> None:
+        self._cuda, self._device, self._captures = cuda, device, captures
+        self._stream = cuda.current_stream(device)
+        self._marks: deque[tuple[Any, Callable[..., None], tuple[Any, ...]]] = deque()
+        self._spare: list[Any] = []
+        self._last: Any = None
+        self._now = time.monotonic()
+        self._marked = 0
+
+    def mark(self, tell: Callable[..., None], *details: Any) -> None:
+        event = None
+        if not self._is_capturing():
+            event = self._spare.pop() if self._spare else self._cuda.Event(enable_timing=True)
+            event.record(self._stream)
+        self._marks.append((event, tell, details))
+        self._marked += 1
+        if self._marked % _SETTLE_EVERY == 0:
+            self._settle()
+
+    def follow_step(self) -> None:
+        if not self._is_capturing():
+            self._stream = self._cuda.current_stream(self._device)
+            self._settle()
+
+    def catch_up(self) -> None:
+        """For another thread, when the training one is stuck: finds where the GPU has stopped."""
+        if self._marks:
+            with self._cuda.device(self._device):
+                self._settle()
+
+    def _is_capturing(self) -> bool:
+        return self._captures.active or bool(self._cuda.is_current_stream_capturing())
+
+    def _settle(self) -> None:
+        if not self._captures.lock.acquire(blocking=False):
+            return
+        try:
+            while self._marks and not self._is_capturing():
+                event, tell, details = self._marks[0]
+                if event is not None:
+                    if not event.query():
+                        return
+                    self._advance(event)
+                self._marks.popleft()
+                tell(self._now, *details)
+        finally:
+            self._captures.lock.release()
+
+    def _advance(self, event: Any) -> None:
+        if self._last is not None:
+            # Across a change of stream, the later mark may have passed first.
+            self._now += max(0.0, self._last.elapsed_time(event) / 1000)
+            self._spare.append(self._last)
+        self._last = event
+
+
+def training_device(cuda: Any) -> int | None:
+    """The GPU that holds most of this process's memory. Asking makes no context on any."""
+    if not cuda.is_initialized():
+        return None
+    held = {device: cuda.memory_reserved(device) for device in range(cuda.device_count())}
+    return max(held, key=held.__getitem__) if any(held.values()) else None

@@ -1,0 +1,121 @@
+"""Time spent waiting for other ranks."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch.compiler import is_compiling
+
+from .rank import RANK, guarded
+from .wrapping import Function, timed, wrap
+
+# Not isend and irecv: P2POp tells them by identity, and it is their `wait` that blocks.
+_BLOCKING = (
+    "_broadcast_coalesced",  # DDP's buffers
+    "all_gather",
+    "all_gather_into_tensor",
+    "all_gather_object",
+    "all_gather_single",
+    "all_reduce",
+    "all_to_all",
+    "all_to_all_single",
+    "barrier",
+    "broadcast",
+    "broadcast_object_list",
+    "gather",
+    "gather_object",
+    "monitored_barrier",
+    "recv",
+    "recv_object_list",
+    "reduce",
+    "reduce_scatter",
+    "reduce_scatter_single",
+    "reduce_scatter_tensor",
+    "scatter",
+    "scatter_object_list",
+    "send",
+    "send_object_list",
+)
+
+
+def patch(module: Any) -> None:
+    distributed = module.distributed
+    for name in _BLOCKING:
+        wrap(distributed, name, timed, "collective")
+    wrap(distributed.Work, "wait", timed, "collective")
+    for owner in (distributed, distributed.distributed_c10d, distributed.device_mesh):
+        wrap(owner, "init_process_group", _joining)
+    wrap(module.autograd, "backward", _ending_in_a_wait)
+
+
+def _joining(original: Function) -> Function:
+    """The rendezvous is a wait too, so that a rank that never arrives can be told."""
+    join = timed(original, "collective")
+
+    def wrapper(*args: Any, **kwargs: Any) -> Any:
+        _note_place(kwargs.get("rank"), kwargs.get("world_size"))
+        result = join(*args, **kwargs)
+        _note_joined()
+        return result
+
+    return wrapper
+
+
+@guarded
+def _note_place(rank: object, world: object) -> None:
+    if isinstance(rank, int) and isinstance(world, int) and 0 <= rank < world:
+        RANK.facts.update(rank=rank, world=world)
+    RANK.announce()
+
+
+@guarded
+def _note_joined() -> None:
+    _note_place(torch.distributed.get_rank(), torch.distributed.get_world_size())
+
+
+def _ending_in_a_wait(original: Function) -> Function:
+    """DDP and FSDP wait for their gradients in callbacks that autograd runs last.
+
+    DDP's is C++, and its one comm hook is the script's to use. So we queue a callback ahead of
+    theirs: from it to the return of backward is the wait.
+    """
+
+    def wrapper(*args: Any, **kwargs: Any) -> Any:
+        wait = None if is_compiling() else _watch(args[0] if args else kwargs.get("tensors"))
+        try:
+            return original(*args, **kwargs)
+        finally:
+            if wait:
+                wait.finish()
+
+    return wrapper
+
+
+@guarded
+def _watch(roots: Any) -> _FinalWait | None:
+    root = roots[0] if isinstance(roots, (list, tuple)) and roots else roots
+    if not (torch.distributed.is_initialized() and RANK.is_training_thread()):
+        return None
+    node = root.grad_fn if isinstance(root, torch.Tensor) else None
+    return _FinalWait(node) if node is not None else None
+
+
+class _FinalWait:
+    def __init__(self, root: Any) -> None:
+        self._began = False
+        self._hook = root.register_prehook(self._queue)
+
+    @guarded
+    def _queue(self, gradients: object) -> None:
+        engine: Any = torch.autograd.Variable._execution_engine
+        engine.queue_callback(self._begin)
+
+    def _begin(self) -> None:
+        self._began = RANK.begin("collective")
+
+    @guarded
+    def finish(self) -> None:
+        self._hook.remove()
+        if self._began:
+            RANK.end()

@@ -1,0 +1,76 @@
+"""Which job and rank this process is, and what it has to work with."""
+
+from __future__ import annotations
+
+import contextlib
+import math
+import os
+import sys
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+_LONGEST_NAME = 100
+_UNNAMED_BY_SLURM = ("", "bash", "sh", "zsh", "interactive", "wrap", "sbatch")
+_HELPERS = ("torch.utils.data", "torch.distributed.checkpoint")
+
+
+def describe() -> dict[str, Any]:
+    facts = {
+        "job": job_name(os.environ, sys.argv),
+        "pid": os.getpid(),
+        "host": os.uname().nodename,
+        "cores": _cores(),
+        **place(os.environ),
+    }
+    if job_id := os.environ.get("SLURM_JOB_ID"):
+        facts["job_id"] = job_id[:_LONGEST_NAME]
+    return facts
+
+
+def job_name(environ: Mapping[str, str], argv: Sequence[str]) -> str:
+    slurm = environ.get("SLURM_JOB_NAME", "")
+    script = Path(argv[0] if argv and not argv[0].startswith("-") else "python")
+    name = (
+        environ.get("GPUTUI_JOB")
+        or (slurm if slurm not in _UNNAMED_BY_SLURM else "")
+        or (script.parent.name if script.name == "__main__.py" else script.name)
+    )
+    return "".join(c if c.isprintable() else "?" for c in name[:_LONGEST_NAME]) or "python"
+
+
+def place(environ: Mapping[str, str]) -> dict[str, int]:
+    """The rank and world that the launcher gave."""
+    for rank, world in (
+        ("RANK", "WORLD_SIZE"),
+        ("OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE"),
+        ("SLURM_PROCID", "SLURM_STEP_NUM_TASKS"),
+    ):
+        with contextlib.suppress(KeyError, ValueError):
+            if 0 <= int(environ[rank]) < int(environ[world]):
+                return {"rank": int(environ[rank]), "world": int(environ[world])}
+    return {"rank": 0, "world": 1}
+
+
+def is_helper() -> bool:
+    """Whether torch started this process to load data or to write checkpoints for a rank."""
+    multiprocessing = sys.modules.get("multiprocessing")
+    target = getattr(multiprocessing and multiprocessing.current_process(), "_target", None)
+    return str(getattr(target, "__module__", "")).startswith(_HELPERS)
+
+
+def _cores() -> int:
+    """Those it may run on, within its container's quota; of shared ones, its share."""
+    if not hasattr(os, "sched_getaffinity"):
+        return os.cpu_count() or 1
+    allowed = os.sched_getaffinity(0)
+    cores, neighbours = float(len(allowed)), 1
+    with contextlib.suppress(KeyError, ValueError):
+        neighbours = max(1, int(os.environ["LOCAL_WORLD_SIZE"]))
+    with contextlib.suppress(OSError):
+        if allowed == os.sched_getaffinity(os.getppid()):
+            cores /= neighbours
+    with contextlib.suppress(OSError, ValueError):
+        quota, period = Path("/sys/fs/cgroup/cpu.max").read_text().split()
+        cores = min(cores, int(quota) / int(period) / neighbours)
+    return max(1, math.floor(cores))

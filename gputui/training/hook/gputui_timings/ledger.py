@@ -1,0 +1,126 @@
+"""A rank's totals, from what happened when. No I/O and no clock."""
+
+from __future__ import annotations
+
+from typing import Any
+
+PHASES = ("dataloader", "pcie", "checkpoint", "collective")
+
+
+class Checkpoint:
+    """The saves between two steps."""
+
+    def __init__(self, start_s: float, after_s: float) -> None:
+        self.start_s = start_s
+        self.after_s = after_s  # since the start of the one before
+        self.stall_s = 0.0
+        self.saves: list[Save] = []
+
+    def report(self, wall_s: float) -> dict[str, Any]:
+        report: dict[str, Any] = {
+            "stall_s": self.stall_s,
+            "every_s": max(self.after_s, wall_s - self.start_s),
+        }
+        if saves := list(self.saves):
+            # A sharded checkpoint often has a small torch.save beside it.
+            report["kind"] = next((s.kind for s in saves if s.kind != "single"), "single")
+            if all(save.bytes is not None for save in saves):
+                report["bytes"] = sum(save.bytes or 0 for save in saves)
+        return report
+
+
+class Save:
+    """One call that saves. An asynchronous one learns its size later."""
+
+    def __init__(self, kind: str) -> None:
+        self.kind = kind
+        self.bytes: int | None = None
+
+
+class Ledger:
+    """One thread tells it of events, in order. Any thread may ask for `report`."""
+
+    def __init__(self) -> None:
+        self.phase: str | None = None
+        self._phase_began = 0.0
+        self._origin: float | None = None  # the end of the first step
+        self._totals: dict[str, float] = {
+            "steps": 0,
+            "wall_s": 0.0,
+            **{f"{phase}_s": 0.0 for phase in PHASES},
+            "pcie_bytes": 0,
+            "pageable_bytes": 0,
+            "checkpoints": 0,
+        }
+        self._latest: Checkpoint | None = None
+        self._latest_is_open = False  # no step has followed it yet
+        self._saves: list[Save] = []
+        self._awaited_s = 0.0
+        self._published: tuple[dict[str, float], Checkpoint | None] = (dict(self._totals), None)
+
+    def report(self) -> dict[str, Any]:
+        """The totals up to the end of the newest step or checkpoint."""
+        totals, latest = self._published
+        return {**totals, "checkpoint": latest.report(totals["wall_s"])} if latest else {**totals}
+
+    def begin(self, now: float, phase: str) -> None:
+        self.phase, self._phase_began = phase, now
+
+    def end(self, now: float) -> None:
+        phase, seconds = self.phase, self._charge(now)
+        self.phase = None
+        if phase == "checkpoint":
+            self._add_to_checkpoint(now, seconds)
+
+    def end_awaiting(self, now: float) -> None:
+        """Ends a wait for an asynchronous save, which stalls the job but is no new checkpoint."""
+        self._awaited_s += self._charge(now)
+        self.phase = None
+
+    def cancel(self, now: float) -> None:
+        self.phase = None
+
+    def step(self, now: float) -> None:
+        if self.phase:  # a custom loop may step inside a phase
+            self._charge(now)
+        if self._origin is None:
+            self._origin = now
+        if self._awaited_s and self._latest:
+            self._latest.stall_s += self._awaited_s
+        self._awaited_s, self._latest_is_open = 0.0, False
+        self._totals["steps"] += 1
+        self._publish(now - self._origin)
+
+    def copied(self, now: float, size: int, pinned: bool) -> None:
+        if self._origin is not None:
+            self._totals["pcie_bytes"] += size
+            self._totals["pageable_bytes"] += 0 if pinned else size
+
+    def saved(self, now: float, save: Save) -> None:
+        if self.phase == "checkpoint":
+            self._saves.append(save)
+
+    def _charge(self, now: float) -> float:
+        seconds, self._phase_began = now - self._phase_began, now
+        if self._origin is None:
+            return 0.0
+        self._totals[f"{self.phase}_s"] += seconds
+        return seconds
+
+    def _add_to_checkpoint(self, now: float, seconds: float) -> None:
+        saves, self._saves = self._saves, []
+        if self._origin is None:
+            return
+        seconds, self._awaited_s = seconds + self._awaited_s, 0.0
+        if not (self._latest and self._latest_is_open):
+            start_s = now - self._origin - seconds
+            previous_s = self._latest.start_s if self._latest else 0.0
+            self._latest, self._latest_is_open = Checkpoint(start_s, start_s - previous_s), True
+            self._totals["checkpoints"] += 1
+        self._latest.stall_s += seconds
+        self._latest.saves += saves
+        self._publish(now - self._origin)
+
+    def _publish(self, wall_s: float) -> None:
+        self._totals["wall_s"] = wall_s
+        self._published = (self._totals.copy(), self._latest)

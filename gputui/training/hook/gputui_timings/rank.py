@@ -1,0 +1,192 @@
+"""This process as a rank: what the wrappers tell, and what the heartbeat asks."""
+
+from __future__ import annotations
+
+import functools
+import os
+import sys
+import threading
+import time
+from collections.abc import Callable
+from typing import Any, TypeVar, cast
+
+from . import identity, startup
+from .clocks import Captures, CudaClock, HostClock, training_device
+from .heartbeat import Heartbeat
+from .ledger import Ledger, Save
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+_STUCK_AFTER_S = 2.0
+
+
+def guarded(function: F) -> F:
+    """A fault in it switches timing off, and the job goes on. Once off, it returns None."""
+
+    @functools.wraps(function)
+    def call(*arguments: Any) -> Any:
+        if RANK.is_off:
+            return None
+        try:
+            return function(*arguments)
+        except Exception as error:
+            if _came_from_signal_handler(error):
+                raise
+            RANK.switch_off(error)
+            return None
+
+    return cast(F, call)
+
+
+def _came_from_signal_handler(error: Exception) -> bool:
+    """A job's handler runs wherever Python happens to be, and what it raises is the job's."""
+    import signal
+    import traceback
+
+    handlers = [signal.getsignal(number) for number in signal.valid_signals()]
+    codes = {getattr(getattr(each, "func", each), "__code__", None) for each in handlers}
+    return any(frame.f_code in codes for frame, _ in traceback.walk_tb(error.__traceback__))
+
+
+class Rank:
+    def __init__(self) -> None:
+        self.is_off = False
+        self.has_torch = False
+        self._warned = threading.Lock()
+        self._heartbeat: Heartbeat | None = None
+        self._reset()
+        if os.getpid() == startup.STARTED_PID:
+            self._started_at = startup.STARTED_AT
+
+    def _reset(self) -> None:
+        self.captures = Captures()
+        self.facts: dict[str, Any] = {}
+        self.has_stepped = False
+        self._ledger = Ledger()
+        self._clock: HostClock | CudaClock = HostClock()
+        self._thread = threading.main_thread().ident
+        self._in_phase = False
+        self._started_at = self._active_at = time.monotonic()
+        self._optimizers: set[int] = set()  # those that have had their turn in this step
+        self._steps_by_hand = False
+
+    def forked(self) -> None:
+        if self._heartbeat:
+            self._heartbeat.disown()
+        self._heartbeat = None
+        self._reset()
+
+    def switch_off(self, error: Exception, cause: str = "") -> None:
+        self.is_off = True
+        if self._heartbeat:
+            self._heartbeat.abandon()
+        if self._warned.acquire(blocking=False):
+            cause = cause or f"{error!r}. This is a fault of gputui's: please report it."
+            startup.warn(f"timing is off, and training goes on: {cause}")
+
+    @guarded
+    def announce(self) -> None:
+        """This process is evidently a rank, so it starts to write."""
+        if self._heartbeat:
+            return
+        if identity.is_helper():
+            self.is_off = True
+            return
+        self.facts = {**identity.describe(), **self.facts}
+        self._heartbeat = Heartbeat(self._report, self.switch_off)
+        self._heartbeat.start()
+
+    @guarded
+    def is_training_thread(self) -> bool:
+        """Autograd's threads count, since the training one waits for them."""
+        if threading.get_ident() == self._thread:
+            return True
+        return self.has_torch and sys.modules["torch"]._C._current_graph_task_id() != -1
+
+    @guarded
+    def begin(self, phase: str) -> bool:
+        """Whether it began, and must be ended. Of nested phases the outermost counts."""
+        if self._in_phase or not self.is_training_thread():
+            return False
+        self._in_phase, self._active_at = True, time.monotonic()
+        self._clock.mark(self._ledger.begin, phase)
+        return True
+
+    @guarded
+    def end(self, how: Callable[[Ledger, float], None] = Ledger.end) -> None:
+        if self._in_phase:  # not so in a child that was forked inside the phase
+            self._in_phase, self._active_at = False, time.monotonic()
+            self._clock.mark(functools.partial(how, self._ledger))
+
+    @guarded
+    def copied(self, size: int, pinned: bool) -> None:
+        self._clock.mark(self._ledger.copied, size, pinned)
+
+    @guarded
+    def saved(self, save: Save) -> None:
+        self._clock.mark(self._ledger.saved, save)
+
+    @guarded
+    def optimizer_step(self, optimizer: object) -> None:
+        """With several optimizers, a new step is told by one of them coming round again."""
+        if self._steps_by_hand:
+            return
+        if not self._optimizers or id(optimizer) in self._optimizers:
+            self._optimizers.clear()
+            self._step()
+        self._optimizers.add(id(optimizer))
+
+    @guarded
+    def manual_step(self) -> None:
+        counted_already = not self._steps_by_hand and bool(self._optimizers)
+        self._steps_by_hand = True
+        if not counted_already:
+            self._step()
+
+    def _step(self) -> None:
+        if not self.is_training_thread():
+            if self.has_stepped and self._thread in sys._current_frames():
+                return
+            self._thread = threading.get_ident()
+        self._active_at = time.monotonic()
+        if not self.has_stepped:
+            self._first_step()
+        self._clock.mark(self._ledger.step)
+        self._clock.follow_step()
+        if not self._heartbeat:
+            self.announce()
+
+    def _first_step(self) -> None:
+        self.has_stepped = True
+        self.facts["first_step_s"] = self._active_at - self._started_at
+        cuda = sys.modules["torch"].cuda if self.has_torch else None
+        if cuda and (device := training_device(cuda)) is not None:
+            self._clock = CudaClock(cuda, device, self.captures)
+            if uuid := getattr(cuda.get_device_properties(device), "uuid", None):
+                self.facts["gpu"] = "GPU-" + str(uuid).removeprefix("GPU-")
+
+    def _report(self, is_last: bool) -> dict[str, Any]:
+        quiet_s = max(0.0, time.monotonic() - self._active_at)
+        if is_last or quiet_s > _STUCK_AFTER_S:
+            self._catch_up(is_last)
+        report = {
+            **self.facts,
+            **self._ledger.report(),
+            "uptime_s": time.monotonic() - self._started_at,
+            "quiet_s": quiet_s,
+        }
+        if (phase := self._ledger.phase) and not is_last:
+            report["phase"] = phase
+        return report
+
+    def _catch_up(self, is_last: bool) -> None:
+        try:
+            self._clock.catch_up()
+        except RuntimeError:
+            # A job that dies of a CUDA error must still get its last line.
+            if not is_last:
+                raise
+
+
+RANK = Rank()
+os.register_at_fork(after_in_child=RANK.forked)
