@@ -5,7 +5,7 @@ import contextlib
 import datetime
 import time
 from collections import defaultdict
-from collections.abc import AsyncIterator, Callable, Mapping
+from collections.abc import AsyncIterator, Callable, Iterator, Mapping
 from dataclasses import replace
 
 import numpy as np
@@ -18,12 +18,13 @@ from gputui.diagnosis.rules.events import HOLD_S
 from gputui.diagnosis.window import Window
 from gputui.fleet.feed import Feed
 from gputui.fleet.messages import Batch, Garbled, LinkDown, LinkUp, Reported, Start
+from gputui.jobs.board import JobBoard
 from gputui.model import Component, Finding, Job, Severity
 from gputui.recorder import Recorder
 from gputui.schedulers.protocol import Scheduler, SchedulerError
 from gputui.site import Site
 from gputui.store.records import Directives, IncidentKey
-from gputui.telemetry import Health, Inventory, KernelLines, Report, Xids
+from gputui.telemetry import Health, Inventory, KernelLines, Report, Timings, Xids
 
 SCHEDULER_DOWN = Rule("scheduler-down", Severity.WARNING, Component.CONNECTION, "", blind=True)
 NO_SCHEDULER = Rule("no-scheduler", Severity.INFO, Component.CONNECTION, "")
@@ -43,6 +44,14 @@ _ANSWER_WITHIN_S = 25
 
 def _gives_readings(node: Node) -> bool:
     return node.live and node.health is not None and node.health.driver == "ok"
+
+
+async def _in_slices(work: Iterator[None]) -> None:
+    slice_began = time.monotonic()
+    for _ in work:
+        if time.monotonic() - slice_began > _SLICE_S:
+            await asyncio.sleep(_SLICE_S)
+            slice_began = time.monotonic()
 
 
 class Monitor:
@@ -67,10 +76,12 @@ class Monitor:
         self.by_name = {node.name: node for node in self.nodes}
         self.window = Window(len(self.nodes))
         self.diagnostician = Diagnostician(self.nodes, self.window)
+        self.jobs = JobBoard(self.nodes, self.window, self.interval_s)
         self.notices: tuple[Finding, ...] = ()
         #: Called after each tick, and when the scheduler has news.
         self.listeners: list[Callable[[], None]] = []
 
+        self._ticks = 0
         self._ticked = asyncio.Event()
         self._recorder = Recorder(site.store)
         self._exchange_due = asyncio.Event()
@@ -90,6 +101,8 @@ class Monitor:
                 python=config.fleet.python,
                 interval_s=self.interval_s,
                 ignored_adapters=config.fleet.ignore_adapters,
+                timings_dir=config.fleet.timings_dir,
+                timings_every=self.jobs.every_ticks,
             ),
             self.receive,
         )
@@ -107,7 +120,7 @@ class Monitor:
                 if self.site.scheduler is not None:
                     tasks.create_task(self._follow_scheduler(self.site.scheduler))
         finally:
-            await self._recorder.exchange(self.nodes, time.time())
+            await self._recorder.exchange(self.nodes, time.time(), last=True)
 
     @contextlib.asynccontextmanager
     async def running(self) -> AsyncIterator["Monitor"]:
@@ -148,6 +161,9 @@ class Monitor:
             self.window.put(samples.nodes, samples.gpus, samples.rows, batch.at)
         for event in batch.events:
             node = self.nodes[event.node]
+            if isinstance(event, Reported) and isinstance(event.report, Timings):
+                self.jobs.take(node, event.report, batch.at)
+                continue
             node.needs_review = True
             match event:
                 case Reported(report=report):
@@ -167,22 +183,36 @@ class Monitor:
         for node, live, at in zip(self.nodes, fresh.tolist(), sampled_at.tolist(), strict=True):
             node.needs_review |= live != node.live
             node.live, node.heard_at = live, at or node.heard_at
-        slice_began = time.monotonic()
-        for node in self.diagnostician.survey(now, self.interval_s):
-            if time.monotonic() - slice_began > _SLICE_S:
-                await asyncio.sleep(_SLICE_S)
-                slice_began = time.monotonic()
-            self._review(node, now)
-        self.notices = merged([*self._own_notices(now), *self.diagnostician.notices], self.notices)
+        await _in_slices(self._review_nodes(now))
+        if self._ticks % self.jobs.every_ticks == 0:
+            await self._review_jobs(now)
+        self._ticks += 1
+        notices = [*self._own_notices(now), *self.diagnostician.notices, *self.jobs.hangs]
+        self.notices = merged(notices, self.notices)
         await asyncio.sleep(_SLICE_S)
         self._exchange_due.set()
         self._ticked.set()
         self._ticked.clear()
         self._tell_listeners()
 
+    async def settle_jobs(self, now: float) -> None:
+        """Brings the jobs' reports up to this moment, with what the store knows of their past."""
+        await self._review_jobs(now)
+        await self._recorder.exchange(self.nodes, now)
+        await self._review_jobs(now)
+
+    async def _review_jobs(self, now: float) -> None:
+        await _in_slices(self.jobs.review(now, self._recorder.jobs.recalled))
+        self._recorder.jobs.saw(self.jobs.reports, now)
+
     def _tell_listeners(self) -> None:
         for listener in self.listeners:
             listener()
+
+    def _review_nodes(self, now: float) -> Iterator[None]:
+        for node in self.diagnostician.survey(now, self.interval_s):
+            yield
+            self._review(node, now)
 
     def _review(self, node: Node, now: float) -> None:
         before = node.findings

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 
 from gputui.diagnosis.node import Node
 from gputui.errors import GputuiError
+from gputui.job_recorder import JobRecorder
 from gputui.model import Finding, KernelEvent
 from gputui.store.records import Directives, IncidentKey, Observations, Sighting
 from gputui.store.store import Store
@@ -21,6 +22,7 @@ class Recorder:
         self._pending = Observations()
         self._in_sight_since: dict[str, float] = {}
         self._confirmed_at = 0.0
+        self.jobs = JobRecorder(store.jobs)
         #: Why the last exchange failed. What it held is kept for the next.
         self.error: GputuiError | None = None
 
@@ -42,9 +44,11 @@ class Recorder:
         else:
             self._in_sight_since.setdefault(node.name, now)
 
-    async def exchange(self, nodes: Sequence[Node], now: float) -> Directives | None:
+    async def exchange(
+        self, nodes: Sequence[Node], now: float, last: bool = False
+    ) -> Directives | None:
         """Writes what is pending and reads what operators have decided, if the store lets us."""
-        if now - self._confirmed_at >= _CONFIRM_EVERY_S:
+        if last or now - self._confirmed_at >= _CONFIRM_EVERY_S:
             self._confirm(nodes, now)
         seen, self._pending = self._pending, Observations()
         self.error, directives = await asyncio.to_thread(self._exchange, seen, now)
@@ -58,6 +62,7 @@ class Recorder:
         directives = None
         try:
             directives = self._store.directives()  # first: a full disk must not hide a pause
+            self.jobs.recall(now)
             if seen:
                 self._store.record(seen, now)
         except GputuiError as error:
@@ -71,6 +76,7 @@ class Recorder:
 
     def _confirm(self, nodes: Sequence[Node], now: float) -> None:
         self._confirmed_at = now
+        self._pending.stints += self.jobs.take_stints()
         for node in nodes:
             if node.live and node.findings:
                 self._sight(node, [finding for finding in node.findings if finding.is_fault])
@@ -86,4 +92,5 @@ def _combined(older: Observations, newer: Observations) -> Observations:
         faults=older.faults | newer.faults,
         recovered=(older.recovered - newer.faults.keys()) | newer.recovered,
         settled=newer.settled,
+        stints=(older.stints + newer.stints)[-_MAX_PENDING_EVENTS:],
     )

@@ -173,6 +173,8 @@ class RankTimings(Struct, frozen=True, array_like=True, gc=False):
     first_step_s: Amount | None = None
     workers: Count | None = None
     cores: Amount | None = None
+    #: Since its newest line.
+    silent_s: Amount = 0
 
 
 class Timings(Struct, frozen=True, tag="timings"):

@@ -17,6 +17,7 @@ from gputui.burnin import catalogue
 from gputui.cli import gputui as command
 from gputui.diagnosis import rules
 from gputui.diagnosis.rule import Rule
+from gputui.jobs import hangs
 from tests.support.needs import ROOT
 
 
@@ -75,7 +76,7 @@ def test_every_rule_is_documented_with_its_severity():
     ]
     found = {
         rule
-        for module in (*modules, monitor)
+        for module in (*modules, monitor, hangs)
         for rule in vars(module).values()
         if isinstance(rule, Rule)
     }

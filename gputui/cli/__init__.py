@@ -6,7 +6,7 @@ import sys
 
 import click
 
-from gputui.cli import changes, explain, reports, runs, screens, setup, timing
+from gputui.cli import changes, explain, jobs, reports, runs, screens, setup, timing
 from gputui.cli.options import Options, shared_options
 from gputui.cli.output import warn
 from gputui.errors import GputuiError
@@ -30,6 +30,7 @@ def gputui(context: click.Context) -> None:
 
 for _command in (
     reports.status,
+    jobs.jobs,
     explain.explain,
     reports.audit,
     changes.drain,

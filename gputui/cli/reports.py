@@ -7,51 +7,28 @@ from typing import TYPE_CHECKING
 import click
 
 from gputui.cli.options import Options, pass_options, shared_options
-from gputui.cli.output import aligned, say, say_json, warn
-from gputui.errors import InputError
+from gputui.cli.output import aligned, say, say_json
+from gputui.cli.watching import watched, window_option
 from gputui.text import counted, timestamp
 
 if TYPE_CHECKING:
     from gputui.model import Finding
     from gputui.monitor import Monitor
 
-_MAX_WINDOW_S = 86_400
-
 
 @click.command()
-@click.option(
-    "--window",
-    default=5.0,
-    metavar="SECONDS",
-    show_default=True,
-    help="How long to watch. Peer outliers take 35 to show.",
-)
+@window_option("How long to watch. Peer outliers take 35 to show.")
 @shared_options
 @pass_options
 def status(options: Options, window: float) -> None:
     """Watch the fleet for a moment, and say what is wrong."""
-    import asyncio
-
     from gputui import views
-    from gputui.monitor import Monitor
 
-    if not 0 <= window <= _MAX_WINDOW_S:
-        raise InputError(f"--window is {window:g}. Give seconds from 0 to {_MAX_WINDOW_S:,}.")
-    site = options.site()
-
-    async def watch() -> Monitor:
-        monitor = Monitor(site, await site.hosts())
-        if sys.stderr.isatty():
-            warn(f"Watching {counted(len(monitor.nodes), 'node')} for {window:g} s…")
-        async with monitor.running():
-            await monitor.watch(window)
-        return monitor
-
-    monitor, now = asyncio.run(watch()), time.time()
+    monitor, now = watched(options, window), time.time()
     if options.json:
         say_json(
             {
-                "fleet": site.config.fleet.name,
+                "fleet": monitor.site.config.fleet.name,
                 "nodes": [views.node_json(node, monitor.window, now) for node in monitor.nodes],
                 "notices": [views.finding_json(notice) for notice in monitor.notices],
             }

@@ -153,6 +153,8 @@ class Link:
                     lease_s=_LEASE_S,
                     paused=self._paused,
                     ignored_adapters=settings.ignored_adapters,
+                    timings_dir=settings.timings_dir,
+                    timings_every=settings.timings_every,
                 )
             )
             while session.problem is None:

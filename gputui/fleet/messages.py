@@ -24,6 +24,9 @@ class Start(Struct, frozen=True, tag=True):
     python: str | None
     interval_s: float
     ignored_adapters: list[str]
+    timings_dir: str | None = None
+    #: In ticks.
+    timings_every: int = 1
 
 
 class SetPaused(Struct, frozen=True, tag=True):

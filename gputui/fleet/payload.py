@@ -44,13 +44,21 @@ def _modules_in(package: str) -> dict[str, str]:
 
 
 def settings_line(
-    *, interval_s: float, lease_s: float, paused: bool, ignored_adapters: list[str]
+    *,
+    interval_s: float,
+    lease_s: float,
+    paused: bool,
+    ignored_adapters: list[str],
+    timings_dir: str | None = None,
+    timings_every: int = 1,
 ) -> bytes:
     settings = {
         "interval_s": interval_s,
         "lease_s": lease_s,
         "paused": paused,
         "ignored_adapters": ignored_adapters,
+        "timings_dir": timings_dir,
+        "timings_every": timings_every,
     }
     return json.dumps(settings).encode() + b"\n"
 

@@ -123,6 +123,31 @@ class Baseline(Struct, frozen=True):
     step_s: float
 
 
+class Likeness(NamedTuple):
+    """What jobs share if their step times can be compared."""
+
+    name: str
+    user: str
+    gpus: int
+
+
+class Roofline(NamedTuple):
+    node: str
+    peak_tflops: float
+    bandwidth_gbs: float
+
+    @property
+    def ridge_flops_per_byte(self) -> float:
+        return 1000 * self.peak_tflops / self.bandwidth_gbs
+
+
+class Recalled(NamedTuple):
+    """What the store knows that bears on today's jobs."""
+
+    baselines: dict[Likeness, Baseline]
+    rooflines: dict[str, Roofline]
+
+
 class Trace(IntEnum):
     """What is charted over time, for a job and for a node."""
 
@@ -154,6 +179,10 @@ class JobReport(Struct, frozen=True, kw_only=True):
     hang: Finding | None = None
     #: When it ended or failed.
     ended_at: float | None = None
+
+    @property
+    def likeness(self) -> Likeness:
+        return Likeness(self.key.name, self.key.user, self.gpus)
 
     @property
     def gpu_hours_lost_per_day(self) -> float | None:

@@ -15,6 +15,7 @@ from .host import Host, Values
 from .infiniband import Fabric, Infiniband
 from .kernel_log import KernelLog
 from .sampler import Sampler
+from .timings import TimingsFeed
 from .wire import MARKER, PAUSE, GpuMetric, HostMetric
 
 _ADAPTER_HUNG_AFTER_S = 30.0
@@ -23,11 +24,19 @@ _ADAPTER_HUNG_AFTER_S = 30.0
 class Agent:
     """Turns a node's readers into lines for the bastion. `gpus` has `poll` and `release`."""
 
-    def __init__(self, files: Files, gpus: Any, ignored_adapters: Sequence[str] = ()) -> None:
+    def __init__(
+        self,
+        files: Files,
+        gpus: Any,
+        ignored_adapters: Sequence[str] = (),
+        timings_dir: Optional[str] = None,
+        timings_every: int = 1,
+    ) -> None:
         self._gpus = gpus
         self._host = Host(files)
         self._kernel_log = KernelLog(files)
         self._infiniband = Errand(Infiniband(files, ignored_adapters).read)
+        self._timings = TimingsFeed(files, timings_dir, timings_every) if timings_dir else None
         self._description = self._host.describe()
         self._ram_errors: Dict[str, Optional[int]] = {}
         self._sent: Dict[str, Report] = {}
@@ -51,6 +60,7 @@ class Agent:
         # The log before NVML's Xids: when both tell of one, the log's line says more.
         lines.append(self._kernel_log.poll())
         lines.append(driver["xids"] and {"type": "xids", "events": driver["xids"]})
+        lines.append(self._timings and self._timings.poll(driver["gpus"]))
         lines.append(_sample(host, driver["gpus"]))
         return "".join(
             json.dumps(line, separators=(",", ":")) + "\n" for line in lines if line
@@ -123,7 +133,13 @@ def _serve(agent: Agent, interval_s: float, lease_s: float, paused: bool) -> Non
 def main(sources: Dict[str, str]) -> None:
     settings = json.loads(sys.stdin.buffer.readline().decode("utf-8"))
     os.write(1, b"\n" + MARKER)
-    agent = Agent(Files.of_this_host(), Sampler(sources), settings["ignored_adapters"])
+    agent = Agent(
+        Files.of_this_host(),
+        Sampler(sources),
+        settings["ignored_adapters"],
+        settings["timings_dir"],
+        settings["timings_every"],
+    )
     try:
         _serve(agent, settings["interval_s"], settings["lease_s"], settings["paused"])
     except (BrokenPipeError, ConnectionResetError):

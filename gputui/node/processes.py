@@ -31,13 +31,13 @@ def _describe(files: Files, folder: str) -> Description:
         job = found.group(1) if found else None
     return {
         "name": files.text(folder + "comm") or None,
-        "user": _user_name(int(uid.group(1))) if uid else None,
+        "user": user_name(int(uid.group(1))) if uid else None,
         "job": job,
     }
 
 
 @functools.lru_cache(maxsize=256)
-def _user_name(uid: int) -> str:
+def user_name(uid: int) -> str:
     try:
         return pwd.getpwuid(uid).pw_name.encode("utf-8", "replace").decode("utf-8")
     except KeyError:

@@ -23,6 +23,24 @@ class Sighting(NamedTuple):
         return IncidentKey(self.node, *self.finding.key)
 
 
+class Stint(NamedTuple):
+    """A stretch of time in which a job ran."""
+
+    job_id: str
+    name: str
+    user: str
+    began_at: float
+    ended_at: float
+    gpus: int
+    verdict: str
+    step_s: float | None = None
+    #: Shares of wall time.
+    dataloader: float | None = None
+    pcie: float | None = None
+    checkpoint: float | None = None
+    checkpoint_stall_s: float | None = None
+
+
 @dataclass
 class Observations:
     """What a monitor has seen since its last write."""
@@ -33,9 +51,10 @@ class Observations:
     recovered: set[IncidentKey] = field(default_factory=set)
     #: Nodes watched for so long that a fault which is not in `faults` is over.
     settled: set[str] = field(default_factory=set)
+    stints: list[Stint] = field(default_factory=list)
 
     def __bool__(self) -> bool:
-        return bool(self.gpus or self.events or self.faults or self.recovered or self.settled)
+        return any(vars(self).values())
 
 
 class Directives(NamedTuple):

@@ -157,3 +157,26 @@ def _runs(db: Database) -> None:
         ) WITHOUT ROWID""",
     ):
         db.execute(statement)
+
+
+@migrations(name="003_job_timings")
+def _job_timings(db: Database) -> None:
+    db.execute(
+        """CREATE TABLE job_timings (
+            name TEXT NOT NULL,
+            user TEXT NOT NULL,
+            bucket INTEGER NOT NULL,  -- tens of minutes since the epoch
+            job_id TEXT NOT NULL,
+            began_at REAL NOT NULL,
+            ended_at REAL NOT NULL,
+            gpus INTEGER NOT NULL,
+            verdict TEXT NOT NULL,
+            looks INTEGER NOT NULL DEFAULT 1,  -- how many the means below are of
+            step_s REAL,
+            dataloader REAL,
+            pcie REAL,
+            checkpoint REAL,
+            checkpoint_stall_s REAL,
+            PRIMARY KEY (name, user, bucket, job_id)
+        ) WITHOUT ROWID"""
+    )

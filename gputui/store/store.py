@@ -11,6 +11,7 @@ import msgspec
 from gputui.model import ECHO_WITHIN_S, AuditEntry, KernelEvent, KernelMessage, Outcome, Pause
 from gputui.store.connection import Connection
 from gputui.store.database import StoreError, file_lock
+from gputui.store.job_timings import JobTimings
 from gputui.store.records import Directives, IncidentKey, Observations, Sighting
 from gputui.store.runs import RunStore
 from gputui.telemetry import GpuIdentity
@@ -31,6 +32,7 @@ class Store:
         self._sql = Connection(path)
         self._db = self._sql.db
         self.runs = RunStore(self._sql)
+        self.jobs = JobTimings(self._sql)
 
     def close(self) -> None:
         self._sql.close()
@@ -63,6 +65,7 @@ class Store:
             for sighting in seen.faults.values():
                 self._confirm_incident(sighting, now)
             self._close_incidents(seen, now)
+            self.jobs.insert(seen.stints)
 
     def end_incidents(self, nodes: Collection[str], rule: str, now: float) -> None:
         with self._sql.writing():

@@ -1,0 +1,105 @@
+"""`gputui jobs`: where each job's time goes, and whose fault that is."""
+
+import sys
+import time
+from typing import TYPE_CHECKING, Any
+
+import click
+
+from gputui.cli.options import Options, pass_options, shared_options
+from gputui.cli.output import say, say_json, warn
+from gputui.cli.watching import watched, window_option
+from gputui.errors import ExitCode
+from gputui.text import counted, duration, figure, timestamp
+
+if TYPE_CHECKING:
+    from gputui.jobs.model import JobReport
+
+
+@click.command()
+@window_option("How long to watch. Timings cover the last 30 s or more, however short this is.")
+@shared_options
+@pass_options
+def jobs(options: Options, window: float) -> None:
+    """Say what holds each job back, and whether a node or the job is to blame."""
+    from gputui import hostlist
+
+    monitor = watched(options, window)
+    reports = monitor.jobs.reports
+    unheard = [node.name for node in monitor.nodes if not node.live and not node.set_aside]
+    if options.json:
+        say_json({"jobs": [_as_json(report) for report in reports], "unheard_nodes": unheard})
+    else:
+        for report in reports:
+            _print(report)
+        if not reports:
+            say("No job was seen. To time one, start it with `gputui run -- COMMAND`.")
+        if unheard:
+            warn(f"No answer from {hostlist.compress(unheard)}. `gputui status` says why.")
+    if any(report.hang or report.verdict.advises_drain for report in reports):
+        sys.exit(ExitCode.FAILED)
+    sys.exit(ExitCode.UNKNOWN if unheard else ExitCode.OK)
+
+
+def _print(report: "JobReport") -> None:
+    import msgspec
+
+    from gputui import hostlist
+    from gputui.jobs.wording import percent, seconds, slowdown
+
+    verdict, wasted = report.verdict, report.gpu_hours_lost_per_day
+    ago = f" {duration(time.time() - report.ended_at)} ago" if report.ended_at else ""
+    say(
+        f"{report.key.label}  {report.key.user}  {report.state}{ago}  "
+        f"{counted(report.gpus, 'rank' if report.ranks else 'GPU')} "
+        f"on {hostlist.compress(report.nodes)}",
+        tone="critical" if report.hang else "warning" if wasted else "",
+    )
+    say(f"    {verdict.summary}" if report.hang else f"    {verdict.bound}: {verdict.summary}")
+    if report.shares:
+        shares = msgspec.structs.asdict(report.shares).items()
+        parts = ", ".join(f"{name} {percent(share)}" for name, share in shares if share is not None)
+        pace = ", ".join(filter(None, (seconds(report.step_s), slowdown(report))))
+        say(f"      a step takes {pace}; {parts}")
+    for line in verdict.evidence:
+        say(f"      {line}")
+    if wasted:
+        say(f"      {figure(wasted)} GPU-hours lost a day")
+    if verdict.action != "Nothing to do.":
+        say(f"      → {verdict.action}")
+
+
+def _as_json(report: "JobReport") -> dict[str, Any]:
+    from msgspec import to_builtins
+
+    from gputui.jobs.model import Shares
+    from gputui.views import finding_json
+
+    verdict, culprit, saved = report.verdict, report.verdict.culprit, report.checkpoint
+    fault = culprit and culprit.explained_by
+    return {
+        **report.key._asdict(),
+        "id": report.key.id or None,
+        "state": report.state,
+        "verdict": verdict.bound,
+        "summary": verdict.summary,
+        "evidence": verdict.evidence,
+        "action": verdict.action,
+        "advises_drain": verdict.advises_drain,
+        "culprit": culprit
+        and to_builtins(culprit) | {"explained_by": fault and finding_json(fault)},
+        "gpu_hours_lost_per_day": report.gpu_hours_lost_per_day,
+        "shares": to_builtins(report.shares) or dict.fromkeys(Shares.__struct_fields__),
+        "step_s": report.step_s,
+        "first_step_s": report.first_step_s,
+        "baseline": to_builtins(report.baseline),
+        "nodes": report.nodes,
+        "gpus": report.gpus,
+        "world": report.world,
+        "feeding": to_builtins(report.feeding),
+        "checkpoint": saved and {name: getattr(saved, name) for name in saved.__struct_fields__},
+        "counters": to_builtins(report.counters),
+        "hang": report.hang and finding_json(report.hang),
+        "ended_at": report.ended_at and timestamp(report.ended_at),
+        "ranks": to_builtins(report.ranks),
+    }

@@ -1,0 +1,84 @@
+"""What would give back the time that a job loses, worked out from its own figures."""
+
+import math
+
+from gputui.jobs.model import Counters, Feeding
+from gputui.jobs.wording import percent, seconds, size
+from gputui.planner import goodput
+from gputui.telemetry import Checkpoint
+from gputui.text import counted, figure
+
+# A loader that only breaks even stalls on every slow sample.
+_HEADROOM = 1.75
+_STORAGE_BOUND_IOWAIT_PCT = 15
+_WORTH_A_CHANGE = 0.02
+
+
+def workers_to_break_even(workers: int, waiting_s: float, working_s: float) -> int:
+    """With no worker, the loading is the wait. With some, they load for the whole step."""
+    loading_s = workers * (waiting_s + working_s) if workers else waiting_s
+    return max(workers + 1, math.ceil(loading_s / max(working_s, loading_s / 1000) - 1e-6))
+
+
+def for_dataloader(feeding: Feeding, waiting_s: float, working_s: float, host: Counters) -> str:
+    if (host.iowait_pct or 0) >= _STORAGE_BOUND_IOWAIT_PCT:
+        return "Its hosts wait on storage, so stage the data on local disks before adding workers."
+    if feeding.workers is None:
+        factor = (waiting_s + working_s) / max(working_s, waiting_s / 1000)
+        return f"Its loader must be {figure(factor)} times as fast: add workers or cores."
+    even = workers_to_break_even(feeding.workers, waiting_s, working_s)
+    fed = math.ceil(even * _HEADROOM)
+    advice = (
+        f"It has {counted(feeding.workers, 'worker')} a rank; {even} would break even, "
+        f"and {fed} keep it fed."
+    )
+    if feeding.cores is not None and feeding.cores < fed:
+        advice += f" That takes as many cores a GPU, and it has {figure(feeding.cores)}."
+    return advice
+
+
+def for_copies(feeding: Feeding) -> str:
+    if (feeding.pageable or 0) >= 0.5:
+        return "Load with pin_memory=True, and copy with non_blocking=True."
+    return "Copy fewer bytes (convert and augment on the GPU), or copy on a stream of their own."
+
+
+def checkpoint_facts(checkpoint: Checkpoint) -> str:
+    facts = f"it stalls for {seconds(checkpoint.stall_s)} every {seconds(checkpoint.every_s)}"
+    if not (checkpoint.bytes and checkpoint.stall_s):
+        return facts
+    verb = "staging" if checkpoint.kind == "async" else "writing"
+    rate = size(checkpoint.bytes / checkpoint.stall_s)
+    return f"{facts}, {verb} {size(checkpoint.bytes)} at {rate}/s"
+
+
+def checkpoint_options(checkpoint: Checkpoint, share: float, nodes: int) -> list[str]:
+    """Each change that would help, with what it gives back."""
+    options = []
+    if checkpoint.kind != "async":
+        options.append(f"dcp.async_save blocks only to copy to RAM: up to {percent(share)} back")
+    if checkpoint.kind in (None, "single") and nodes > 1:
+        options.append(
+            f"sharded over {nodes} nodes (dcp.save), the stall would be "
+            f"{seconds(checkpoint.stall_s / nodes)} if storage keeps up: "
+            f"{percent(share - share / nodes)} back"
+        )
+    if checkpoint.stall_s and checkpoint.every_s > checkpoint.stall_s:
+        options += _better_interval(checkpoint, nodes)
+    return options
+
+
+def _better_interval(checkpoint: Checkpoint, nodes: int) -> list[str]:
+    rate = goodput.TYPICAL_FAILURES_PER_NODE_DAY
+    stall_s, mttf_s = checkpoint.stall_s, goodput.mean_time_to_failure_s(nodes, rate)
+    best_s = goodput.best_interval_s(stall_s, mttf_s)
+    now, best = (
+        goodput.goodput(interval_s, stall_s, mttf_s, goodput.TYPICAL_RESTART_S)
+        for interval_s in (checkpoint.every_s - stall_s, best_s)
+    )
+    if best - now < _WORTH_A_CHANGE:
+        return []
+    return [
+        f"saving every {seconds(best_s + stall_s)} is best, if {figure(1000 * rate)} failures "
+        f"in 1,000 node-days are assumed: {percent(best - now)} back"
+    ]

@@ -1,0 +1,124 @@
+"""Where a job's time goes, from its ranks' timings."""
+
+import statistics
+from collections.abc import Iterable, Sequence
+from typing import Literal, NamedTuple
+
+from gputui.jobs.model import Feeding, Shares
+from gputui.jobs.ranks import Pace, Reading
+from gputui.telemetry import Checkpoint, Span
+
+#: A smaller loss is not worth an operator's time, and is within the noise of a shared host.
+NOTABLE_SHARE = 0.10
+_MIN_LATENESS_S = 0.002
+# With fewer in a span, their share depends on where the span happens to begin.
+_CHECKPOINTS_TO_AVERAGE = 3
+_MAX_CHECKPOINT_SHARE = 0.99
+
+
+class Late(NamedTuple):
+    reading: Reading
+    pace: Pace
+    by_s: float
+    cause: Literal["compute", "dataloader", "pcie"]
+
+
+class Anatomy(NamedTuple):
+    #: Without checkpoints.
+    step_s: float
+    shares: Shares
+    #: The pace of the rank in the middle.
+    typical: Pace
+    #: The ranks that the others wait for, the latest first.
+    late: list[Late]
+    feeding: Feeding
+    checkpoint: Checkpoint | None
+
+
+def anatomy_of(readings: Sequence[Reading]) -> Anatomy | None:
+    paced = [(r, r.pace, r.told.recent) for r in readings if r.pace and r.told.recent]
+    if not paced:
+        return None
+    waits_known = all(span.collective_s is not None for _, _, span in paced)
+    # Ranks that wait for each other keep one pace. A rank that seems slower has been waiting
+    # for another's checkpoint.
+    steps_s = [pace.step_s for _, pace, _ in paced]
+    step_s = min(steps_s) if waits_known else statistics.median_low(steps_s)
+    work_s = _own_s if waits_known else _feeding_s
+    paced.sort(key=lambda entry: work_s(entry[1]))
+    middle, typical, span = paced[(len(paced) - 1) // 2]
+
+    late = []
+    if len({reading.told.rank for reading in readings}) == len(readings):  # else, several jobs
+        least_s = max(_MIN_LATENESS_S, NOTABLE_SHARE * step_s)
+        for reading, pace, _ in reversed(paced):
+            if (by_s := work_s(pace) - work_s(typical)) < least_s:
+                break
+            late.append(Late(reading, pace, by_s, _cause(pace, typical, by_s)))
+
+    checkpoint = _checkpoint_of(readings)
+    saving = _checkpoint_share([span for _, _, span in paced], checkpoint)
+    held_s = late[0].by_s if late else 0.0
+    compute_s = typical.compute_s if waits_known else max(0.0, typical.compute_s - held_s)
+    busy_s = compute_s + typical.dataloader_s + typical.pcie_s + held_s
+    scale = (1 - (saving or 0)) / max(step_s, busy_s)
+    shares = Shares(
+        compute=compute_s * scale if waits_known else _rest(busy_s - compute_s, scale, saving),
+        dataloader=None if span.dataloader_s is None else typical.dataloader_s * scale,
+        pcie=None if span.pcie_s is None else typical.pcie_s * scale,
+        checkpoint=saving,
+        collective=max(0.0, step_s - busy_s) * scale if waits_known else None,
+        straggler=held_s * scale if waits_known or late else None,
+    )
+    return Anatomy(step_s, shares, typical, late, feeding_of(middle), checkpoint)
+
+
+def feeding_of(reading: Reading) -> Feeding:
+    told, span = reading.told, reading.told.recent
+    if span is None or not span.pcie_bytes:
+        return Feeding(told.workers, told.cores)
+    return Feeding(
+        told.workers,
+        told.cores,
+        span.pcie_bytes / span.pcie_s / 1e9 if span.pcie_s else None,
+        None if span.pageable_bytes is None else min(1.0, span.pageable_bytes / span.pcie_bytes),
+    )
+
+
+def _own_s(pace: Pace) -> float:
+    return pace.own_s
+
+
+def _feeding_s(pace: Pace) -> float:
+    return pace.dataloader_s + pace.pcie_s
+
+
+def _rest(named_s: float, scale: float, saving: float | None) -> float:
+    return max(0.0, 1 - (saving or 0) - named_s * scale)
+
+
+def _cause(pace: Pace, typical: Pace, by_s: float) -> Literal["compute", "dataloader", "pcie"]:
+    if pace.dataloader_s - typical.dataloader_s >= by_s / 2:
+        return "dataloader"
+    return "pcie" if pace.pcie_s - typical.pcie_s >= by_s / 2 else "compute"
+
+
+def _checkpoint_of(readings: Iterable[Reading]) -> Checkpoint | None:
+    saves = [reading.told.checkpoint for reading in readings if reading.told.checkpoint]
+    if not saves:
+        return None
+    longest = max(saves, key=lambda save: save.stall_s)
+    written = sum(save.bytes or 0 for save in saves)
+    return Checkpoint(longest.stall_s, longest.every_s, written or None, longest.kind)
+
+
+def _checkpoint_share(spans: Sequence[Span], checkpoint: Checkpoint | None) -> float | None:
+    """The worst rank's, as the others wait for it."""
+    timed = [span for span in spans if span.checkpoint_s is not None]
+    worst = max(timed, key=lambda span: (span.checkpoint_s or 0) / span.wall_s, default=None)
+    averaged = worst is not None and (worst.checkpoints or 0) >= _CHECKPOINTS_TO_AVERAGE
+    if checkpoint is not None and checkpoint.every_s and not averaged:
+        return min(_MAX_CHECKPOINT_SHARE, checkpoint.stall_s / checkpoint.every_s)
+    if worst is None:
+        return None
+    return min(_MAX_CHECKPOINT_SHARE, (worst.checkpoint_s or 0) / worst.wall_s)

@@ -1,0 +1,55 @@
+"""Which of a node's faults could do to a rank what was seen."""
+
+from collections.abc import Mapping, Sequence
+
+from gputui.diagnosis.rules import gpus, growth, ports, trends
+from gputui.jobs.model import Rank
+from gputui.model import Finding, Severity
+
+#: By node.
+Faults = Mapping[str, Sequence[Finding]]
+
+_SLOW_COPIES = (gpus.NARROW_LINK, trends.SLOW_PCIE, growth.PCIE_REPLAYS)
+_SLOW_STEPS = (
+    trends.THERMAL,
+    trends.HARDWARE_THERMAL,
+    trends.POWER_BRAKE,
+    trends.SLOW_CLOCK,
+    gpus.NARROW_LINK,
+    trends.SLOW_PCIE,
+    gpus.LINK_DOWN,
+    growth.NVLINK_ERRORS,
+    ports.SLOW,
+    ports.DOWN,
+    growth.PORT_ERRORS,
+    growth.PORT_FLAPPING,
+)
+_RULES_BY_CAUSE = {
+    "pcie": {rule.id for rule in _SLOW_COPIES},
+    "compute": {rule.id for rule in _SLOW_STEPS},
+    "dataloader": set[str](),
+}
+
+
+def slowing(rank: Rank, cause: str, faults: Faults) -> Finding | None:
+    return next((f for f in _touching(rank, faults) if f.rule in _RULES_BY_CAUSE[cause]), None)
+
+
+def stopping(rank: Rank, faults: Faults) -> Finding | None:
+    grave = (f for f in _touching(rank, faults) if f.severity is Severity.CRITICAL)
+    return next((finding for finding in grave if finding.advises_drain), None)
+
+
+def slowing_any(nodes: Sequence[str], faults: Faults) -> list[str]:
+    return [
+        f"{node}: {finding.summary}"
+        for node in nodes
+        for finding in faults.get(node, ())
+        if finding.rule in _RULES_BY_CAUSE["compute"]
+    ]
+
+
+def _touching(rank: Rank, faults: Faults) -> list[Finding]:
+    """Another GPU's fault explains nothing."""
+    on_node = faults.get(rank.node, ())
+    return [f for f in on_node if f.gpu is None or rank.gpu is None or f.gpu == rank.gpu]

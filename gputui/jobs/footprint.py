@@ -1,0 +1,91 @@
+"""The GPUs that a job holds, and what NVML and the hosts say of them."""
+
+from collections import defaultdict
+from collections.abc import Collection, Iterable, Iterator, Sequence
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from gputui.diagnosis.node import Node
+from gputui.diagnosis.window import Floats, Window
+from gputui.jobs.model import JobKey
+from gputui.jobs.ranks import Reading
+from gputui.node.wire import GpuMetric, HostMetric
+
+# In the order of `model.Counters`.
+_GPU_METRICS = [
+    GpuMetric.UTIL_PCT,
+    GpuMetric.MEMORY_UTIL_PCT,
+    GpuMetric.POWER_W,
+    GpuMetric.PCIE_RX_MBS,
+]
+_HOST_METRICS = [
+    HostMetric.CPU_PCT,
+    HostMetric.IOWAIT_PCT,
+    HostMetric.DISK_READ_MBS,
+    HostMetric.DISK_WRITE_MBS,
+]
+
+
+@dataclass
+class Footprint:
+    #: Each GPU, as its node's index and its own.
+    gpus: list[tuple[int, int]] = field(default_factory=list)
+    nodes: set[int] = field(default_factory=set)
+
+    def counters(self, window: Window) -> Floats:
+        places = np.array(self.gpus, dtype=np.intp).reshape(-1, 2)
+        nodes, gpus = places[places[:, 1] < window.width].T
+        of_gpus = known_mean(window.gpus[nodes, gpus][:, _GPU_METRICS])
+        of_hosts = known_mean(window.hosts[sorted(self.nodes)][:, _HOST_METRICS])
+        return np.concatenate([of_gpus, of_hosts])
+
+
+def known_mean(rows: Floats) -> Floats:
+    """Down each column. NaN where no row is known."""
+    counts = np.count_nonzero(~np.isnan(rows), axis=0)
+    means = np.nansum(rows, axis=0) / np.maximum(counts, 1)
+    return np.where(counts > 0, means, np.nan).astype(np.float32)
+
+
+def of_ranks(readings: Sequence[Reading]) -> Footprint:
+    return Footprint(
+        [(r.node_index, r.rank.gpu) for r in readings if r.rank.gpu is not None],
+        {reading.node_index for reading in readings},
+    )
+
+
+def of_untimed(
+    nodes: Iterable[Node], timed_ids: Collection[str], readings: Sequence[Sequence[Reading]]
+) -> dict[JobKey, Footprint]:
+    """`readings` are by node. A job is what the scheduler lists, or else a user's program."""
+    footprints: defaultdict[JobKey, Footprint] = defaultdict(Footprint)
+    for node in nodes:
+        if node.jobs and all(job.id in timed_ids for job in node.jobs):
+            continue
+        timed = [reading for reading in readings[node.index] if reading.running]
+        timed_gpus = {reading.rank.gpu for reading in timed}
+        # A rank that names neither its job's id nor its GPU can only be told by its user.
+        unplaced = {r.key.user for r in timed if r.rank.gpu is None and not r.key.id}
+        for key, gpu in _tenants(node):
+            if key.id not in timed_ids and gpu not in timed_gpus and key.user not in unplaced:
+                footprints[key].gpus.append((node.index, gpu))
+                footprints[key].nodes.add(node.index)
+    return footprints
+
+
+def _tenants(node: Node) -> Iterator[tuple[JobKey, int]]:
+    listed = {job.id: JobKey(job.id, job.name, job.user) for job in node.jobs}
+    only = next(iter(listed.values())) if len(listed) == 1 else None
+    gpus = node.health.gpus if node.health and node.live else ()
+    if only is not None and not any(gpu.processes for gpu in gpus):
+        yield from ((only, index) for index in range(node.gpu_count))
+    for index, gpu in enumerate(gpus):
+        keys = {
+            listed.get(process.job or "")
+            or only
+            or JobKey(process.job or "", "" if process.job else name, process.user or "")
+            for process in gpu.processes
+            if (name := process.name or "unknown")
+        }
+        yield from ((key, index) for key in keys)

@@ -1,0 +1,150 @@
+"""A job that has stopped without ending: which ranks wait, and for whom."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import NamedTuple
+
+from gputui import hostlist
+from gputui.diagnosis.rule import Rule
+from gputui.jobs import blame
+from gputui.jobs.model import Bound, Culprit, JobKey, Verdict
+from gputui.jobs.ranks import Reading
+from gputui.jobs.wording import ranks, seconds
+from gputui.model import Component, Finding, Severity
+
+HUNG = Rule("job-hung", Severity.CRITICAL, Component.SOFTWARE, "")
+
+_PATIENCE_S = 60
+# When some rank is seen to wait for another, a long pause is less likely to be work.
+_PATIENCE_WITH_WAITS_S = 30
+_PATIENCE_STEPS = 10
+_PATIENCE_BEFORE_STEPS_S = 900
+_PATIENCE_IN_CHECKPOINT_S = 600
+_FROZEN_AFTER_S = 10
+_MAX_WORLD = 1 << 17
+
+
+class Hang(NamedTuple):
+    finding: Finding
+    verdict: Verdict
+
+
+def hang_of(
+    key: JobKey, heard: Sequence[Reading], unheard: Sequence[Reading], faults: blame.Faults
+) -> Hang | None:
+    """`unheard` were last seen running on nodes that no longer answer."""
+    running = [reading for reading in heard if reading.running]
+    if not running:
+        return None
+    newest = min(running, key=lambda reading: reading.told.quiet_s)
+    quiet_s = newest.told.quiet_s
+    if quiet_s <= _PATIENCE_WITH_WAITS_S or quiet_s <= _patience_s(heard, running, unheard):
+        return None
+
+    absent = _absentees(heard, running) | ({"on a node that does not answer": [*unheard]})
+    absent = {why: readings for why, readings in absent.items() if readings}
+    suspects = [reading for readings in absent.values() for reading in readings]
+    evidence = [f"{_who(readings)}: {why}" for why, readings in absent.items()]
+    gone = {id(reading) for reading in suspects}
+    if waiting := [reading for reading in running if id(reading) not in gone]:
+        evidence.append(f"{_who(waiting)}: stopped{_where(waiting)}")
+    if missing := _missing([*heard, *unheard]):
+        evidence.append(f"{ranks(missing)}: never arrived, or on a node that is not watched")
+
+    culprit = _culprit(suspects, running, faults)
+    if culprit and culprit.explained_by:
+        evidence.append(f"{culprit.node}: {culprit.explained_by.summary}")
+        action = f"Drain {culprit.node}, and restart the job from its last checkpoint."
+    else:
+        pid = next((r.told.pid for r in suspects if r.running), None)
+        look = f"`py-spy dump -p {pid}` on {suspects[0].rank.node}" if pid else "its log"
+        action = f"Do not drain: no fault explains it. See {look}, and restart the job."
+    held_by = f", waiting for {ranks(r.rank.number for r in suspects)}" if suspects else ""
+    summary = f"hung for {seconds(quiet_s)}{held_by}"
+    finding = replace(HUNG, action=action).finding(
+        f"job {key.label} is hung{held_by}",
+        newest.quiet_since,
+        *evidence,
+        device=f"{key.label} of {key.user}",
+    )
+    verdict = Verdict(
+        bound=Bound.UNATTRIBUTED,
+        summary=summary,
+        action=action,
+        evidence=tuple(evidence),
+        lost=1.0,
+        culprit=culprit,
+    )
+    return Hang(finding, verdict)
+
+
+def _patience_s(
+    heard: Sequence[Reading], running: Sequence[Reading], unheard: Sequence[Reading]
+) -> float:
+    if unheard or any(reading.told.state in ("died", "failed") for reading in heard):
+        return _PATIENCE_WITH_WAITS_S
+    if any(reading.told.phase == "checkpoint" for reading in running):
+        stalls_s = [r.told.checkpoint.stall_s for r in running if r.told.checkpoint]
+        return max(_PATIENCE_IN_CHECKPOINT_S, 3 * max(stalls_s, default=0))
+    step_s = max((reading.pace.step_s for reading in running if reading.pace), default=None)
+    if step_s is None:
+        return _PATIENCE_BEFORE_STEPS_S
+    waits = any(reading.told.phase == "collective" for reading in running)
+    return max(_PATIENCE_WITH_WAITS_S if waits else _PATIENCE_S, _PATIENCE_STEPS * step_s)
+
+
+def _absentees(heard: Sequence[Reading], running: Sequence[Reading]) -> dict[str, list[Reading]]:
+    """The ranks that keep the others waiting, by what is seen of them."""
+    absent = {
+        "died": [r for r in heard if r.told.state == "died"],
+        "failed": [r for r in heard if r.told.state == "failed"],
+    }
+    frozen = [reading for reading in running if reading.told.silent_s > _FROZEN_AFTER_S]
+    if 0 < len(frozen) < len(running):
+        return absent | {"frozen; its process writes nothing": frozen}
+    if any(reading.told.phase == "collective" for reading in running):
+        outside = [reading for reading in running if reading.told.phase != "collective"]
+        return absent | {
+            "ended while the others went on": [r for r in heard if r.told.state == "ended"],
+            f"never reached the collective; stopped{_where(outside)}": outside,
+        }
+    # With NCCL a rank waits on its GPU, out of sight. The one that is behind is the one awaited.
+    most_steps = max(reading.told.steps for reading in running)
+    behind = [r for r in running if r.told.steps < most_steps or r.told.phase is not None]
+    if 2 * len(behind) <= len(running):
+        absent[f"behind the others; stopped{_where(behind)}"] = behind
+    return absent
+
+
+def _missing(readings: Sequence[Reading]) -> set[int]:
+    world = max(reading.told.world or 0 for reading in readings)
+    return set(range(min(world, _MAX_WORLD))) - {reading.told.rank for reading in readings}
+
+
+def _culprit(
+    suspects: Sequence[Reading], running: Sequence[Reading], faults: blame.Faults
+) -> Culprit | None:
+    for rank in (reading.rank for reading in suspects or running):
+        if fault := blame.stopping(rank, faults):
+            return Culprit(rank.number, rank.node, rank.gpu, "absent", fault)
+    if not suspects:
+        return None
+    rank = suspects[0].rank
+    return Culprit(rank.number, rank.node, rank.gpu, "absent")
+
+
+def _who(readings: Sequence[Reading]) -> str:
+    nodes = hostlist.compress({reading.rank.node for reading in readings})
+    return f"{ranks(reading.rank.number for reading in readings)} on {nodes}"
+
+
+def _where(readings: Sequence[Reading]) -> str:
+    steps = min((reading.told.steps for reading in readings), default=0)
+    phases = {reading.told.phase for reading in readings}
+    inside = {
+        "collective": " in a collective",
+        "dataloader": " in the dataloader",
+        "checkpoint": " in a checkpoint",
+        "pcie": " in a copy",
+    }.get(phases.pop() or "" if len(phases) == 1 else "", "")
+    return f"{inside} after step {steps:,}"

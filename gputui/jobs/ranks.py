@@ -1,0 +1,118 @@
+"""Ranks as nodes report them, and which of them make up a job now."""
+
+from collections import defaultdict
+from collections.abc import Iterable
+
+from msgspec import Struct
+
+from gputui.diagnosis.node import Node
+from gputui.jobs.model import JobKey, Rank
+from gputui.telemetry import RankTimings, Span
+
+
+class Pace(Struct, frozen=True, gc=False):
+    """Seconds a step, with the rank's own checkpoints left out. What is not measured is 0."""
+
+    step_s: float
+    dataloader_s: float
+    pcie_s: float
+    #: All but its wait in collectives. The rank with the most of this sets the pace.
+    own_s: float
+
+    @property
+    def compute_s(self) -> float:
+        return max(0.0, self.own_s - self.dataloader_s - self.pcie_s)
+
+
+class Reading(Struct, frozen=True, gc=False):
+    key: JobKey
+    node_index: int
+    rank: Rank
+    told: RankTimings
+    pace: Pace | None
+    heard_at: float
+
+    @property
+    def running(self) -> bool:
+        return self.told.state == "running"
+
+    @property
+    def started_at(self) -> float:
+        return self.heard_at - self.told.started_s
+
+    @property
+    def quiet_since(self) -> float:
+        return self.heard_at - self.told.quiet_s
+
+
+def reading_of(told: RankTimings, node: Node, at: float) -> Reading:
+    pace = pace_of(told.recent)
+    shares = _own_shares(told.recent) if told.recent else ()
+    gpu, step_s = _gpu_of(told, node), pace.step_s if pace else None
+    rank = Rank(
+        told.rank, node.name, gpu, told.state, told.phase, told.quiet_s, told.steps, step_s, *shares
+    )
+    return Reading(JobKey(told.job_id, told.job, told.user), node.index, rank, told, pace, at)
+
+
+def pace_of(span: Span | None) -> Pace | None:
+    if span is None or span.steps < 1:
+        return None
+    step_s = (span.wall_s - (span.checkpoint_s or 0)) / span.steps
+    if step_s <= 0:
+        return None
+    loading_s = min(step_s, (span.dataloader_s or 0) / span.steps)
+    copying_s = min(step_s - loading_s, (span.pcie_s or 0) / span.steps)
+    own_s = max(loading_s + copying_s, step_s - (span.collective_s or 0) / span.steps)
+    return Pace(step_s, loading_s, copying_s, own_s)
+
+
+def _own_shares(span: Span) -> tuple[float | None, ...]:
+    """Compute, dataloader, PCIe, checkpoint and collective."""
+    blocked = (span.dataloader_s, span.pcie_s, span.checkpoint_s, span.collective_s)
+    blocked_s = sum(filter(None, blocked))
+    wall_s = max(span.wall_s, blocked_s)
+    return 1 - blocked_s / wall_s, *[None if part is None else part / wall_s for part in blocked]
+
+
+def _gpu_of(told: RankTimings, node: Node) -> int | None:
+    if isinstance(told.gpu, int):
+        return told.gpu if told.gpu < len(node.gpus) else None
+    if told.gpu:
+        uuid = told.gpu.removeprefix("GPU-")
+        for index, identity in enumerate(node.gpus):
+            if identity.uuid and identity.uuid.removeprefix("GPU-") == uuid:
+                return index
+    gpus = enumerate(node.health.gpus if node.health else ())
+    used = [index for index, gpu in gpus if any(p.pid == told.pid for p in gpu.processes)]
+    return used[0] if len(used) == 1 else None
+
+
+def by_job(readings: Iterable[Reading]) -> dict[JobKey, list[Reading]]:
+    jobs = defaultdict(list)
+    for reading in readings:
+        jobs[reading.key].append(reading)
+    return jobs
+
+
+def current(readings: list[Reading]) -> list[Reading]:
+    """In order of rank, each once, and without those of a start that is over."""
+    if not all(reading.running for reading in readings):
+        last_start = max(reading.started_at for reading in readings)
+        readings = [
+            r
+            for r in readings
+            if r.running or r.quiet_since >= last_start or r.started_at == last_start
+        ]
+    # On a shared file system every node sees every file. The rank runs on the one that it names.
+    once: dict[object, Reading] = {}
+    for reading in readings:
+        told = reading.told
+        source = (told.file, told.rank, told.pid, told.host or reading.rank.node)
+        if once.setdefault(source, reading) is not reading and _is_at_home(reading):
+            once[source] = reading
+    return sorted(once.values(), key=lambda reading: reading.told.rank)
+
+
+def _is_at_home(reading: Reading) -> bool:
+    return (reading.told.host or "").partition(".")[0] == reading.rank.node.partition(".")[0]

@@ -1,0 +1,66 @@
+"""The last few minutes of step time and stalls, for charts."""
+
+import math
+from collections.abc import Sequence
+
+import numpy as np
+
+from gputui.diagnosis.window import Floats
+from gputui.jobs.footprint import known_mean
+from gputui.jobs.model import Trace
+from gputui.jobs.ranks import Reading, pace_of
+
+DEPTH = 300
+UNKNOWN_POINT = (math.nan,) * len(Trace)
+
+
+def point_of(readings: Sequence[Reading]) -> Sequence[float]:
+    """What the ranks of a job on one node did just now. A checkpoint on any holds them all."""
+    points = [_point(reading) for reading in readings if reading.running]
+    if not points:
+        return UNKNOWN_POINT
+    *others, saving = (
+        [v for v in column if not math.isnan(v)] for column in zip(*points, strict=True)
+    )
+    means = [sum(values) / len(values) if values else math.nan for values in others]
+    return *means, max(saving, default=math.nan)
+
+
+def combined(points: Sequence[Sequence[float]]) -> Floats:
+    rows = np.array(points, dtype=np.float32).reshape(-1, len(Trace))
+    point = known_mean(rows)
+    point[Trace.CHECKPOINT_PCT] = np.fmax.reduce(rows[:, Trace.CHECKPOINT_PCT], initial=np.nan)
+    return point
+
+
+def _point(reading: Reading) -> Sequence[float]:
+    told = reading.told
+    span, pace = told.latest, pace_of(told.latest)
+    if span is None or pace is None:
+        return UNKNOWN_POINT
+    # Totals move only when a step ends. A long stall shows while it lasts, not after it.
+    if told.quiet_s > max(3.0, 2 * pace.step_s):
+        phases = ("dataloader", "pcie", "checkpoint")
+        return math.nan, *(100.0 * (told.phase == phase) for phase in phases)
+    stalls_s = (span.dataloader_s, span.pcie_s, span.checkpoint_s)
+    return pace.step_s, *(
+        math.nan if stall_s is None else min(100.0, 100 * stall_s / span.wall_s)
+        for stall_s in stalls_s
+    )
+
+
+class Traces:
+    """A ring of points for each of a fixed number of things."""
+
+    def __init__(self, count: int) -> None:
+        self._points = np.full((DEPTH, count, len(Trace)), np.nan, dtype=np.float32)
+        self._added = 0
+
+    def add(self, points: Floats) -> None:
+        self._points[self._added % DEPTH] = points
+        self._added += 1
+
+    def of(self, index: int) -> Floats:
+        """[time, Trace], oldest first."""
+        rows = np.arange(max(0, self._added - DEPTH), self._added) % DEPTH
+        return np.take(self._points[:, index], rows, axis=0)

@@ -1,0 +1,251 @@
+"""What sets a job's pace, whose fault that is, and what to do."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from gputui.jobs import advice, blame
+from gputui.jobs.anatomy import NOTABLE_SHARE, Anatomy, Late, feeding_of
+from gputui.jobs.model import Bound, Counters, Culprit, Feeding, Roofline, Verdict
+from gputui.jobs.ranks import Reading
+from gputui.jobs.wording import percent, place, ranks, seconds
+from gputui.model import Finding
+from gputui.text import counted, figure, number
+
+HOW_TO_TIME = "Start it with `gputui run -- COMMAND` to see where its steps go."
+
+_BUSY_UTIL_PCT = 80
+# How much of the time in which kernels run the memory controller must be busy too.
+_MEMORY_BOUND_RATIO = 0.65
+_MUCH_WAITING = 0.30
+# Of the ranks that are about as late as the latest, one whose node explains it is named.
+_ABOUT_AS_LATE = 0.8
+_FAULTS_LISTED = 3
+
+
+class Setting(NamedTuple):
+    """What is known of a job besides its timings."""
+
+    nodes: Sequence[str]
+    counters: Counters
+    faults: blame.Faults
+    roofline: Roofline | None = None
+
+
+def of_timed(anatomy: Anatomy, readings: Sequence[Reading], setting: Setting) -> Verdict:
+    shares = anatomy.shares
+    held = shares.straggler or 0
+    # Late loaders on several nodes, or most ranks' copies, are no one rank's trouble.
+    starved = [late for late in anatomy.late if late.cause == "dataloader"]
+    widely_starved = len({late.reading.rank.node for late in starved}) > 1
+    candidates = [
+        _starved(anatomy, starved[0] if widely_starved else None, setting),
+        _copying(anatomy, readings, setting),
+        _saving(anatomy, setting),
+        _held_back(anatomy, held, setting) if anatomy.late and not widely_starved else None,
+    ]
+    worst = max(filter(None, candidates), key=lambda verdict: verdict.lost or 0, default=None)
+    if worst is not None:
+        return worst
+    if (shares.collective or 0) >= _MUCH_WAITING:
+        return Verdict(
+            bound=Bound.UNATTRIBUTED,
+            summary=f"waits in collectives {percent(shares.collective)} of the time, "
+            "and no rank is late",
+            action="Do not drain. Test its fabric with `gputui check nccl` once it stops.",
+            evidence=_faults_nearby(setting),
+            lost=shares.collective,
+        )
+    return _on_roofline(setting) or Verdict(
+        bound=Bound.UNATTRIBUTED,
+        summary="no loader, copy, checkpoint or rank holds it back",
+        action="Do not drain. If it is slower than it should be, profile its step.",
+        evidence=(*_activity(setting.counters), *_faults_nearby(setting)),
+    )
+
+
+def of_untimed(setting: Setting) -> Verdict:
+    counters = setting.counters
+    if busy := _on_roofline(setting, then=HOW_TO_TIME):
+        return busy
+    idle = None if counters.util_pct is None else max(0.0, 1 - counters.util_pct / 100)
+    return Verdict(
+        bound=Bound.UNATTRIBUTED,
+        summary="no timings" + ("" if idle is None else f"; its GPUs idle {percent(idle)}"),
+        action=HOW_TO_TIME,
+        evidence=(*_activity(counters), *_host_load(counters), *_faults_nearby(setting)),
+        lost=idle,
+    )
+
+
+def without_steps(why: str) -> Verdict:
+    return Verdict(bound=Bound.UNATTRIBUTED, summary=why, action="Nothing to do.")
+
+
+def _starved(anatomy: Anatomy, worst: Late | None, setting: Setting) -> Verdict | None:
+    lost = (anatomy.shares.dataloader or 0) + ((anatomy.shares.straggler or 0) if worst else 0)
+    if lost < NOTABLE_SHARE:
+        return None
+    waiting_s = (worst.pace if worst else anatomy.typical).dataloader_s
+    feeding = feeding_of(worst.reading) if worst else anatomy.feeding
+    mend = advice.for_dataloader(
+        feeding, waiting_s, max(0.0, anatomy.step_s - waiting_s), setting.counters
+    )
+    return Verdict(
+        bound=Bound.DATALOADER,
+        summary=f"starved by its dataloader {percent(lost)} of the time",
+        action=f"Do not drain. {mend}",
+        evidence=(
+            f"{'its slowest ranks wait' if worst else 'a rank waits'} {seconds(waiting_s)} "
+            f"for data in a step of {seconds(anatomy.step_s)}",
+            *_host_load(setting.counters),
+        ),
+        lost=lost,
+    )
+
+
+def _copying(anatomy: Anatomy, readings: Sequence[Reading], setting: Setting) -> Verdict | None:
+    lost = anatomy.shares.pcie or 0
+    if lost < NOTABLE_SHARE:
+        return None
+    copies = f"copies take {seconds(anatomy.typical.pcie_s)} of a {seconds(anatomy.step_s)} step"
+    evidence = (copies, *_copy_facts(anatomy.feeding))
+    narrow = [
+        Culprit(rank.number, rank.node, rank.gpu, "pcie", fault)
+        for rank in (reading.rank for reading in readings)
+        if (fault := blame.slowing(rank, "pcie", setting.faults))
+    ]
+    # One narrow link among many would have made its rank late. It cannot slow the typical one.
+    if 2 * len(narrow) > len(readings) and (fault := narrow[0].explained_by):
+        return Verdict(
+            bound=Bound.PCIE,
+            summary=f"copies take {percent(lost)} of the time: {fault.summary}",
+            action=_for_node(narrow[0].node, fault),
+            evidence=evidence,
+            lost=lost,
+            culprit=narrow[0],
+        )
+    pageable = (anatomy.feeding.pageable or 0) >= 0.5
+    return Verdict(
+        bound=Bound.PCIE,
+        summary=f"copies{' from pageable memory' * pageable} take {percent(lost)} of the time",
+        action=f"Do not drain. {advice.for_copies(anatomy.feeding)}",
+        evidence=evidence,
+        lost=lost,
+    )
+
+
+def _saving(anatomy: Anatomy, setting: Setting) -> Verdict | None:
+    lost, checkpoint = anatomy.shares.checkpoint or 0, anatomy.checkpoint
+    if lost < NOTABLE_SHARE:
+        return None
+    evidence = []
+    if checkpoint is not None:
+        options = advice.checkpoint_options(checkpoint, lost, len(setting.nodes))
+        evidence = [advice.checkpoint_facts(checkpoint), *options]
+    is_async = checkpoint is not None and checkpoint.kind == "async"
+    return Verdict(
+        bound=Bound.CHECKPOINT,
+        summary=f"stalled by checkpoints {percent(lost)} of the time",
+        action=f"Do not drain. Save less often{'' if is_async else ', or asynchronously'}.",
+        evidence=tuple(evidence),
+        lost=lost,
+    )
+
+
+def _held_back(anatomy: Anatomy, lost: float, setting: Setting) -> Verdict:
+    suspects = [
+        (late, blame.slowing(late.reading.rank, late.cause, setting.faults))
+        for late in anatomy.late
+        if late.by_s >= _ABOUT_AS_LATE * anatomy.late[0].by_s
+    ]
+    late, fault = next((suspect for suspect in suspects if suspect[1]), suspects[0])
+    rank, typical = late.reading.rank, anatomy.typical
+    who = f"rank {rank.number} on {place(rank.node, rank.gpu)}"
+    verb, its_s, others_s = {
+        "compute": ("computes", late.pace.compute_s, typical.compute_s),
+        "dataloader": ("waits for data", late.pace.dataloader_s, typical.dataloader_s),
+        "pcie": ("copies", late.pace.pcie_s, typical.pcie_s),
+    }[late.cause]
+    evidence = [f"it {verb} for {seconds(its_s)} a step, the others for {seconds(others_s)}"]
+    if late.cause == "pcie":
+        evidence += _copy_facts(feeding_of(late.reading))
+    if others := [each.reading.rank.number for each in anatomy.late if each is not late]:
+        evidence.append(f"also late: {ranks(others)}")
+    if fault is not None:
+        evidence += [f"{rank.node}: {fault.summary}", *fault.evidence]
+        action = _for_node(rank.node, fault)
+    elif late.cause == "dataloader":
+        action = "Do not drain. Look at that rank's shard of the data, its workers and its cores."
+    else:
+        evidence.append(f"nothing in {rank.node}'s telemetry explains it")
+        action = "Do not drain on this alone. Look for uneven work, or another process on its GPU."
+    trouble = {"compute": "", "dataloader": "the slow loader of ", "pcie": "the slow copies of "}
+    return Verdict(
+        bound=Bound.PCIE if late.cause == "pcie" and fault else Bound.STRAGGLER,
+        summary=f"waits {percent(lost)} of the time for {trouble[late.cause]}{who}",
+        action=action,
+        evidence=tuple(evidence),
+        lost=lost,
+        culprit=Culprit(rank.number, rank.node, rank.gpu, late.cause, fault),
+    )
+
+
+def _on_roofline(setting: Setting, then: str = "") -> Verdict | None:
+    util, memory = setting.counters.util_pct, setting.counters.memory_util_pct
+    if util is None or memory is None or util < _BUSY_UTIL_PCT:
+        return None
+    on_memory = memory / util >= _MEMORY_BOUND_RATIO
+    evidence = [*_activity(setting.counters)]
+    if roof := setting.roofline:
+        side = "left of" if on_memory else "right of"
+        evidence.append(
+            f"on {roof.node}'s measured roofline: about {figure(memory / 100 * roof.bandwidth_gbs)}"
+            f" of {figure(roof.bandwidth_gbs)} GB/s, {side} the ridge at "
+            f"{figure(roof.ridge_flops_per_byte)} FLOP/byte ({figure(roof.peak_tflops)} TFLOP/s)"
+        )
+    mend = (
+        "Larger batches, fused kernels or narrower numbers would speed it up."
+        if on_memory
+        else "Nothing to do."
+    )
+    return Verdict(
+        bound=Bound.MEMORY if on_memory else Bound.COMPUTE,
+        summary="busy, and bound by HBM bandwidth" if on_memory else "busy, and bound by compute",
+        action=then or mend,
+        evidence=(*evidence, *_faults_nearby(setting)),
+    )
+
+
+def _for_node(node: str, fault: Finding) -> str:
+    return f"Drain {node}, and requeue the job." if fault.advises_drain else fault.action
+
+
+def _copy_facts(feeding: Feeding) -> list[str]:
+    if feeding.copy_gbs is None:
+        return []
+    pageable = "" if feeding.pageable is None else f", {percent(feeding.pageable)} of it pageable"
+    return [f"they run at {figure(feeding.copy_gbs)} GB/s{pageable}"]
+
+
+def _activity(counters: Counters) -> list[str]:
+    if counters.util_pct is None:
+        return []
+    return [
+        f"SMs active {number(counters.util_pct, '%')}, memory controller "
+        f"{number(counters.memory_util_pct, '%')}, PCIe in {number(counters.pcie_rx_mbs, ' MB/s')}"
+    ]
+
+
+def _host_load(counters: Counters) -> list[str]:
+    if counters.cpu_pct is None:
+        return []
+    return [
+        f"host CPUs {number(counters.cpu_pct, '%')} busy, iowait {number(counters.iowait_pct, '%')}"
+        f", disks read {number(counters.disk_read_mbs, ' MB/s')}"
+    ]
+
+
+def _faults_nearby(setting: Setting) -> tuple[str, ...]:
+    faults = blame.slowing_any(setting.nodes, setting.faults)
+    more = len(faults) - _FAULTS_LISTED
+    return (*faults[:_FAULTS_LISTED], *[f"and {counted(more, 'more fault')}"] * (more > 0))

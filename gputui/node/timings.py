@@ -1,0 +1,226 @@
+"""The files in which ranks write their timings. Any user can put anything there."""
+
+import collections
+import contextlib
+import fcntl
+import itertools
+import os
+import stat
+import time
+from typing import Any, Counter, Dict, Iterable, List, NamedTuple, Optional, Tuple
+
+from .driver import PATIENCE_S, Report
+from .errand import Errand, run_all
+from .files import Files
+from .processes import user_name
+from .rank_log import MAX_LINE_BYTES, RankLog, name_of, parse_line
+from .wire import MAX_RANKS
+
+_FIRST_READ_BYTES = 64 << 10
+_LATER_READ_BYTES = 3 * MAX_LINE_BYTES
+_MAX_ENTRIES = 4096
+_SHOWN_AFTER_END_S = 15 * 60
+# A file's date is believed only once it has had time to change: the clock may have jumped.
+_DATE_BELIEVED_AFTER_S = 2.5
+# A rank that cannot be tested for life has ended once it is silent for so long, and so many steps.
+_SILENCE_S, _SILENT_STEPS, _SILENT_START_S = 20, 5, 300
+
+
+class _Found(NamedTuple):
+    path: str
+    status: os.stat_result
+
+
+class _RankFile:
+    def __init__(self, path: str) -> None:
+        self._path = path
+        self._log: Optional[RankLog] = None
+        self._version: Optional[Tuple[int, int, int]] = None
+        self._owner = 0
+        self._alive: Optional[bool] = None
+        self._written_at = self._stepped_at = time.monotonic()
+        #: How old its date said that it was, if it has not changed since it was found.
+        self._age_when_found_s = 0.0
+
+    def look(self, status: os.stat_result) -> None:
+        finished = self._log is None or self._state != "running"
+        if finished and _version_of(status) == self._version:
+            return
+        descriptor = os.open(self._path, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK | os.O_NOCTTY)
+        try:
+            # Life before lines: a rank that ends between the two has then left its last word.
+            holds_lock, runs = _is_locked(descriptor), self._process_runs()
+            status = os.fstat(descriptor)
+            if stat.S_ISREG(status.st_mode) and _version_of(status) != self._version:
+                self._read(descriptor, status)
+                runs = runs or self._process_runs()
+        finally:
+            os.close(descriptor)
+        if self._log is not None:
+            just_replaced = status.st_nlink == 0
+            self._alive = (holds_lock or just_replaced) if self._log.line.get("locked") else runs
+
+    def report(self) -> Optional[List[Any]]:
+        """In the order of `telemetry.RankTimings`."""
+        if self._log is None:
+            return None
+        line, state, silent_s = self._log.line, self._state, self._silent_s
+        if state != "running":
+            quiet_s = silent_s
+            if silent_s > _SHOWN_AFTER_END_S:
+                return None
+        else:
+            quiet_s = silent_s + line.get("quiet_s", self._written_at - self._stepped_at)
+        uptime_s = line.get("uptime_s", line.get("first_step_s", 0) + line["wall_s"])
+        saved = line.get("checkpoint")
+        return [
+            name_of(os.path.basename(self._path)),
+            str(line.get("job_id", "")),
+            line["job"],
+            user_name(self._owner),
+            line.get("rank", 0),
+            state,
+            line["steps"],
+            round(min(quiet_s, 1e9), 1),
+            round(min(uptime_s + silent_s, 1e9), 1),
+            self._log.recent,
+            self._log.latest,
+            saved and [saved.get(key) for key in ("stall_s", "every_s", "bytes", "kind")],
+            *map(line.get, ("phase", "world", "pid", "host", "gpu", "first_step_s")),
+            *map(line.get, ("workers", "cores")),
+            round(silent_s, 1),
+        ]
+
+    def _read(self, descriptor: int, status: os.stat_result) -> None:
+        first = self._version is None
+        self._version, self._owner = _version_of(status), status.st_uid
+        wanted = _FIRST_READ_BYTES if first else _LATER_READ_BYTES
+        tail = os.pread(descriptor, wanted, max(0, status.st_size - wanted)).splitlines()
+        newest_first = filter(None, map(parse_line, reversed(tail)))
+        # Totals run on, so once there is a past, the newest line says it all.
+        lines = list(itertools.islice(newest_first, None if first else 1))
+        now = time.monotonic()
+        for line in reversed(lines):
+            if self._log is None or line["steps"] != self._log.line["steps"]:
+                self._stepped_at = now
+            if self._log is not None and self._log.goes_on_with(line):
+                self._log.add(line)
+            else:
+                self._log = RankLog(line)
+            self._written_at = now
+            self._age_when_found_s = max(0.0, time.time() - status.st_mtime) if first else 0.0
+
+    def _process_runs(self) -> Optional[bool]:
+        line = self._log.line if self._log else {}
+        here = os.uname().nodename
+        if not line.get("pid") or line.get("host", here).split(".")[0] != here.split(".")[0]:
+            return None
+        try:
+            os.kill(line["pid"], 0)
+        except OSError as error:
+            return isinstance(error, PermissionError)
+        return True
+
+    @property
+    def _silent_s(self) -> float:
+        watched_s = time.monotonic() - self._written_at
+        may_yet_write = self._alive and watched_s < _DATE_BELIEVED_AFTER_S
+        return watched_s + (0 if may_yet_write else self._age_when_found_s)
+
+    @property
+    def _state(self) -> str:
+        assert self._log is not None
+        said: str = self._log.line.get("state", "running")
+        if said != "running" or self._alive:
+            return said
+        if self._alive is False:
+            return "died"
+        step_s = self._log.step_s
+        patience_s = _SILENT_START_S if step_s is None else max(_SILENCE_S, _SILENT_STEPS * step_s)
+        return "ended" if self._silent_s > patience_s else "running"
+
+
+class TimingsReader:
+    def __init__(self, files: Files, folder: str) -> None:
+        self._files = files
+        self._folder = folder
+        self._known: Dict[str, _RankFile] = {}
+        #: Processes on the GPUs. The folder is also looked for as each of them sees it.
+        self.pids: Iterable[int] = ()
+
+    def read(self) -> List[List[Any]]:
+        """May block, as on a file server that has gone."""
+        known, self._known = self._known, {}
+        for path, status in _fair_share(self._listing()):
+            file = known.get(path) or _RankFile(path)
+            with contextlib.suppress(OSError):
+                file.look(status)
+                self._known[path] = file
+        return list(filter(None, (file.report() for file in self._known.values())))
+
+    def _listing(self) -> List[_Found]:
+        found, listed = [], set()
+        for view in ("", *(f"/proc/{pid}/root" for pid in sorted(self.pids))):
+            folder = self._files.root + view + self._folder
+            with contextlib.suppress(OSError):
+                status = os.stat(folder)
+                if (status.st_dev, status.st_ino) not in listed:
+                    listed.add((status.st_dev, status.st_ino))
+                    found += _rank_files_in(folder)
+        return found
+
+
+class TimingsFeed:
+    """Reads on every few ticks, off the agent's thread, and is silent while there is no rank."""
+
+    def __init__(self, files: Files, folder: str, every_ticks: int) -> None:
+        self._reader = TimingsReader(files, folder)
+        self._errand = Errand(self._reader.read)
+        self._due = itertools.cycle([True] + [False] * (every_ticks - 1))
+        self._had_ranks = True  # for all we know, the bastion remembers some from an earlier agent
+
+    def poll(self, gpus: List[Report]) -> Optional[Report]:
+        if next(self._due):
+            self._reader.pids = {
+                process["pid"] for gpu in gpus for process in gpu["health"].get("processes", ())
+            }
+            run_all([self._errand], PATIENCE_S)
+        if self._errand.busy or self._errand.result is None:
+            return None
+        ranks, self._errand.result = self._errand.result, None
+        is_news, self._had_ranks = ranks or self._had_ranks, bool(ranks)
+        return {"type": "timings", "ranks": ranks} if is_news else None
+
+
+def _rank_files_in(folder: str) -> List[_Found]:
+    found = []
+    with os.scandir(folder) as entries:
+        for entry in itertools.islice(entries, _MAX_ENTRIES):
+            with contextlib.suppress(OSError):
+                if entry.name.endswith(".jsonl") and entry.is_file(follow_symlinks=False):
+                    found.append(_Found(entry.path, entry.stat(follow_symlinks=False)))
+    return found
+
+
+def _fair_share(found: List[_Found]) -> List[_Found]:
+    """The newest, owner by owner in turn, so that one user's litter hides nobody else's job."""
+    taken: Counter[int] = collections.Counter()
+
+    def turn(file: _Found) -> int:
+        taken[file.status.st_uid] += 1
+        return taken[file.status.st_uid]
+
+    return sorted(sorted(found, key=lambda file: -file.status.st_mtime), key=turn)[:MAX_RANKS]
+
+
+def _version_of(status: os.stat_result) -> Tuple[int, int, int]:
+    return status.st_ino, status.st_size, status.st_mtime_ns
+
+
+def _is_locked(descriptor: int) -> bool:
+    try:
+        fcntl.flock(descriptor, fcntl.LOCK_SH | fcntl.LOCK_NB)
+    except OSError:  # also where locks do not work: doubt must not declare a rank dead
+        return True
+    fcntl.flock(descriptor, fcntl.LOCK_UN)
+    return False

@@ -1,0 +1,1 @@
+"""Sums about time and capacity. No I/O and no clock."""

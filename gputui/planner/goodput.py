@@ -1,0 +1,31 @@
+"""How much of a job's time is kept, given its checkpoints and its nodes' failures."""
+
+import math
+
+#: The rate in the public InfiniteHBD trace. It stands in where none has been measured.
+TYPICAL_FAILURES_PER_NODE_DAY = 4.195e-3
+TYPICAL_RESTART_S = 600.0
+
+
+def mean_time_to_failure_s(nodes: float, failures_per_node_day: float) -> float:
+    """Any node's failure stops the job."""
+    failures_per_day = nodes * failures_per_node_day
+    return 86_400 / failures_per_day if failures_per_day else math.inf
+
+
+def best_interval_s(stall_s: float, mttf_s: float) -> float:
+    """Young and Daly's time of training between checkpoints."""
+    return math.sqrt(2 * stall_s * mttf_s)
+
+
+def goodput(interval_s: float, stall_s: float, mttf_s: float, restart_s: float) -> float:
+    """The share of wall time that is kept, if failures come at random."""
+    if math.isinf(mttf_s):
+        return interval_s / (interval_s + stall_s)
+    try:
+        spent_s = (
+            mttf_s * math.exp(restart_s / mttf_s) * math.expm1((interval_s + stall_s) / mttf_s)
+        )
+    except OverflowError:
+        return 0.0
+    return interval_s / spent_s

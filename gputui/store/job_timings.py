@@ -1,0 +1,72 @@
+"""What jobs did, ten minutes to a row, and the rooflines that their nodes have measured."""
+
+import statistics
+from collections.abc import Iterable
+from typing import Literal
+
+from gputui.store.connection import Connection
+from gputui.store.records import Stint
+
+_BUCKET_S = 600
+_DAY_S = 86_400
+_EARLIER_BY_S = 2 * _BUCKET_S
+
+
+class JobTimings:
+    def __init__(self, connection: Connection) -> None:
+        self._sql = connection
+
+    def add(self, stints: Iterable[Stint]) -> None:
+        with self._sql.writing():
+            self.insert(stints)
+
+    def insert(self, stints: Iterable[Stint]) -> None:
+        """Inside a write. Monitors that watch one job widen one row, so nothing counts twice."""
+        means = "".join(
+            f", {name} = coalesce(({name} * looks + :{name}) / (looks + 1), {name}, :{name})"
+            for name in ("step_s", "dataloader", "pcie", "checkpoint", "checkpoint_stall_s")
+        )
+        for stint in stints:
+            for bucket in range(
+                int(stint.began_at // _BUCKET_S), int(stint.ended_at // _BUCKET_S) + 1
+            ):
+                part = stint._replace(
+                    began_at=max(stint.began_at, bucket * _BUCKET_S),
+                    ended_at=min(stint.ended_at, (bucket + 1) * _BUCKET_S),
+                )
+                self._sql.db.execute(
+                    f"INSERT INTO job_timings (bucket, {', '.join(Stint._fields)})"
+                    f" VALUES (:bucket, :{', :'.join(Stint._fields)})"
+                    " ON CONFLICT DO UPDATE SET began_at = min(began_at, :began_at),"
+                    " ended_at = max(ended_at, :ended_at), gpus = max(gpus, :gpus),"
+                    f" verdict = :verdict, looks = looks + 1{means}",
+                    part._asdict() | {"bucket": bucket},
+                )
+
+    def former_step_s(
+        self, name: str, user: str, gpus: int, now: float
+    ) -> tuple[Literal["yesterday", "earlier"], float] | None:
+        """The median step time of such a job about a day ago, or else when it was last seen."""
+        periods: list[tuple[Literal["yesterday", "earlier"], float, float]] = [
+            ("yesterday", now - 1.5 * _DAY_S, now - 0.5 * _DAY_S),
+            ("earlier", 0, now - _EARLIER_BY_S),
+        ]
+        for when, since, until in periods:
+            rows = self._sql.query(
+                "SELECT step_s FROM job_timings WHERE name = ? AND user = ? AND gpus = ?"
+                " AND bucket BETWEEN ? AND ? AND step_s > 0 ORDER BY bucket DESC LIMIT ?",
+                [name, user, gpus, since // _BUCKET_S, until // _BUCKET_S, _DAY_S // _BUCKET_S],
+            )
+            if rows:
+                return when, statistics.median(step_s for (step_s,) in rows)
+        return None
+
+    def rooflines(self) -> list[tuple[str, float, float]]:
+        """Each node's latest sound measurement: its name, TFLOP/s and GB/s."""
+        rows = self._sql.query(
+            "SELECT node, json_extract(result, '$.metrics.peak_tflops') AS peak,"
+            " json_extract(result, '$.metrics.bandwidth_gbs') AS bandwidth, max(at) FROM results"
+            " WHERE check_name = 'roofline' AND verdict = 'pass' AND peak > 0 AND bandwidth > 0"
+            " GROUP BY node"
+        )
+        return [row[:3] for row in rows]
