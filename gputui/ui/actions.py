@@ -17,7 +17,7 @@ from gputui.monitor import Monitor
 from gputui.operations import Operations
 from gputui.text import counted
 from gputui.ui.dialogs import Confirm, Dialog
-from gputui.ui.drain_dialogs import DrainDialog, UndrainDialog, named
+from gputui.ui.drain_dialogs import Case, DrainDialog, UndrainDialog, named
 
 T = TypeVar("T")
 Done = Callable[[], None]
@@ -35,9 +35,9 @@ class Actions:
         self._monitor = monitor
         self._operations = Operations(monitor.site)
 
-    def drain(self, nodes: Sequence[Node], done: Done) -> None:
+    def drain(self, nodes: Sequence[Node], done: Done, case: Case | None = None) -> None:
         self._ask(
-            DrainDialog(nodes, self._operations),
+            DrainDialog(nodes, self._operations, case),
             lambda decision: self._operations.drain(
                 decision.reasons, decision.allow, decision.shown
             ),

@@ -17,11 +17,11 @@ from textual.filter import LineFilter
 from gputui.monitor import Monitor
 from gputui.ui.actions import OPERATIONS_GROUP, Actions
 from gputui.ui.base_screen import BaseScreen
-from gputui.ui.burnin_screen import BurninScreen
 from gputui.ui.commands import Commands
 from gputui.ui.fleet_screen import FleetScreen
 from gputui.ui.help_screen import HelpScreen
 from gputui.ui.palette import DARK, LIGHT, PALETTES, AsciiFilter
+from gputui.ui.sections import SECTIONS, section_bindings
 
 if TYPE_CHECKING:
     from gputui.ui.burnin_actions import BurninActions
@@ -32,8 +32,7 @@ class GputuiApp(App[int], inherit_bindings=False):
     CSS_PATH = "app.tcss"
     COMMANDS: ClassVar = {Commands}
     BINDINGS: ClassVar[list[BindingType]] = [
-        Binding("1", "fleet", show=False, tooltip="Go to the fleet"),
-        Binding("3", "burnin", show=False, tooltip="Go to burn-in: tranches and runs"),
+        *section_bindings(),
         Binding(
             "T", "switch_theme", show=False, tooltip="Switch between the dark and light themes"
         ),
@@ -73,13 +72,11 @@ class GputuiApp(App[int], inherit_bindings=False):
     def on_unmount(self) -> None:
         self.monitor.listeners.remove(self._redraw)
 
-    def action_fleet(self) -> None:
+    def action_go(self, section: str) -> None:
         while len(self.screen_stack) > 1:
             self.pop_screen()
-
-    def action_burnin(self) -> None:
-        self.action_fleet()
-        self.push_screen(BurninScreen(self.monitor))
+        if make_screen := SECTIONS[section].screen:
+            self.push_screen(make_screen(self.monitor))
 
     def action_switch_theme(self) -> None:
         self.theme = (LIGHT if self.current_theme.dark else DARK).theme.name

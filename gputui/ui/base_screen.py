@@ -10,6 +10,7 @@ from textual.widget import Widget
 
 from gputui import hostlist
 from gputui.diagnosis.node import Node
+from gputui.jobs import wording
 from gputui.monitor import Monitor
 from gputui.ui import chrome, findings_panel
 from gputui.ui.canvas import Canvas
@@ -18,7 +19,7 @@ from gputui.ui.lines import Line
 if TYPE_CHECKING:
     from gputui.ui.app import GputuiApp
 
-_WAYS_OUT = ("app.pop_screen", "help", "quit")
+_WAYS_OUT = ("app.pop_screen", "back", "help", "quit")
 # A narrow key bar gives these up first.
 _SELDOM_USED = ("test('check')", "act('pause')", "act('shell')")
 
@@ -94,4 +95,5 @@ class ActingScreen(BaseScreen):
 
     def verdict(self, node: Node, width: int, height: int) -> list[Line]:
         can_act = not self.monitor.site.read_only
-        return findings_panel.verdict(node, time.time(), width, height, can_act=can_act)
+        cost = wording.holds_back(self.monitor.jobs.on_node(node.name), node.name)
+        return findings_panel.verdict(node, cost, time.time(), width, height, can_act=can_act)

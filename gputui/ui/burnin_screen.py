@@ -12,7 +12,7 @@ from gputui.monitor import Monitor
 from gputui.results import Run
 from gputui.ui import run_lines
 from gputui.ui.canvas import Canvas
-from gputui.ui.lines import Line, Viewport, clipped, on_paper, width_of, wrapped
+from gputui.ui.lines import Line, Viewport, on_paper, padded, wrapped
 from gputui.ui.run_grid import RunGrid
 from gputui.ui.run_screen import RunScreen
 from gputui.ui.run_watch import RunWatch
@@ -122,8 +122,7 @@ class BurninScreen(WatchingScreen):
             row = run_lines.tranche_row(row, self._latest(row))
         elif isinstance(row, Run):
             row = run_lines.run_row(row, time.time())
-        line = clipped([("❯ " if chosen else "  ", "accent"), *row], width)
-        line.append((" " * (width - width_of(line)), ""))
+        line = padded([("❯ " if chosen else "  ", "accent"), *row], width)
         return on_paper(line, "cursor") if chosen else line
 
     def _draw_preview(self, width: int, height: int) -> list[Line]:

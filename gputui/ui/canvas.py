@@ -32,8 +32,11 @@ class Canvas(Widget):
             self.border_title = Content(title) if title else None
 
     def redraw(self) -> None:
-        if self._drawn_for is None or not self.display:
+        if self._drawn_for is None:
+            return
+        if not all(each.display for each in self.ancestors_with_self):
             self._drawn_for = None
+            self.refresh()  # for when it is shown again
             return
         before, self._lines = self._lines, self._draw(*self._drawn_for)
         if len(before) != len(self._lines):

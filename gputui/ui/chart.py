@@ -27,6 +27,13 @@ class Series:
     min_span: float
     ceiling: float = math.inf
 
+    @classmethod
+    def alone(
+        cls, values: Floats, interval_s: float, min_span: float, ceiling: float = math.inf
+    ) -> "Series":
+        """With no name and no band."""
+        return cls("", values, values[:0], values[:0], interval_s, min_span, ceiling)
+
 
 def draw(series: Series, width: int, height: int, *, ink: str, shade_band: bool) -> list[Line]:
     """`shade_band` draws the band in characters, for terminals that show no colour."""

@@ -46,8 +46,8 @@ def header(monitor: Monitor, width: int) -> Line:
 def notices(found: Sequence[Finding], width: int) -> list[Line]:
     warnings = [notice for notice in found if notice.severity is not Severity.INFO]
     lines: list[Line] = [
-        [(f" ▲ {notice.summary}. ", "warning"), (notice.action, "muted")]
-        for notice in warnings[:_WARNINGS_SHOWN]
+        [(f" {views.SYMBOLS[n.severity]} {n.summary}. ", n.severity), (n.action, "muted")]
+        for n in warnings[:_WARNINGS_SHOWN]
     ]
     others = [
         (notice.summary, "muted") for notice in found if notice not in warnings[:_WARNINGS_SHOWN]
@@ -55,6 +55,10 @@ def notices(found: Sequence[Finding], width: int) -> list[Line]:
     if others:
         lines.append([(" · ", "muted"), *joined(others)])
     return [clipped(line, width) for line in lines]
+
+
+def tabs(names: Sequence[str], chosen: str) -> Line:
+    return [(f" {name} ", "accent bold reverse" if name == chosen else "muted") for name in names]
 
 
 def key_name(binding: Binding) -> str:

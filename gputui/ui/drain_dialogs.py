@@ -35,6 +35,15 @@ class Decision:
     shown: Nodes | None
 
 
+@dataclass(frozen=True)
+class Case:
+    """Grounds for a drain other than the node's own findings."""
+
+    reason: str
+    #: Why it is not advised, if it is not.
+    doubt: str = ""
+
+
 def named(names: Sequence[str]) -> str:
     return names[0] if len(names) == 1 else f"{len(names)} nodes: {hostlist.compress(names)}"
 
@@ -111,10 +120,13 @@ class _SchedulerDialog(Dialog[Decision]):
 class DrainDialog(_SchedulerDialog):
     BINDINGS: ClassVar[list[BindingType]] = [Binding("e", "edit"), Binding("l", "beyond_limit")]
 
-    def __init__(self, nodes: Sequence[Node], operations: Operations) -> None:
+    def __init__(self, nodes: Sequence[Node], operations: Operations, case: Case | None) -> None:
         super().__init__("drain", nodes, operations)
-        self._reasons = {node.name: views.drain_reason(node) for node in nodes}
-        self._unadvised = [n for n in nodes if not any(f.advises_drain for f in n.findings)]
+        self._reasons = {
+            node.name: case.reason[:MAX_REASON] if case else views.drain_reason(node)
+            for node in nodes
+        }
+        self._doubt = case.doubt if case else _doubt(nodes)
         self._editor = Input(max_length=MAX_REASON, select_on_focus=False, compact=True)
         self._editor.display = False
 
@@ -133,7 +145,8 @@ class DrainDialog(_SchedulerDialog):
 
     def paragraphs(self) -> Sequence[Paragraph]:
         # What stands in the way comes first: on a small screen the rest may need scrolling.
-        blocks = [self._caveats(), self._reason_paragraphs(), self._doubts()]
+        doubts = [(self._doubt, "warning")] if self._doubt else []
+        blocks = [self._caveats(), doubts, self._reason_paragraphs()]
         if (situation := self._situation) and (plan := self._plan).writes:
             overwritten = [
                 situation.nodes[name] for name in plan.writes if situation.nodes[name].reason
@@ -187,11 +200,10 @@ class DrainDialog(_SchedulerDialog):
         more = [(f"  and {counted(others, 'more node')}, each with its own", "accent")]
         return [("Reasons:", "accent"), *listed, *more * (others > 0)]
 
-    def _doubts(self) -> list[Paragraph]:
-        if not self._unadvised:
-            return []
-        names = hostlist.compress(node.name for node in self._unadvised)
-        return [(f"gputui sees nothing on {names} that a drain would mend.", "warning")]
+
+def _doubt(nodes: Sequence[Node]) -> str:
+    names = hostlist.compress(n.name for n in nodes if not any(f.advises_drain for f in n.findings))
+    return f"gputui sees nothing on {names} that a drain would mend." if names else ""
 
 
 class UndrainDialog(_SchedulerDialog):

@@ -1,5 +1,7 @@
 """A node's verdict in words: each finding, its evidence, what to do and the key for it."""
 
+from collections.abc import Sequence
+
 from gputui import views
 from gputui.diagnosis.node import Node
 from gputui.model import Finding
@@ -13,9 +15,12 @@ def identity(node: Node) -> Line:
     return joined([(model, "muted"), (f"rack {node.rack}" if node.rack else "", "muted"), *jobs])
 
 
-def verdict(node: Node, now: float, width: int, height: int, *, can_act: bool) -> list[Line]:
-    """With a `height`, the evidence is the first thing to go, and then the later findings."""
-    status = [line for text, ink in _standing(node, can_act) for line in wrapped(text, ink, width)]
+def verdict(
+    node: Node, cost: str, now: float, width: int, height: int, *, can_act: bool
+) -> list[Line]:
+    """`cost` is what it does to a job. Short of `height`, evidence goes, then later findings."""
+    status = wrapped(cost, "warning", width, ("  ", "")) if cost else []
+    status += [line for text, ink in _standing(node, can_act) for line in wrapped(text, ink, width)]
     if not node.findings:
         return [[("✔ ", "ok"), ("No findings.", "")], *status, clipped(identity(node), width)]
     offer_drain = can_act and node.scheduled is not None and not node.scheduled.drained
@@ -50,13 +55,19 @@ def _finding(
     ink = "unknown" if finding.blind else finding.severity
     title = wrapped(views.dated(finding, now), "text bold", width, (views.SYMBOLS[ink] + " ", ink))
     title[-1] = spread(title[-1], [(finding.component, "muted")], width)
+    offer_drain &= finding.advises_drain
+    evidence = evidence_lines(finding.evidence, width, brief=brief)
+    return title, evidence, action_lines(finding.action, width, offer_drain=offer_drain)
+
+
+def evidence_lines(evidence: Sequence[str], width: int, *, brief: bool) -> list[Line]:
     if brief:
-        evidence = [clipped([("  ", ""), (line, "muted")], width) for line in finding.evidence]
-    else:
-        evidence = [
-            row for line in finding.evidence for row in wrapped(line, "muted", width, ("  ", ""))
-        ]
-    action = wrapped(finding.action, "", width, ("  → ", "accent"))
-    if finding.advises_drain and offer_drain:
-        action[-1] = spread(action[-1], [(" d ", "accent bold reverse")], width)
-    return title, evidence, action
+        return [clipped([("  ", ""), (line, "muted")], width) for line in evidence]
+    return [row for line in evidence for row in wrapped(line, "muted", width, ("  ", ""))]
+
+
+def action_lines(action: str, width: int, *, offer_drain: bool) -> list[Line]:
+    lines = wrapped(action, "", width, ("  → ", "accent"))
+    if offer_drain:
+        lines[-1] = spread(lines[-1], [(" d ", "accent bold reverse")], width)
+    return lines

@@ -40,7 +40,7 @@ class Layout:
             (Column("RACK", racks and max(4, min(racks, 12))), _WHY_WIDTH + 12),
             (Column("JOB", 8 * scheduler), _WHY_WIDTH + 12),
         ]
-        room, chosen = width - 4, {}
+        room, chosen = width - 3, {}
         for column, reserve in wanted:
             if column.width and room - column.width - 2 >= reserve:
                 room -= column.width + 2
@@ -55,12 +55,10 @@ class Layout:
 
     def heading(self) -> Line:
         titles = [column.cell(column.title, "muted bold") for column in self.columns.values()]
-        return [("    ", ""), *titles, ("WHY", "muted bold")]
+        return [("   ", ""), *titles, ("WHY", "muted bold")]
 
 
-def row(
-    node: Node, window: Window, layout: Layout, now: float, *, cursor: bool, marked: bool
-) -> Line:
+def row(node: Node, window: Window, layout: Layout, now: float, *, marked: bool) -> Line:
     gpus = window.gpus[node.index].tolist()
     figures = _figures(gpus)
     quiet = node.set_aside or node.state is State.OK
@@ -79,7 +77,6 @@ def row(
         },
     }
     line: Line = [
-        ("❯" if cursor else " ", "accent bold"),
         ("●" if marked else " ", "accent"),
         (views.SYMBOLS[node.state] + " ", node.state),
     ]

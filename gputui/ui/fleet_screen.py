@@ -7,7 +7,6 @@ from textual import events, on
 from textual.app import ComposeResult
 from textual.binding import Binding, BindingType
 from textual.containers import Horizontal
-from textual.widgets import Input
 
 from gputui.diagnosis.node import Node
 from gputui.monitor import Monitor
@@ -20,6 +19,8 @@ from gputui.ui.listing import ORDERS, Listing
 from gputui.ui.node_screen import NodeScreen
 from gputui.ui.rack_map import RackMap
 from gputui.ui.rack_screen import RackScreen
+from gputui.ui.sections import section_bindings
+from gputui.ui.table import FilterBox, Moved, Opened
 
 
 class FleetScreen(ActingScreen):
@@ -29,7 +30,7 @@ class FleetScreen(ActingScreen):
         Binding(
             "slash", "filter", "filter", tooltip="Filter by word or host range; !word excludes"
         ),
-        Binding("3", "app.burnin", "runs", tooltip="Go to burn-in: tranches and runs"),
+        *section_bindings("jobs", "runs"),
         Binding("space", "mark", "mark", tooltip="Mark the node; actions then take the marks"),
         Binding("ctrl+a", "mark_all", show=False, tooltip="Mark every node that is listed"),
         Binding("o", "order", "sort", tooltip="Change the order"),
@@ -37,18 +38,13 @@ class FleetScreen(ActingScreen):
         Binding("escape", "clear", show=False, tooltip="Clear the filter, then the marks"),
     ]
 
-    def __init__(self, monitor: Monitor) -> None:
+    def __init__(self, monitor: Monitor, nodes: list[Node] | None = None) -> None:
         super().__init__(monitor)
-        self.listing = Listing(monitor.nodes, monitor.window)
+        self.listing = Listing(monitor.nodes if nodes is None else nodes, monitor.window)
         self._rack_map = RackMap(monitor.nodes, monitor.window)
         self._table = FleetTable(monitor, self.listing)
         self._detail = Canvas(self._draw_detail, id="detail")
-        self._filter = Input(
-            placeholder="name, range, state, rack, job or fault",
-            compact=True,
-            select_on_focus=False,
-        )
-        self._filter.display = False
+        self._filter = FilterBox(self._table, "name, range, state, rack, job or fault", self.redraw)
 
     def compose(self) -> ComposeResult:
         yield from self.top()
@@ -62,7 +58,7 @@ class FleetScreen(ActingScreen):
 
     def targets(self, action: str) -> Sequence[Node]:
         listing = self.listing
-        listing.move_to(listing.cursor)
+        listing.hold()
         if action == "shell":
             return listing.rows[listing.cursor : listing.cursor + 1]
         return listing.rows if action == "trust" and not listing.marks else listing.targets
@@ -80,15 +76,14 @@ class FleetScreen(ActingScreen):
         self.set_class(event.size.height >= 36, "-tall")
         self.set_class(event.size.height < 16, "-short")
 
-    @on(FleetTable.Moved)
+    @on(Moved)
     def _follow_cursor(self) -> None:
         self._retitle_detail()
         self._detail.redraw()
 
-    @on(FleetTable.Opened)
+    @on(Opened)
     def action_open(self) -> None:
-        self.listing.move_to(self.listing.cursor)
-        if self.is_active and (node := self.listing.current):
+        if self.is_active and (node := self.listing.hold()):
             self.app.push_screen(NodeScreen(self.monitor, node))
 
     def action_racks(self) -> None:
@@ -109,27 +104,24 @@ class FleetScreen(ActingScreen):
         self.redraw()
 
     def action_filter(self) -> None:
-        self._filter.display = True
-        self.set_focus(self._filter)
+        self._filter.open()
 
     def action_clear(self) -> None:
-        if self._filter.display or self.listing.query:
-            self._filter.value = ""
-            self._leave_filter()
+        if self._filter.in_use:
+            self._filter.drop()
         else:
             self.listing.marks.clear()
             self.redraw()
 
-    @on(Input.Changed)
-    def _apply_filter(self, event: Input.Changed) -> None:
-        self.listing.filter(event.value)
-        self.redraw()
-
-    @on(Input.Submitted)
-    def _leave_filter(self) -> None:
-        self._filter.display = False
-        self.set_focus(self._table)
-        self.redraw()
+    def notes(self) -> list[str]:
+        """How the list differs from the usual one, if it does."""
+        listing, query = self.listing, self.listing.query.text
+        share = f"{len(listing.rows)} of {counted(len(self.monitor.nodes), 'node')}"
+        return [
+            f"“{query}”: {share}" if query else "",
+            f"{len(listing.marks)} marked" if listing.marks else "",
+            listing.order if listing.order != next(iter(ORDERS)) else "",
+        ]
 
     def _retitle_detail(self) -> None:
         self._detail.retitle(self.listing.current.name if self.listing.current else "")
@@ -138,15 +130,26 @@ class FleetScreen(ActingScreen):
         return self.verdict(node, width, height) if (node := self.listing.current) else []
 
     def _draw_view(self, width: int, height: int) -> list[Line]:
-        """How the list differs from the usual one, if it does."""
-        listing = self.listing
-        matching = (
-            f"“{listing.query}”: {len(listing.rows)} of {counted(len(self.monitor.nodes), 'node')}"
-        )
-        notes = [
-            matching if listing.query else "",
-            f"{len(listing.marks)} marked" if listing.marks else "",
-            listing.order if listing.order != next(iter(ORDERS)) else "",
-        ]
-        line = joined([(note, "accent") for note in notes])
+        line = joined([(note, "accent") for note in self.notes()])
         return [[("    ", ""), *line]] if line else []
+
+
+class SomeNodesScreen(FleetScreen):
+    """The fleet screen for some of its nodes, opened from elsewhere."""
+
+    BINDINGS: ClassVar[list[BindingType]] = [
+        Binding("escape", "back", "back", tooltip="Clear the filter, then the marks, then go back"),
+    ]
+
+    def __init__(self, monitor: Monitor, nodes: list[Node], whose: str) -> None:
+        super().__init__(monitor, nodes)
+        self._caption = f"{counted(len(nodes), 'node')} of {whose}"
+
+    def notes(self) -> list[str]:
+        return [self._caption, *super().notes()]
+
+    def action_back(self) -> None:
+        if self._filter.in_use or self.listing.marks:
+            self.action_clear()
+        else:
+            self.app.pop_screen()

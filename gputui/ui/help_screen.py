@@ -20,6 +20,11 @@ _SIGNS = (
     ("▁▄▇", "load", "a GPU, as tall as it is busy; M is one that is split by MIG"),
     ("–", "muted", "a value that could not be read"),
     ("░░░", "muted", "the band behind a chart's line: where 8 in 10 of its peers lie"),
+    (
+        "▇DPCNS",
+        "text",
+        "a job's step: compute, dataloader, PCIe, checkpoint, collectives, straggler",
+    ),
     ("✔ ✖", "text", "a check passed, or failed: only a failure blames the hardware"),
     ("▲ ?", "text", "a check broke, or could not test all that it should"),
     ("● ·", "text", "a check is running, or has not run"),

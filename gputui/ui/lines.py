@@ -52,6 +52,12 @@ def clipped(line: Line, width: int) -> Line:
     return kept
 
 
+def padded(line: Line, width: int) -> Line:
+    """Exactly `width` cells."""
+    gap = width - width_of(line)
+    return [*line, (" " * gap, "")] if gap >= 0 else clipped(line, width)
+
+
 def spread(left: Line, right: Line, width: int) -> Line:
     """`right` is at the right edge, or left out if there is no room for both."""
     gap = width - width_of(left) - width_of(right)

@@ -18,11 +18,12 @@ from gputui.ui.base_screen import ActingScreen
 from gputui.ui.canvas import Canvas
 from gputui.ui.lines import Line, clipped
 from gputui.ui.node_panels import CHARTS, Charted
+from gputui.ui.timing_panels import TimingPanels
 
 
 class NodeScreen(ActingScreen):
     BINDINGS: ClassVar[list[BindingType]] = [
-        Binding("escape", "app.pop_screen", "back", tooltip="Back to the fleet"),
+        Binding("escape", "app.pop_screen", "back", tooltip="Back"),
         Binding(
             "right,l", "gpu(1)", "GPU", key_display="←→", tooltip="Chart another GPU", priority=True
         ),
@@ -31,10 +32,12 @@ class NodeScreen(ActingScreen):
         Binding("up,k", "scroll(-3)", show=False, priority=True),
     ]
 
-    def __init__(self, monitor: Monitor, node: Node) -> None:
+    def __init__(self, monitor: Monitor, node: Node, gpu: int | None = None) -> None:
         super().__init__(monitor)
         self.node = node
-        self.gpu = next((finding.gpu for finding in node.findings if finding.gpu is not None), 0)
+        suspects = (gpu, *(finding.gpu for finding in node.findings))
+        self.gpu = next((suspect for suspect in suspects if suspect is not None), 0)
+        self._timings = TimingPanels(monitor)
         self._charts = {
             charted: Canvas(
                 functools.partial(self._draw_chart, charted), id=charted.metric.name.lower()
@@ -54,6 +57,7 @@ class NodeScreen(ActingScreen):
                 title="GPUs",
             )
             yield Container(*self._charts.values(), id="charts")
+            yield self._timings
             with Container(id="details"):
                 yield Canvas(
                     lambda width, _: node_panels.event_lines(node, time.time(), width),
@@ -72,6 +76,10 @@ class NodeScreen(ActingScreen):
 
     def targets(self, action: str) -> Sequence[Node]:
         return [self.node]
+
+    def redraw(self) -> None:
+        self._timings.show_node(self.node)
+        super().redraw()
 
     def on_resize(self, event: events.Resize) -> None:
         self.set_class(event.size.width < 132, "-narrow")

@@ -10,7 +10,7 @@ from textual.containers import Horizontal
 
 from gputui.monitor import Monitor
 from gputui.text import clean
-from gputui.ui import run_lines, run_plots
+from gputui.ui import chrome, run_lines, run_plots
 from gputui.ui.canvas import Canvas
 from gputui.ui.lines import Line, Viewport, clipped, spread
 from gputui.ui.output_screen import OutputScreen
@@ -122,10 +122,7 @@ class RunScreen(WatchingScreen):
     def _draw_title(self, width: int, height: int) -> list[Line]:
         if (digest := self.digest) is None:
             return [[(f" Run {self._run_id}", "text bold")], []]
-        tabs = [
-            (f" {view.name} ", "accent bold reverse" if view is self._view else "muted")
-            for view in self._views
-        ]
+        tabs = chrome.tabs([view.name for view in self._views], self._view.name)
         room = width - sum(len(name) for name, _ in tabs) - 2
         title = clipped([(f" {run_lines.title(digest.run)}", "text bold")], room)
         return [

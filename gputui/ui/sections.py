@@ -1,0 +1,44 @@
+"""The screens that a digit goes to. Each is loaded on first use, to keep the first paint early."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+from textual.binding import Binding
+
+from gputui.monitor import Monitor
+from gputui.ui.base_screen import BaseScreen
+
+
+class Section(NamedTuple):
+    key: str
+    tooltip: str
+    #: None for the fleet, which lies beneath all others.
+    screen: Callable[[Monitor], BaseScreen] | None
+
+
+def _jobs(monitor: Monitor) -> BaseScreen:
+    from gputui.ui.jobs_screen import JobsScreen
+
+    return JobsScreen(monitor)
+
+
+def _runs(monitor: Monitor) -> BaseScreen:
+    from gputui.ui.burnin_screen import BurninScreen
+
+    return BurninScreen(monitor)
+
+
+SECTIONS = {
+    "fleet": Section("1", "Go to the fleet", None),
+    "jobs": Section("2", "Go to jobs: what slows each, and whether a node is to blame", _jobs),
+    "runs": Section("3", "Go to burn-in: tranches and runs", _runs),
+}
+
+
+def section_bindings(*shown: str) -> list[Binding]:
+    """The keys of the named sections, for the key bar. With no name, all of them, unshown."""
+    return [
+        Binding(section.key, f"app.go('{name}')", name, bool(shown), tooltip=section.tooltip)
+        for name, section in SECTIONS.items()
+        if name in shown or not shown
+    ]
