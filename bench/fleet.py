@@ -23,8 +23,8 @@ from collections.abc import Iterator
 
 import psutil
 
-from gputui.demo.hardware import GPUS
 from gputui.demo.launch import SERVER_MODULE
+from gputui.demo.scenario import GPUS
 
 BARS = {"cpu_fraction": 0.5, "rss_mb": 500, "key_to_paint_p99_ms": 50}
 COLUMNS, ROWS = 160, 48

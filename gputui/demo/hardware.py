@@ -6,15 +6,17 @@ import zlib
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from gputui.demo.scenario import Fault, FaultKind, NodePlan
+from gputui.demo.scenario import GPUS, Fault, FaultKind, Loop, NodePlan
+from gputui.demo.training import FIRST_PID, PACE, SimulatedRanks
 
 MODEL = "Simulated H100 80GB"
-GPUS = 8
 PORTS = 8
+TIMINGS_DIR = "/dev/shm/gputui"
 HBM_LIMIT_C = 95
 FULL_CLOCK_MHZ = 1980
 _UPTIME_AT_START_S = 86_400
 _IDLE_POWER_W = 72
+_WAITING_POWER_W = 120
 _BUSES = (0x18, 0x2A, 0x3A, 0x5D, 0x9A, 0xAB, 0xBA, 0xDB)
 
 
@@ -26,6 +28,8 @@ class SimulatedGpu:
     warmth_c: float
     pid: int | None
     util_pct: float = 0
+    memory_util_pct: float = 0
+    pcie_rx_mbs: float = 0
     power_w: float = _IDLE_POWER_W
     core_c: float = 0
     hbm_c: float = 0
@@ -54,11 +58,15 @@ class SimulatedNode:
                 serial=f"SIM-{plan.name}-{index}",
                 bus=_BUSES[index],
                 warmth_c=index % 2 * 2 + self._random.uniform(-1.5, 1.5),
-                pid=20_000 + index if plan.job else None,
+                pid=FIRST_PID + index if plan.job else None,
             )
             for index in range(GPUS)
         ]
         self._write_fixed_files()
+        self._ranks: SimulatedRanks | None = None
+        if plan.place and (loop := plan.place.job.loop):
+            folder = root / TIMINGS_DIR.lstrip("/")
+            self._ranks = SimulatedRanks(plan.name, plan.place, loop, plan.faults, folder)
 
     def advance(self, elapsed_s: float, *, carrying: bool = False) -> None:
         """Moves the hardware on to `elapsed_s` after the demo's start.
@@ -70,6 +78,8 @@ class SimulatedNode:
             if fault.at_s <= elapsed_s and fault not in self._begun:
                 self._begun.append(fault)
                 self._strike(fault)
+        if self._ranks:
+            self._ranks.advance(elapsed_s)
         for index, gpu in enumerate(self.gpus):
             self._run(index, gpu, step_s)
         self._write_counters(carrying)
@@ -81,13 +91,18 @@ class SimulatedNode:
         job, noise = self._plan.job, self._random.gauss
         gpu.throttled = gpu.hbm_c >= HBM_LIMIT_C
         if job is not None:
-            pace = 0.56 if gpu.throttled else 0.71 if self._suffers("slow-clock", index) else 1.0
+            slow = "slow-clock" if self._suffers("slow-clock", index) else ""
+            load, pace = job.load, PACE.get("hot-hbm" if gpu.throttled else slow, 1.0)
+            busy = not (self._ranks and self._ranks.idles(index))
             swell = math.sin(self._elapsed_s / 7 + zlib.crc32(job.id.encode()))
-            gpu.util_pct = min(100, 96 + 2 * swell + noise(0, 1.5))
+            gpu.util_pct = busy * min(100, load.util_pct + 2 * swell + noise(0, 1.5))
+            gpu.memory_util_pct = load.memory_util_pct * gpu.util_pct / load.util_pct
+            gpu.pcie_rx_mbs = _pcie_rx_mbs(job.loop) * gpu.util_pct / load.util_pct
             gpu.clock_mhz = FULL_CLOCK_MHZ * pace - 15 * self._random.randrange(3)
-            gpu.power_w = job.power_w * (0.4 + 0.6 * pace) * (1 + 0.03 * swell) + noise(0, 8)
-            gpu.memory_mib = 100 * job.power_w + 2 * self._random.randrange(256)
-            gpu.link_kib += int(step_s * 90e6 * pace)
+            power_w = load.power_w * (0.4 + 0.6 * pace) if busy else _WAITING_POWER_W
+            gpu.power_w = power_w * (1 + 0.03 * swell) + noise(0, 8)
+            gpu.memory_mib = 25_000 + 60 * load.power_w + 2 * self._random.randrange(256)
+            gpu.link_kib += int(step_s * 90e6 * pace * busy)
         core_c = 29 + 0.055 * gpu.power_w + gpu.warmth_c + 13 * bool(self._suffers("hot-rack"))
         hbm_c = 101 if self._suffers("hot-hbm", index) else core_c + 4 + gpu.util_pct / 25
         settling = 1 - math.exp(-step_s / 3) if gpu.core_c else 1
@@ -146,7 +161,8 @@ class SimulatedNode:
 
     def _write_counters(self, carrying: bool) -> None:
         uptime_s, load = _UPTIME_AT_START_S + self._elapsed_s, 1.0 if self._plan.job else 0.01
-        busy, idle = int(uptime_s * 3800 * load), int(uptime_s * (10_000 - 3800 * load))
+        cpu_pct = self._plan.job.load.cpu_pct if self._plan.job else 0.4
+        busy, idle = int(uptime_s * 100 * cpu_pct), int(uptime_s * 100 * (100 - cpu_pct))
         words, sectors_read = str(int(uptime_s * 9e9 * load)), int(uptime_s * 6e5 * load)
         files = {
             "proc/uptime": f"{uptime_s:.2f} 0",
@@ -162,6 +178,10 @@ class SimulatedNode:
             files[f"{_port_folder(3)}/counters/symbol_error"] = str(errors)
         for path, text in files.items():
             (self.root / path).write_text(text)
+
+
+def _pcie_rx_mbs(loop: Loop | None) -> float:
+    return loop.copied_mb / (loop.compute_s + loop.dataloader_s + loop.copy_s) if loop else 1300
 
 
 def _port_folder(adapter: int) -> str:

@@ -7,6 +7,7 @@ import socket
 import subprocess
 import sys
 import tempfile
+import time
 from collections import defaultdict
 from collections.abc import Iterator
 from pathlib import Path
@@ -20,10 +21,11 @@ from gputui.config import (
     StoreSettings,
     Tranche,
 )
-from gputui.demo.hardware import GPUS
-from gputui.demo.scenario import NodePlan, plan_fleet
+from gputui.demo.scenario import GPUS, NodePlan, plan_fleet
 from gputui.errors import GputuiError
+from gputui.jobs.model import Bound
 from gputui.site import Site
+from gputui.store.records import Stint
 
 SERVER_MODULE = "gputui.demo.server"
 
@@ -58,7 +60,15 @@ def simulated_site(size: int, *, read_only: bool = False) -> Iterator[Site]:
             ),
             contextlib.closing(Site(_config(folder, fleet), read_only)) as site,
         ):
+            site.store.jobs.add(_yesterday(fleet))
             yield site
+
+
+def _yesterday(fleet: list[NodePlan]) -> Iterator[Stint]:
+    then = time.time() - 86_400
+    for job, gpus in {node.place.job: node.place.world for node in fleet if node.place}.items():
+        if step_s := job.loop and job.loop.yesterday_s:
+            yield Stint(job.id, job.name, job.user, then - 1800, then, gpus, Bound.COMPUTE, step_s)
 
 
 def _config(folder: Path, fleet: list[NodePlan]) -> Config:

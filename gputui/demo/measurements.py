@@ -6,8 +6,8 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-from gputui.demo.hardware import GPUS, MODEL
-from gputui.demo.scenario import FaultKind, NodePlan
+from gputui.demo.hardware import MODEL
+from gputui.demo.scenario import GPUS, FaultKind, NodePlan
 
 Record = dict[str, Any]
 

@@ -6,7 +6,13 @@ from typing import Any
 
 import pynvml
 
-from gputui.demo.hardware import FULL_CLOCK_MHZ, HBM_LIMIT_C, MODEL, SimulatedGpu, SimulatedNode
+from gputui.demo.hardware import (
+    FULL_CLOCK_MHZ,
+    HBM_LIMIT_C,
+    MODEL,
+    SimulatedGpu,
+    SimulatedNode,
+)
 from gputui.node.agent import Agent
 from gputui.node.driver import Driver
 from gputui.node.files import Files
@@ -29,9 +35,9 @@ _QUERIES: dict[str, Callable[..., Any]] = {
     "CurrPcieLinkGeneration": lambda gpu: 5 if gpu.pid else 1,
     "CurrPcieLinkWidth": lambda gpu: gpu.pcie_width,
     "PcieReplayCounter": lambda gpu: 0,
-    "PcieThroughput": lambda gpu, received: int(gpu.util_pct * (14_000 if received else 3_000)),
+    "PcieThroughput": lambda gpu, received: int(gpu.pcie_rx_mbs * (1000 if received else 200)),
     "UtilizationRates": lambda gpu: SimpleNamespace(
-        gpu=round(gpu.util_pct), memory=round(gpu.util_pct * 0.6)
+        gpu=round(gpu.util_pct), memory=round(gpu.memory_util_pct)
     ),
     "MemoryInfo": lambda gpu, version=None: SimpleNamespace(
         total=_MEMORY_MIB << 20, used=gpu.memory_mib << 20
@@ -80,9 +86,12 @@ class _InProcessDriver(Driver):
         return True
 
 
-def simulated_agent(node: SimulatedNode) -> Agent:
+def simulated_agent(
+    node: SimulatedNode, timings_dir: str | None = None, timings_every: int = 1
+) -> Agent:
     files = Files(str(node.root))
-    return Agent(files, _InProcessDriver(_simulated_nvml(node.gpus), files))
+    driver = _InProcessDriver(_simulated_nvml(node.gpus), files)
+    return Agent(files, driver, timings_dir=timings_dir, timings_every=timings_every)
 
 
 def _simulated_nvml(gpus: Sequence[SimulatedGpu]) -> SimpleNamespace:

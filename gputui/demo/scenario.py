@@ -1,11 +1,14 @@
 """The demo's story, fitted to a fleet of any size."""
 
 import importlib.resources
+import math
 import tomllib
 from typing import Literal
 
 import msgspec
 from msgspec import Struct
+
+GPUS = 8
 
 FaultKind = Literal[
     "unreachable",
@@ -18,9 +21,44 @@ FaultKind = Literal[
     "hot-rack",
     "narrow-link",
     "double-bit-error",
+    "stuck-loader",
     "wrong-results",
     "weak-cable",
 ]
+
+
+class Load(Struct, frozen=True):
+    """What a job's GPUs and hosts read."""
+
+    power_w: int
+    util_pct: int = 96
+    memory_util_pct: int = 48
+    cpu_pct: int = 38
+
+
+class Saves(Struct, frozen=True):
+    every_steps: int
+    stall_s: float
+    gb: int
+
+
+class Loop(Struct, frozen=True):
+    """A training step, on healthy nodes."""
+
+    compute_s: float
+    dataloader_s: float = 0.004
+    collective_s: float = 0.02
+    copied_mb: int = 64
+    pinned: bool = True
+    workers: int = 8
+    saves: Saves | None = None
+    first_step_s: float = 48
+    #: What a step took then.
+    yesterday_s: float | None = None
+
+    @property
+    def copy_s(self) -> float:
+        return self.copied_mb / (50_000 if self.pinned else 8_000)
 
 
 class Job(Struct, frozen=True):
@@ -29,7 +67,10 @@ class Job(Struct, frozen=True):
     name: str
     first: int
     last: int
-    power_w: int
+    load: Load
+    #: None if it is not timed.
+    loop: Loop | None = None
+    ended_at_s: float = math.inf
 
 
 class Drain(Struct, frozen=True):
@@ -54,13 +95,28 @@ class _Story(Struct, frozen=True):
     faults: list[Fault]
 
 
+class Placement(Struct, frozen=True):
+    """A node's part in a job."""
+
+    job: Job
+    first_rank: int
+    world: int
+    #: Those of all the job's nodes.
+    faults: tuple[Fault, ...]
+
+
 class NodePlan(Struct):
     name: str
     rack: str
     tranche: str
-    job: Job | None
+    place: Placement | None = None
     drain: Drain | None = None
     faults: list[Fault] = []
+
+    @property
+    def job(self) -> Job | None:
+        """The one that still runs here."""
+        return self.place.job if self.place and self.place.job.ended_at_s > 0 else None
 
 
 def plan_fleet(size: int) -> list[NodePlan]:
@@ -70,16 +126,11 @@ def plan_fleet(size: int) -> list[NodePlan]:
     def number_at(index: int) -> int:
         return index * story.nodes // size + 1
 
-    def job_at(index: int) -> Job | None:
-        number = number_at(index)
-        return next((job for job in story.jobs if job.first <= number <= job.last), None)
-
     fleet = [
         NodePlan(
             name=f"gpu{index + 1:0{max(3, len(str(size)))}}",
             rack=f"r{index // story.nodes_per_rack + 1:0{max(2, len(str(size // 4)))}}",
             tranche="t1" if number_at(index) < story.new_from else "t2",
-            job=job_at(index),
         )
         for index in range(size)
     ]
@@ -94,4 +145,12 @@ def plan_fleet(size: int) -> list[NodePlan]:
         for node in fleet:
             if node is struck or (fault.kind == "hot-rack" and node.rack == struck.rack):
                 node.faults.append(fault)
+    for job in story.jobs:
+        place(job, [node for n, node in enumerate(fleet) if job.first <= number_at(n) <= job.last])
     return fleet
+
+
+def place(job: Job, nodes: list[NodePlan]) -> None:
+    faults = tuple(fault for node in nodes for fault in node.faults)
+    for index, node in enumerate(nodes):
+        node.place = Placement(job, index * GPUS, len(nodes) * GPUS, faults)

@@ -18,52 +18,78 @@ from gputui.fleet import payload  # ahead of asyncssh, whose warnings that packa
 
 # isort: split
 import asyncssh
+import msgspec
 import uvloop
 
-from gputui.demo.hardware import SimulatedNode
+from gputui.demo.hardware import TIMINGS_DIR, SimulatedNode
 from gputui.demo.nvml import simulated_agent
 from gputui.demo.scenario import NodePlan, plan_fleet
 from gputui.demo.steps import SimulatedSteps
 from gputui.fleet.collector import raise_open_files_limit
 from gputui.node.agent import until_next_tick_s
 from gputui.node.wire import MARKER, PAUSE
+from gputui.telemetry import Timings
 
 Process = asyncssh.SSHServerProcess[bytes]
 
 # One process can run only so many agents. Past this, healthy nodes of a job take after one another.
 _UNIQUE_UP_TO = 64
-_TWINS_PER_JOB = 8
+_TWINS_PER_JOB = 4
+_TIMINGS = msgspec.json.Decoder(Timings)
 
 
 class _Source:
     """One real agent on one simulated node, heard by each session that shows this node."""
 
-    def __init__(self, plan: NodePlan, root: Path, paused: bool) -> None:
-        self._name = plan.name.encode()
+    def __init__(self, plan: NodePlan, root: Path, paused: bool, timings_every: int) -> None:
+        self._plan = plan
         self._paused = paused
         self._hardware = SimulatedNode(plan, root)
-        self._agent = simulated_agent(self._hardware)
-        self._reports: dict[bytes, bytes] = {}
-        self.listeners: dict[Process, bytes] = {}
+        self._agent = simulated_agent(self._hardware, TIMINGS_DIR, timings_every)
+        self._reports: dict[bytes | str, bytes] = {}
+        self.listeners: dict[Process, NodePlan] = {}
 
-    def join(self, process: Process, name: bytes) -> None:
-        self.listeners[process] = name
-        self._send(process, b"".join(self._reports.values()))
+    def join(self, process: Process, node: NodePlan) -> None:
+        self.listeners[process] = node
+        self._send(process, b"".join(self._reports.values()), self._reports.get("timings"))
 
     def sample(self, elapsed_s: float) -> bytes:
         self._hardware.advance(elapsed_s)
         return self._agent.tick(self._paused)
 
     def broadcast(self, lines: bytes) -> None:
-        for line in lines.splitlines(keepends=True):
-            if line.startswith(b"{") and (kind := json.loads(line)["type"]) != "xids":
-                self._reports[line if kind == "kernel" else kind] = line
+        news = {
+            line if kind == "kernel" else kind: line
+            for line in lines.splitlines(keepends=True)
+            if line.startswith(b"{") and (kind := json.loads(line)["type"]) != "xids"
+        }
+        self._reports |= news
         for process in self.listeners:
-            self._send(process, lines)
+            self._send(process, lines, news.get("timings"))
 
-    def _send(self, process: Process, lines: bytes) -> None:
+    def _send(self, process: Process, lines: bytes, timings: bytes | None) -> None:
+        """As the listener's node would say it: under its own name, and with its own ranks."""
+        node = self.listeners[process]
+        if timings and (place := node.place) and (own := self._plan.place):
+            shift = place.first_rank - own.first_rank
+            lines = lines.replace(timings, _recast(timings, shift, place.job.user))
         with contextlib.suppress(BrokenPipeError):
-            process.stdout.write(lines.replace(self._name, self.listeners[process]))
+            process.stdout.write(lines.replace(self._plan.name.encode(), node.name.encode()))
+
+
+def _recast(line: bytes, shift: int, user: str) -> bytes:
+    """The simulated users have no accounts here, so they cannot own their ranks' files."""
+    ranks = (
+        msgspec.structs.replace(told, rank=told.rank + shift, user=user)
+        for told in _TIMINGS.decode(line).ranks
+    )
+    return msgspec.json.encode(Timings(tuple(ranks))) + b"\n"
+
+
+def _likeness(plan: NodePlan, index: int) -> object:
+    """Rank 0 saves the checkpoints, so its node has no twin."""
+    place = plan.place
+    return place and (place.job.id, place.first_rank == 0), index % _TWINS_PER_JOB
 
 
 class _Fleet:
@@ -77,7 +103,7 @@ class _Fleet:
         self._shown_as = {
             plan.name: plan
             if plan.faults or size <= _UNIQUE_UP_TO
-            else twins.setdefault((plan.job, index % _TWINS_PER_JOB), plan)
+            else twins.setdefault(_likeness(plan, index), plan)
             for index, plan in enumerate(self._plans.values())
         }
 
@@ -96,8 +122,8 @@ class _Fleet:
                 answer = await self._steps.answer(self._plans[name], request)
                 process.stdout.write(json.dumps(answer).encode())
             else:
-                paused = request["paused"]
-                while (paused := await self._stream(process, name, paused)) is not None:
+                paused, every = request["paused"], request["timings_every"]
+                while (paused := await self._stream(process, name, paused, every)) is not None:
                     pass
         process.exit(0)
 
@@ -108,14 +134,14 @@ class _Fleet:
                 source.broadcast(source.sample(time.monotonic() - self._began))
                 await asyncio.sleep(0)
 
-    async def _stream(self, process: Process, name: str, paused: bool) -> bool | None:
+    async def _stream(self, process: Process, name: str, paused: bool, every: int) -> bool | None:
         """Until told to pause or resume, which it returns, or until the session ends."""
         plan = self._shown_as[name]
         if (plan.name, paused) not in self._sources:
             root = self._folder / "nodes" / f"{plan.name}{'-paused' * paused}"
-            self._sources[plan.name, paused] = _Source(plan, root, paused)
+            self._sources[plan.name, paused] = _Source(plan, root, paused, every)
         source = self._sources[plan.name, paused]
-        source.join(process, name.encode())
+        source.join(process, self._plans[name])
         try:
             while word := await process.stdin.readline():
                 if (word == PAUSE) != paused:

@@ -16,12 +16,12 @@ import msgspec
 from gputui.demo import measurements
 from gputui.demo.hardware import SimulatedNode
 from gputui.demo.nvml import simulated_agent
-from gputui.demo.scenario import Job, NodePlan
+from gputui.demo.scenario import Job, Load, NodePlan, place
 from gputui.node.witness import Witness
 
 Message = dict[str, Any]
 
-_LOAD = Job("", "", "", 0, 0, power_w=680)
+_LOAD = Job("", "", "", 0, 0, Load(power_w=680))
 # Simulated time runs fast: whatever it would take, a step lasts about this long.
 _STEP_S = {"stress": 8.0, "memory": 4.0}
 _OTHER_STEP_S = 2.0
@@ -70,7 +70,8 @@ class SimulatedSteps:
         }
 
     def _witness(self, trial: measurements.Trial) -> Message:
-        loaded = msgspec.structs.replace(trial.node, job=_LOAD)
+        loaded = msgspec.structs.replace(trial.node)
+        place(_LOAD, [loaded])
         hardware = SimulatedNode(loaded, Path(tempfile.mkdtemp(dir=self._folder)))
         hardware.advance(elapsed_s := time.monotonic() - self._began)
         agent = simulated_agent(hardware)

@@ -5,7 +5,7 @@ import pytest
 from gputui.acceptance import Acceptance
 from gputui.burnin.suites import load_suite
 from gputui.demo.launch import simulated_site
-from gputui.demo.scenario import plan_fleet
+from gputui.demo.scenario import GPUS, plan_fleet
 from gputui.monitor import Monitor
 from tests.support import waiting
 
@@ -18,18 +18,55 @@ STORY = {
     "gpu038": "pcie-narrow",
     "gpu041": "thermal-slowdown",
 }
+VERDICTS = {
+    "pretrain-70b": "straggler",
+    "vit-h14": "dataloader",
+    "video-vae": "pcie",
+    "sft-1b": "checkpoint",
+    "ablation-7b": "compute",
+    "embeddings": "memory",
+    "nightly-evals": "unattributed",
+    "asr-large": "hung",
+    "dpo-3b": "ended",
+}
 
 
-async def test_the_planted_faults_are_found_and_no_other_node_is_blamed():
+def verdicts(monitor):
+    return {
+        job.key.name: job.verdict.bound if job.state == "running" else job.state
+        for job in monitor.jobs.reports
+    }
+
+
+async def test_each_planted_fault_and_job_gets_its_verdict_and_no_other_node_is_blamed():
     with simulated_site(48) as site:
         async with Monitor(site, await site.hosts()).running() as monitor:
             await waiting.eventually(
                 lambda: (
                     {n.name: n.findings[0].rule for n in monitor.nodes if n.state != "ok"} == STORY
-                    and [notice.rule for notice in monitor.notices] == ["hot-rack"]
+                    and {notice.rule for notice in monitor.notices} == {"hot-rack", "job-hung"}
+                    and verdicts(monitor) == VERDICTS
                 )
             )
+            jobs = {job.key.name: job for job in monitor.jobs.reports}
+    assert [name for name, job in jobs.items() if job.verdict.advises_drain] == ["pretrain-70b"]
+    blamed = {name: (c.node, c.gpu) for name, job in jobs.items() if (c := job.verdict.culprit)}
+    assert blamed == {"pretrain-70b": ("gpu041", 5), "asr-large": ("gpu017", 4)}
+    assert jobs["vit-h14"].baseline.when == "yesterday"
+    assert jobs["vit-h14"].slowdown == pytest.approx(0.3, abs=0.15)
     assert not site.database_path.parent.exists()
+
+
+async def test_nodes_that_share_an_agent_have_ranks_of_their_own():
+    def ranks():
+        job = next((job for job in monitor.jobs.reports if job.key.id == "4711"), None)
+        return job and sorted((rank.number, rank.node) for rank in job.ranks)
+
+    nodes = [node.name for node in plan_fleet(66) if node.job and node.job.id == "4711"]
+    expected = list(enumerate(name for name in nodes for _ in range(GPUS)))
+    with simulated_site(66) as site:
+        async with Monitor(site, await site.hosts()).running() as monitor:
+            await waiting.eventually(lambda: ranks() == expected)
 
 
 def test_its_server_runs_no_command(tmp_path):
@@ -44,7 +81,7 @@ def test_its_server_runs_no_command(tmp_path):
 def test_the_story_fits_any_size(size):
     fleet = plan_fleet(size)
     assert len({node.name for node in fleet}) == size
-    assert len({fault.kind for node in fleet for fault in node.faults}) == 12
+    assert len({fault.kind for node in fleet for fault in node.faults}) == 13
 
 
 async def test_a_burn_in_finds_the_planted_gpu_and_cable_and_passes_the_rest():
