@@ -30,6 +30,10 @@ async def main() -> None:
             await pilot.press("slash", *"gpu041", "enter", "enter")
             await pilot.pause(2)
             save(app, "node.svg")
+            await pilot.resize_terminal(160, 48)
+            await pilot.press("2", "down")
+            await pilot.pause(2)
+            save(app, "jobs.svg")
             await pilot.resize_terminal(160, 30)
             for keys, wait_s in (("3", 1), ("b", 3), ("y", RUN_S)):
                 await pilot.press(*keys)
