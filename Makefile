@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test lint bench bench-runs screenshots tools
+.PHONY: demo test lint bench bench-runs bench-timings screenshots tools
 
 demo: .venv/.installed
 	@scripts/install-tools demo
@@ -23,6 +23,9 @@ bench: .venv/.dev-installed
 
 bench-runs: .venv/.dev-installed
 	@$(BIN)/python bench/runs.py
+
+bench-timings: .venv/.dev-installed
+	@$(BIN)/python bench/timings.py
 
 screenshots: .venv/.dev-installed
 	$(BIN)/python scripts/screenshots.py

@@ -6,6 +6,7 @@ import contextlib
 import sys
 from collections.abc import Iterator
 
+from .identity import is_child
 from .ledger import PHASES
 from .rank import RANK
 from .startup import warn
@@ -31,7 +32,8 @@ def step() -> None:
 
 @contextlib.contextmanager
 def _timed(name: str) -> Iterator[None]:
-    RANK.announce()
+    if not is_child():  # which may only be loading for a rank
+        RANK.announce()
     began = RANK.begin(name)
     try:
         yield

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 from typing import Any
 
 import torch
@@ -46,7 +47,8 @@ def patch(module: Any) -> None:
     wrap(distributed.Work, "wait", timed, "collective")
     for owner in (distributed, distributed.distributed_c10d, distributed.device_mesh):
         wrap(owner, "init_process_group", _joining)
-    wrap(module.autograd, "backward", _ending_in_a_wait)
+    # Not `backward` itself, which TorchScript and torch.compile know by identity.
+    wrap(module.autograd, "_engine_run_backward", _ending_in_a_wait)
 
 
 def _joining(original: Function) -> Function:
@@ -81,10 +83,10 @@ def _ending_in_a_wait(original: Function) -> Function:
     theirs: from it to the return of backward is the wait.
     """
 
-    def wrapper(*args: Any, **kwargs: Any) -> Any:
-        wait = None if is_compiling() else _watch(args[0] if args else kwargs.get("tensors"))
+    def wrapper(roots: Any, *args: Any, **kwargs: Any) -> Any:
+        wait = _watch(roots) if kwargs.get("accumulate_grad") and not is_compiling() else None
         try:
-            return original(*args, **kwargs)
+            return original(roots, *args, **kwargs)
         finally:
             if wait:
                 wait.finish()
@@ -94,10 +96,12 @@ def _ending_in_a_wait(original: Function) -> Function:
 
 @guarded
 def _watch(roots: Any) -> _FinalWait | None:
-    root = roots[0] if isinstance(roots, (list, tuple)) and roots else roots
-    if not (torch.distributed.is_initialized() and RANK.is_training_thread()):
+    if not (roots and torch.distributed.is_initialized() and RANK.is_training_thread()):
         return None
-    node = root.grad_fn if isinstance(root, torch.Tensor) else None
+    compiled_autograd = sys.modules.get("torch._dynamo.compiled_autograd")
+    if getattr(compiled_autograd, "compiled_autograd_enabled", False):  # it would trace our hook
+        return None
+    node = getattr(roots[0], "grad_fn", None)
     return _FinalWait(node) if node is not None else None
 
 

@@ -18,7 +18,7 @@ _LAST_LINE_S = 2.0  # the longest that a stuck disk may delay the exit
 
 class Heartbeat:
     def __init__(
-        self, report: Callable[[bool], dict[str, Any]], fail: Callable[[Exception, str], None]
+        self, report: Callable[[bool], dict[str, Any]], fail: Callable[[Exception | str], None]
     ) -> None:
         self._report, self._fail = report, fail
         self._folder = Path(os.environ.get("GPUTUI_TIMINGS_DIR") or DEFAULT_FOLDER).absolute()
@@ -58,12 +58,11 @@ class Heartbeat:
                 return
         except OSError as error:
             self._fail(
-                error,
                 f"cannot write in {self._folder}: {error.strerror}. "
                 "Set GPUTUI_TIMINGS_DIR to a folder that this job can write to.",
             )
         except Exception as error:
-            self._fail(error, "")
+            self._fail(error)
         self._journal.discard()
 
 

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import math
 import os
 import sys
 from collections.abc import Mapping, Sequence
@@ -59,7 +58,12 @@ def is_helper() -> bool:
     return str(getattr(target, "__module__", "")).startswith(_HELPERS)
 
 
-def _cores() -> int:
+def is_child() -> bool:
+    multiprocessing = sys.modules.get("multiprocessing")
+    return bool(multiprocessing and multiprocessing.parent_process())
+
+
+def _cores() -> float:
     """Those it may run on, within its container's quota; of shared ones, its share."""
     if not hasattr(os, "sched_getaffinity"):
         return os.cpu_count() or 1
@@ -73,4 +77,4 @@ def _cores() -> int:
     with contextlib.suppress(OSError, ValueError):
         quota, period = Path("/sys/fs/cgroup/cpu.max").read_text().split()
         cores = min(cores, int(quota) / int(period) / neighbours)
-    return max(1, math.floor(cores))
+    return cores

@@ -31,7 +31,7 @@ class Journal:
 
     def append(self, record: dict[str, Any]) -> None:
         # A cleaner may take the file, as logind does from /dev/shm when its owner logs out.
-        if self._file is None or os.fstat(self._file).st_nlink == 0:
+        if self._file is None or not self._is_ours() or os.fstat(self._file).st_nlink == 0:
             self.close()
             self._file = self._create()
         record = _rounded({**record, "locked": self._locked})
@@ -49,28 +49,35 @@ class Journal:
         os.ftruncate(self._file, len(kept))
 
     def close(self) -> None:
-        file, self._file = self._file, None
-        if file is not None:
-            with contextlib.suppress(OSError):
-                os.close(file)
+        with contextlib.suppress(OSError):
+            if self._file is not None and self._is_ours():
+                os.close(self._file)
+        self._file = None
 
     def discard(self) -> None:
-        """Empties the file, lest a rank that trains on untimed be taken for dead or hung."""
+        """Removes the file, lest a rank that trains on untimed be taken for dead or hung."""
         if self._file is not None:
             with contextlib.suppress(OSError):
-                os.ftruncate(self._file, 0)
+                (self._folder / self._name).unlink()
         self.close()
+
+    def _is_ours(self) -> bool:
+        """A job may close every descriptor, and the number may then be one of its own files."""
+        try:
+            return self._file is not None and os.path.samestat(os.fstat(self._file), self._created)
+        except OSError:
+            return False
 
     def _create(self) -> int:
         folder = _open_folder(self._folder)
         try:
             _sweep(folder)
-            name = f"rank-{os.getpid()}-{os.urandom(6).hex()}.jsonl"
+            self._name = name = f"rank-{os.getpid()}-{os.urandom(6).hex()}.jsonl"
             # O_EXCL follows no link. The file is closed to others until we hold its lock.
             file = os.open(name, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600, dir_fd=folder)
         finally:
             os.close(folder)
-        self._locked = False
+        self._created, self._locked = os.fstat(file), False
         with contextlib.suppress(OSError):  # some network file systems have no locks
             fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
             self._locked = True

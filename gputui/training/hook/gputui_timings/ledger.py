@@ -7,6 +7,14 @@ from typing import Any
 PHASES = ("dataloader", "pcie", "checkpoint", "collective")
 
 
+class Save:
+    """One call that saves. An asynchronous one learns its size later."""
+
+    def __init__(self, kind: str) -> None:
+        self.kind = kind
+        self.bytes: int | None = None
+
+
 class Checkpoint:
     """The saves between two steps."""
 
@@ -14,27 +22,29 @@ class Checkpoint:
         self.start_s = start_s
         self.after_s = after_s  # since the start of the one before
         self.stall_s = 0.0
-        self.saves: list[Save] = []
+        self._kind: str | None = None
+        self._sizes: tuple[int, tuple[Save, ...]] = (0, ())  # the sum so far, and those to come
+
+    def add(self, save: Save) -> None:
+        if self._kind in (None, "single"):  # a sharded one often has a small torch.save beside it
+            self._kind = save.kind
+        known, unsized = self._sizes
+        if (size := save.bytes) is not None:
+            self._sizes = (known + size, unsized)
+        else:
+            self._sizes = (known, (*unsized, save))
 
     def report(self, wall_s: float) -> dict[str, Any]:
         report: dict[str, Any] = {
             "stall_s": self.stall_s,
             "every_s": max(self.after_s, wall_s - self.start_s),
         }
-        if saves := list(self.saves):
-            # A sharded checkpoint often has a small torch.save beside it.
-            report["kind"] = next((s.kind for s in saves if s.kind != "single"), "single")
-            if all(save.bytes is not None for save in saves):
-                report["bytes"] = sum(save.bytes or 0 for save in saves)
+        known, unsized = self._sizes
+        if self._kind:
+            report["kind"] = self._kind
+            if all(save.bytes is not None for save in unsized):
+                report["bytes"] = known + sum(save.bytes or 0 for save in unsized)
         return report
-
-
-class Save:
-    """One call that saves. An asynchronous one learns its size later."""
-
-    def __init__(self, kind: str) -> None:
-        self.kind = kind
-        self.bytes: int | None = None
 
 
 class Ledger:
@@ -118,7 +128,8 @@ class Ledger:
             self._latest, self._latest_is_open = Checkpoint(start_s, start_s - previous_s), True
             self._totals["checkpoints"] += 1
         self._latest.stall_s += seconds
-        self._latest.saves += saves
+        for save in saves:
+            self._latest.add(save)
         self._publish(now - self._origin)
 
     def _publish(self, wall_s: float) -> None:

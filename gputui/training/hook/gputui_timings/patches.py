@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
+import sys
 import threading
 from typing import Any
 
-import torch
 from torch.compiler import is_compiling
 
-from . import checkpoints, collectives
-from .ledger import Ledger
+from . import api, checkpoints, collectives, copies, wrapping
 from .rank import RANK, guarded
 from .wrapping import Function, timed, wrap
 
@@ -33,13 +32,7 @@ def patch_torch(module: Any) -> None:
 
     wrap(dataloader.DataLoader, "__iter__", _loading)
     wrap(dataloader._BaseDataLoaderIter, "__next__", timed, "dataloader")
-
-    # A lazy module's parameters allow only the methods in this list, which was made before us.
-    allowed_when_lazy = module.nn.parameter.UninitializedTensorMixin._allowed_methods
-    for name in ("to", "cuda"):
-        wrap(module.Tensor, name, _copying)
-        allowed_when_lazy.append(getattr(module.Tensor, name))
-
+    copies.patch()
     wrap(module.cuda.CUDAGraph, "capture_begin", _beginning_capture)
     wrap(module.cuda.CUDAGraph, "capture_end", _ending_capture)
     wrap(module, "save", checkpoints.saving_single)
@@ -57,8 +50,31 @@ def patch_saver(module: Any) -> None:
 
 
 def patch_fsdp(module: Any) -> None:
-    # On CUDA its all-gathers run on a stream of their own, and this is where training waits.
-    wrap(getattr(module, "FSDPParamGroup", None), "wait_for_unshard", timed, "collective")
+    wrap(getattr(module, "FSDPParamGroup", None), "wait_for_unshard", _unsharding)
+
+
+def patch_compiler(module: Any) -> None:
+    wrap(module, "_compile", copies.unpatched)
+
+
+def patch_frame_evaluation(module: Any) -> None:
+    """After a graph break torch.compile takes up each function that is called. Not ours."""
+    for ours in (api, checkpoints, collectives, copies, wrapping, sys.modules[__name__]):
+        for code in wrapping.code_of(ours):
+            module.skip_code(code)
+    if hasattr(module, "FrameExecStrategy"):  # nor anything that a guarded function calls
+        skip = module.FrameAction.SKIP
+        module.set_code_exec_strategy(RANK.begin.__code__, module.FrameExecStrategy(skip, skip))
+
+
+def _unsharding(original: Function) -> Function:
+    """On CUDA, FSDP gathers on a stream of its own, and this is where training waits for it."""
+    wait = timed(original, "collective")
+
+    def wrapper(*args: Any, **kwargs: Any) -> Any:
+        return (wait if not is_compiling() and RANK.is_on_cuda else original)(*args, **kwargs)
+
+    return wrapper
 
 
 def _before_step(optimizer: object, args: object, kwargs: object) -> None:
@@ -99,40 +115,6 @@ def _loading(original: Function) -> Function:
 def _note_workers(loader: Any) -> None:
     # The most of any loader, lest a validation loader's few stand for the training loader's.
     RANK.facts["workers"] = max(int(loader.num_workers), RANK.facts.get("workers", 0))
-
-
-def _copying(original: Function) -> Function:
-    def wrapper(self: Any, /, *args: Any, **kwargs: Any) -> Any:
-        if is_compiling() or not _may_leave_host(self):
-            return original(self, *args, **kwargs)
-        began, result = RANK.begin("pcie"), None
-        try:
-            result = original(self, *args, **kwargs)
-            return result
-        finally:
-            _note_copy(self, result, began)
-
-    return wrapper
-
-
-@guarded
-def _may_leave_host(tensor: Any) -> bool:
-    # Looking at a subclass would run its code, and it hands its copy to a plain tensor anyway.
-    return (
-        RANK.has_stepped
-        and type(tensor) is torch.Tensor
-        and tensor.is_cpu
-        and RANK.is_training_thread()
-    )
-
-
-@guarded
-def _note_copy(source: Any, result: Any, began: bool) -> None:
-    left_host = result is not source and type(result) is torch.Tensor and not result.is_cpu
-    if began:
-        RANK.end(Ledger.end if left_host else Ledger.cancel)
-    if left_host and source.layout is torch.strided and not source.is_nested:
-        RANK.copied(source.numel() * source.element_size(), source.is_pinned())
 
 
 def _beginning_capture(original: Function) -> Function:

@@ -70,18 +70,23 @@ class Rank:
         self._optimizers: set[int] = set()  # those that have had their turn in this step
         self._steps_by_hand = False
 
+    @property
+    def is_on_cuda(self) -> bool:
+        return isinstance(self._clock, CudaClock)
+
     def forked(self) -> None:
         if self._heartbeat:
             self._heartbeat.disown()
         self._heartbeat = None
         self._reset()
 
-    def switch_off(self, error: Exception, cause: str = "") -> None:
+    def switch_off(self, cause: Exception | str) -> None:
         self.is_off = True
         if self._heartbeat:
             self._heartbeat.abandon()
         if self._warned.acquire(blocking=False):
-            cause = cause or f"{error!r}. This is a fault of gputui's: please report it."
+            if isinstance(cause, Exception):
+                cause = f"{cause!r}. This may be a fault of gputui's: please report it."
             startup.warn(f"timing is off, and training goes on: {cause}")
 
     @guarded

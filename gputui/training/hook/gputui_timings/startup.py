@@ -19,6 +19,8 @@ STARTED_PID = os.getpid()
 # Each module of torch that is patched, and the function in `patches` that does it.
 _PATCHED = {
     "torch": "patch_torch",
+    "torch._dynamo.convert_frame": "patch_compiler",
+    "torch._dynamo.eval_frame": "patch_frame_evaluation",
     "torch.distributed.checkpoint.state_dict": "patch_state_dict",
     "torch.distributed.checkpoint.state_dict_saver": "patch_saver",
     "torch.distributed.fsdp._fully_shard._fsdp_param_group": "patch_fsdp",
@@ -29,7 +31,7 @@ _PATCHED = {
 def watch_imports() -> None:
     sys.meta_path.insert(0, _TorchFinder())
     sys.meta_path.append(_ApiFinder())  # last, so that an installed gputui comes first
-    for name in _PATCHED:
+    for name in list(_PATCHED):
         if name in sys.modules:  # a .pth file was here before us
             _patch(sys.modules[name])
 
@@ -62,6 +64,12 @@ def _patch(module: ModuleType) -> None:
     except Exception as error:
         _PATCHED.clear()
         warn(f"timing is off: the hook is damaged: {error!r}")
+        return
+    if module.__name__ == "torch" and not hasattr(
+        getattr(module, "compiler", None), "is_compiling"
+    ):
+        RANK.switch_off("it needs torch 2.4 or later.")
+    if RANK.is_off:
         return
     try:
         from . import patches

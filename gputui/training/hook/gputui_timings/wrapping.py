@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable
-from types import ModuleType
+import inspect
+from collections.abc import Callable, Iterator
+from types import CodeType, ModuleType
 from typing import Any
 
 from torch.compiler import is_compiling
@@ -35,3 +36,19 @@ def timed(original: Function, phase: str) -> Function:
             RANK.end()
 
     return wrapper
+
+
+def code_of(owner: object) -> Iterator[CodeType]:
+    """The code that a module defines, down to its methods and closures."""
+    if isinstance(owner, CodeType):
+        yield owner
+        members = [each for each in owner.co_consts if isinstance(each, CodeType)]
+    elif inspect.isfunction(owner):
+        members = [inspect.unwrap(owner).__code__]
+    elif isinstance(owner, (ModuleType, type)):
+        home = owner.__module__ if isinstance(owner, type) else owner.__name__
+        members = [m for m in vars(owner).values() if getattr(m, "__module__", None) == home]
+    else:
+        return
+    for member in members:
+        yield from code_of(member)

@@ -1,0 +1,110 @@
+"""What `gputui run` adds to a training step: the same job with and without it, by turns.
+
+Time is the process's CPU time, so it takes in the hook's thread and leaves out the machine's load.
+"""
+
+import json
+import os
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import NamedTuple
+
+STEP_S = 0.010
+BAR = 0.01
+STEPS_A_TURN = 10
+TURNS = 100
+# Two processes differ a little by the luck of their memory, so there are several pairs.
+PAIRS = 3
+
+
+class Turn(NamedTuple):
+    step_s: float
+    losses: list[float]
+
+
+def make_step() -> Callable[[float], float]:
+    """A DDP step that passes every hook. A busy wait stands for the work on a GPU."""
+    import torch
+    import torch.distributed as dist
+    from torch.utils.data import DataLoader, TensorDataset
+
+    torch.set_num_threads(1)
+    torch.manual_seed(0)
+    store = dist.HashStore()  # type: ignore[attr-defined]
+    dist.init_process_group("gloo", store=store, rank=0, world_size=1)
+    model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(8, 1))
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
+    size = 2 * (TURNS + 2) * STEPS_A_TURN
+    batches = iter(DataLoader(TensorDataset(torch.randn(size, 8), torch.randn(size, 1))))
+
+    def step(work_s: float) -> float:
+        inputs, targets = next(batches)
+        loss = (model(inputs.to("cpu")) - targets.to("cpu")).square().mean()
+        until = time.process_time() + work_s
+        while time.process_time() < until:
+            pass
+        loss.backward()
+        optimizer.step()
+        optimizer.zero_grad()
+        total = loss.detach()
+        dist.all_reduce(total)
+        return float(total)
+
+    return step
+
+
+def serve() -> None:
+    step = make_step()
+    ended = time.process_time()
+    for line in sys.stdin:
+        losses = [step(float(line)) for _ in range(STEPS_A_TURN)]
+        began, ended = ended, time.process_time()
+        print(json.dumps([(ended - began) / STEPS_A_TURN, losses]), flush=True)
+
+
+def take_turn(job: subprocess.Popen[str], work_s: float) -> Turn:
+    assert job.stdin
+    assert job.stdout
+    print(work_s, file=job.stdin, flush=True)
+    return Turn(*json.loads(job.stdout.readline()))
+
+
+def measure_pair(folder: str) -> list[tuple[Turn, Turn]]:
+    environment = os.environ | {"GPUTUI_TIMINGS_DIR": folder, "GLOO_SOCKET_IFNAME": "lo"}
+
+    def start(*launcher: str) -> subprocess.Popen[str]:
+        command = [*launcher, sys.executable, __file__, "--serve"]
+        pipe = subprocess.PIPE
+        return subprocess.Popen(command, stdin=pipe, stdout=pipe, text=True, env=environment)
+
+    with start() as plain, start(sys.executable, "-m", "gputui", "run", "--") as timed:
+        for job in (plain, timed, timed, plain):  # the first turn warms up
+            bare_s = take_turn(job, 0).step_s
+        work_s = STEP_S - bare_s
+        return [(take_turn(plain, work_s), take_turn(timed, work_s)) for _ in range(TURNS)]
+
+
+def main() -> None:
+    with tempfile.TemporaryDirectory() as folder:
+        turns = [turn for _ in range(PAIRS) for turn in measure_pair(folder)]
+        lines = [file.read_text().splitlines()[-1] for file in Path(folder).iterdir()]
+    timed_steps = sum(json.loads(line)["steps"] for line in lines)
+    without_s = statistics.median(plain.step_s for plain, _ in turns)
+    added = [timed.step_s - plain.step_s for plain, timed in turns]
+    low_s, added_s, high_s = statistics.quantiles(added)
+    identical = all(plain.losses == timed.losses for plain, timed in turns)
+    print(f"without   {without_s * 1e3:.3f} ms a step")
+    print(f"with      {(without_s + added_s) * 1e3:.3f} ms a step, over {timed_steps:,} steps")
+    print(f"added     {added_s * 1e6:.0f} µs (quartiles {low_s * 1e6:.0f}, {high_s * 1e6:.0f})")
+    print(f"overhead  {added_s / without_s:.2%}, against a bar of {BAR:.0%}")
+    print(f"losses    {'identical' if identical else 'DIFFERENT'}")
+    sys.exit(not identical or added_s / without_s >= BAR)
+
+
+if __name__ == "__main__":
+    serve() if "--serve" in sys.argv else main()

@@ -1,0 +1,69 @@
+"""The GPU's clock, on a faked device that has no way to be synchronised."""
+
+import pytest
+
+from gputui.training.hook.gputui_timings.clocks import Captures, CudaClock
+from gputui.training.hook.gputui_timings.ledger import Ledger
+from tests.training.fake_cuda import FakeCuda
+
+
+class Loop:
+    def __init__(self):
+        self.cuda, self.ledger = FakeCuda(), Ledger()
+        self.clock = CudaClock(self.cuda, 0, Captures())
+
+    def step(self):
+        """Queues 2 ms of copy and 8 ms of work."""
+        self.clock.mark(self.ledger.begin, "pcie")
+        self.cuda.enqueue(2)
+        self.clock.mark(self.ledger.end)
+        self.cuda.enqueue(8)
+        self.clock.mark(self.ledger.step)
+        self.clock.follow_step()
+
+    def totals(self):
+        report = self.ledger.report()
+        return pytest.approx((report["steps"], report["wall_s"], report["pcie_s"]), abs=1e-6)
+
+
+def test_the_host_runs_ahead_and_the_times_are_the_gpus():
+    loop = Loop()
+    for _ in range(101):
+        loop.step()
+    assert loop.totals() == (0, 0, 0)
+    loop.cuda.run()
+    loop.clock.follow_step()
+    assert loop.totals() == (101, 1.0, 0.2)
+
+
+def test_events_are_used_again():
+    loop = Loop()
+    for _ in range(1000):
+        loop.step()
+        loop.cuda.run(leave=5)
+    assert loop.ledger.report()["steps"] == 998
+    assert loop.cuda.events_made <= 10
+
+
+def test_a_stuck_gpu_is_found_in_the_phase_where_it_stopped():
+    loop = Loop()
+    for _ in range(3):
+        loop.step()
+    loop.cuda.run(leave=9)
+    loop.clock.catch_up()
+    assert (loop.ledger.report()["steps"], loop.ledger.phase) == (1, "pcie")
+
+
+def test_a_graph_capture_meets_no_event():
+    loop = Loop()
+    loop.step()
+    loop.cuda.capturing = True
+    for _ in range(100):
+        loop.clock.mark(loop.ledger.step)
+        loop.clock.follow_step()
+        loop.clock.catch_up()
+    assert loop.cuda.events_made == 3
+    loop.cuda.capturing = False
+    loop.cuda.run()
+    loop.clock.follow_step()
+    assert loop.ledger.report()["steps"] == 101
