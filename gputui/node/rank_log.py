@@ -2,6 +2,7 @@
 
 import collections
 import json
+import math
 from typing import Any, Callable, Deque, Dict, List, Optional
 
 from .wire import TOTALS
@@ -52,6 +53,11 @@ _CHECKS: Dict[str, Callable[[Any], bool]] = {
 }
 
 
+def _whole(value: Any) -> Any:
+    """JSON has one kind of number, and some writers give 120 as 120.0."""
+    return int(value) if isinstance(value, float) and value.is_integer() else value
+
+
 def name_of(text: str) -> str:
     """Short, and with no lone surrogate, which would spoil the whole report."""
     return text[:_MAX_NAME].encode("utf-8", "replace").decode("utf-8")
@@ -66,7 +72,7 @@ def parse_line(raw: bytes) -> Optional[Line]:
         return None
     if not isinstance(given, dict):
         return None
-    line = {key: given[key] for key in _CHECKS if given.get(key) is not None}
+    line = {key: _whole(given[key]) for key in _CHECKS if given.get(key) is not None}
     if not {"job", "steps", "wall_s"} <= line.keys():
         return None
     if not all(_CHECKS[key](value) for key, value in line.items()):
@@ -84,13 +90,17 @@ class RankLog:
 
     def goes_on_with(self, line: Line) -> bool:
         """False if the rank has restarted."""
-        return line.get("pid") == self.line.get("pid") and all(
-            line[name] >= self.line.get(name, 0) for name in TOTALS if name in line
-        )
+        same_process = line.get("pid") == self.line.get("pid")
+        return same_process and bool(line["steps"] >= self.line["steps"])
 
-    def add(self, line: Line) -> None:
-        self.line = line
+    def add(self, line: Line, within_s: float = math.inf) -> None:
+        """`within_s` is the most time that can have passed since the last step before it."""
+        before, self.line = self.line, line
         totals = self._totals
+        fell = any(line[name] < before.get(name, 0) for name in TOTALS if name in line)
+        if fell or line["wall_s"] - before["wall_s"] > within_s:
+            # Its clock has jumped, so no span may reach across this line.
+            self._marks = collections.deque([totals], _MAX_MARKS)
         if _since(self._marks[-1], totals, _WALL) >= _MARK_EVERY_S:
             self._marks.append(totals)
         while len(self._marks) > 1 and _covers(self._marks[1], totals, *_RECENT):

@@ -4,6 +4,7 @@ import collections
 import contextlib
 import fcntl
 import itertools
+import math
 import os
 import stat
 import time
@@ -22,6 +23,8 @@ _MAX_ENTRIES = 4096
 _SHOWN_AFTER_END_S = 15 * 60
 # A file's date is believed only once it has had time to change: the clock may have jumped.
 _DATE_BELIEVED_AFTER_S = 2.5
+# A rank's wall time that gains so much on our own clock has jumped.
+_JUMP_S = 60
 # A rank that cannot be tested for life has ended once it is silent for so long, and so many steps.
 _SILENCE_S, _SILENT_STEPS, _SILENT_START_S = 20, 5, 300
 
@@ -100,15 +103,21 @@ class _RankFile:
         # Totals run on, so once there is a past, the newest line says it all.
         lines = list(itertools.islice(newest_first, None if first else 1))
         now = time.monotonic()
+        within_s = math.inf if self._log is None else self._since_step_s(self._log) + _JUMP_S
         for line in reversed(lines):
             if self._log is None or line["steps"] != self._log.line["steps"]:
                 self._stepped_at = now
             if self._log is not None and self._log.goes_on_with(line):
-                self._log.add(line)
+                self._log.add(line, within_s)
             else:
                 self._log = RankLog(line)
             self._written_at = now
             self._age_when_found_s = max(0.0, time.time() - status.st_mtime) if first else 0.0
+
+    def _since_step_s(self, log: RankLog) -> float:
+        """At most."""
+        unseen_s: float = self._age_when_found_s + log.line.get("quiet_s", 0)
+        return time.monotonic() - self._stepped_at + unseen_s
 
     def _process_runs(self) -> Optional[bool]:
         line = self._log.line if self._log else {}

@@ -114,6 +114,12 @@ def test_lines_from_windows_tools_and_odd_names_are_read(folder):
     assert folder.only().job == "a?"
 
 
+def test_a_count_may_have_a_decimal_point(folder):
+    folder.append(line(11.0, rank=3.0, job_id=47.0))
+    rank = folder.only()
+    assert (rank.steps, rank.rank, rank.job_id) == (11, 3, "47")
+
+
 def test_only_the_end_of_a_huge_file_is_read(folder):
     with (folder.path / "a.jsonl").open("wb") as file:
         file.truncate(1 << 40)
@@ -134,6 +140,24 @@ def test_a_restart_forgets_the_old_totals(folder):
     folder.ranks()
     folder.append(line(5, waiting=0.1))
     assert folder.only().recent == Span(4, 4, dataloader_s=0.4)
+
+
+@pytest.mark.parametrize("jump_s", [-900, 3600])
+def test_a_jump_in_a_ranks_wall_time_is_left_out_of_its_pace(folder, jump_s):
+    folder.append(*(line(steps) for steps in range(950, 1000)))
+    folder.ranks()
+    for steps in (1000, 1001, 1002):
+        folder.append(line(steps, wall_s=steps - 1 + jump_s))
+        rank = folder.only()
+    assert rank.recent == Span(2, 2, dataloader_s=0.5)
+
+
+def test_a_long_step_is_no_jump(folder, pass_time):
+    folder.append(line(11, pid=os.getpid()))
+    folder.ranks()
+    pass_time(600)
+    folder.append(line(12, wall_s=610, pid=os.getpid()))
+    assert folder.only().recent.wall_s == 610
 
 
 def test_a_file_that_is_replaced_keeps_its_past(folder):
