@@ -11,6 +11,8 @@ from gputui.telemetry import Checkpoint, Span
 #: A smaller loss is not worth an operator's time, and is within the noise of a shared host.
 NOTABLE_SHARE = 0.10
 _MIN_LATENESS_S = 0.002
+# Above 1, since ranks' spans do not begin and end at quite the same step.
+_OUT_OF_STEP = 1.5
 # With fewer in a span, their share depends on where the span happens to begin.
 _CHECKPOINTS_TO_AVERAGE = 3
 _MAX_CHECKPOINT_SHARE = 0.99
@@ -51,10 +53,13 @@ def anatomy_of(readings: Sequence[Reading]) -> Anatomy | None:
     late = []
     if len({reading.told.rank for reading in readings}) == len(readings):  # else, several jobs
         least_s = max(_MIN_LATENESS_S, NOTABLE_SHARE * step_s)
+        waiting_s = typical.step_s - work_s(typical)
         for reading, pace, _ in reversed(paced):
-            if (by_s := work_s(pace) - work_s(typical)) < least_s:
+            # Nobody is held back for longer than they wait, or by a rank that they outrun.
+            if (by_s := min(work_s(pace) - work_s(typical), waiting_s)) < least_s:
                 break
-            late.append(Late(reading, pace, by_s, _cause(pace, typical, by_s)))
+            if work_s(pace) <= _OUT_OF_STEP * typical.step_s:
+                late.append(Late(reading, pace, by_s, _cause(pace, typical, by_s)))
 
     checkpoint = _checkpoint_of(readings)
     saving = _checkpoint_share([span for _, _, span in paced], checkpoint)

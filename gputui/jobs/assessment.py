@@ -6,7 +6,7 @@ from msgspec import structs
 
 from gputui.jobs import verdicts
 from gputui.jobs.anatomy import anatomy_of
-from gputui.jobs.hangs import hang_of
+from gputui.jobs.hangs import hang_of, with_casualties
 from gputui.jobs.model import JobKey, JobReport, JobState
 from gputui.jobs.ranks import Reading
 from gputui.jobs.verdicts import Setting
@@ -36,6 +36,8 @@ def of_timed(
         # What ails its nodes now says nothing of a job that is over.
         setting = setting._replace(faults={}) if over else setting
         verdict = verdicts.of_timed(anatomy, running or heard, setting)
+    if hang is None:
+        verdict = with_casualties(verdict, heard, over)
     everyone = sorted([*heard, *unheard], key=lambda reading: reading.told.rank)
     first_steps_s = [r.told.first_step_s for r in everyone if r.told.first_step_s is not None]
     report = JobReport(

@@ -32,11 +32,15 @@ _RULES_BY_CAUSE = {
 
 
 def slowing(rank: Rank, cause: str, faults: Faults) -> Finding | None:
-    return next((f for f in _touching(rank, faults) if f.rule in _RULES_BY_CAUSE[cause]), None)
+    """A GPU's fault explains a rank only if the rank is known to run on that GPU."""
+    own = (f for f in faults.get(rank.node, ()) if f.gpu in (None, rank.gpu))
+    return next((finding for finding in own if finding.rule in _RULES_BY_CAUSE[cause]), None)
 
 
 def stopping(rank: Rank, faults: Faults) -> Finding | None:
-    grave = (f for f in _touching(rank, faults) if f.severity is Severity.CRITICAL)
+    """A lost GPU lists no process, so a rank whose GPU is not known may have been on any."""
+    own = (f for f in faults.get(rank.node, ()) if rank.gpu is None or f.gpu in (None, rank.gpu))
+    grave = (finding for finding in own if finding.severity is Severity.CRITICAL)
     return next((finding for finding in grave if finding.advises_drain), None)
 
 
@@ -47,9 +51,3 @@ def slowing_any(nodes: Sequence[str], faults: Faults) -> list[str]:
         for finding in faults.get(node, ())
         if finding.rule in _RULES_BY_CAUSE["compute"]
     ]
-
-
-def _touching(rank: Rank, faults: Faults) -> list[Finding]:
-    """Another GPU's fault explains nothing."""
-    on_node = faults.get(rank.node, ())
-    return [f for f in on_node if f.gpu is None or rank.gpu is None or f.gpu == rank.gpu]

@@ -1,8 +1,11 @@
 """A job that has stopped without ending: which ranks wait, and for whom."""
 
+import itertools
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import NamedTuple
+
+from msgspec import structs
 
 from gputui import hostlist
 from gputui.diagnosis.rule import Rule
@@ -41,7 +44,7 @@ def hang_of(
     if quiet_s <= _PATIENCE_WITH_WAITS_S or quiet_s <= _patience_s(heard, running, unheard):
         return None
 
-    absent = _absentees(heard, running) | ({"on a node that does not answer": [*unheard]})
+    absent = {"on a node that does not answer": [*unheard]} | _absentees(heard, running)
     absent = {why: readings for why, readings in absent.items() if readings}
     suspects = [reading for readings in absent.values() for reading in readings]
     evidence = [f"{_who(readings)}: {why}" for why, readings in absent.items()]
@@ -55,9 +58,11 @@ def hang_of(
     if culprit and culprit.explained_by:
         evidence.append(f"{culprit.node}: {culprit.explained_by.summary}")
         action = f"Drain {culprit.node}, and restart the job from its last checkpoint."
+    elif unheard:
+        silent = hostlist.compress({reading.rank.node for reading in unheard})
+        action = f"Find out why there is no answer from {silent}, and restart the job elsewhere."
     else:
-        pid = next((r.told.pid for r in suspects if r.running), None)
-        look = f"`py-spy dump -p {pid}` on {suspects[0].rank.node}" if pid else "its log"
+        look = _where_to_look(suspects)
         action = f"Do not drain: no fault explains it. See {look}, and restart the job."
     held_by = f", waiting for {ranks(r.rank.number for r in suspects)}" if suspects else ""
     summary = f"hung for {seconds(quiet_s)}{held_by}"
@@ -95,10 +100,7 @@ def _patience_s(
 
 def _absentees(heard: Sequence[Reading], running: Sequence[Reading]) -> dict[str, list[Reading]]:
     """The ranks that keep the others waiting, by what is seen of them."""
-    absent = {
-        "died": [r for r in heard if r.told.state == "died"],
-        "failed": [r for r in heard if r.told.state == "failed"],
-    }
+    absent = _casualties(heard)
     frozen = [reading for reading in running if reading.told.silent_s > _FROZEN_AFTER_S]
     if 0 < len(frozen) < len(running):
         return absent | {"frozen; its process writes nothing": frozen}
@@ -131,6 +133,33 @@ def _culprit(
         return None
     rank = suspects[0].rank
     return Culprit(rank.number, rank.node, rank.gpu, "absent")
+
+
+def _where_to_look(suspects: Sequence[Reading]) -> str:
+    if not suspects:
+        return "its log"
+    first = suspects[0]
+    if first.running and first.told.pid:
+        return f"`py-spy dump -p {first.told.pid}` on {first.rank.node}"
+    return f"the log of rank {first.rank.number}"
+
+
+def with_casualties(verdict: Verdict, heard: Sequence[Reading], over: bool) -> Verdict:
+    """For a job that is not hung. If it has failed, that matters more than its pace did."""
+    gone = _casualties(heard)
+    evidence = [f"{_who(readings)}: {why}" for why, readings in gone.items() if readings]
+    if not evidence:
+        return verdict
+    verdict = structs.replace(verdict, evidence=(*evidence, *verdict.evidence))
+    if not over:
+        return verdict
+    first = min(itertools.chain(*gone.values()), key=lambda reading: reading.quiet_since).rank
+    action = f"See the log of rank {first.number}, the first to stop, and {first.node}'s findings."
+    return structs.replace(verdict, action=action)
+
+
+def _casualties(heard: Sequence[Reading]) -> dict[str, list[Reading]]:
+    return {state: [r for r in heard if r.told.state == state] for state in ("died", "failed")}
 
 
 def _who(readings: Sequence[Reading]) -> str:

@@ -3,9 +3,10 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from gputui import hostlist
 from gputui.jobs import advice, blame
 from gputui.jobs.anatomy import NOTABLE_SHARE, Anatomy, Late, feeding_of
-from gputui.jobs.model import Bound, Counters, Culprit, Feeding, Roofline, Verdict
+from gputui.jobs.model import Bound, Counters, Culprit, Feeding, Rank, Roofline, Verdict
 from gputui.jobs.ranks import Reading
 from gputui.jobs.wording import percent, place, ranks, seconds
 from gputui.model import Finding
@@ -34,9 +35,10 @@ class Setting(NamedTuple):
 def of_timed(anatomy: Anatomy, readings: Sequence[Reading], setting: Setting) -> Verdict:
     shares = anatomy.shares
     held = shares.straggler or 0
-    # Late loaders on several nodes, or most ranks' copies, are no one rank's trouble.
+    # Late loaders on several nodes are no one rank's trouble, unless one is later than them all.
     starved = [late for late in anatomy.late if late.cause == "dataloader"]
-    widely_starved = len({late.reading.rank.node for late in starved}) > 1
+    starved_nodes = {late.reading.rank.node for late in starved}
+    widely_starved = len(starved_nodes) > 1 and starved[0] is anatomy.late[0]
     candidates = [
         _starved(anatomy, starved[0] if widely_starved else None, setting),
         _copying(anatomy, readings, setting),
@@ -55,10 +57,11 @@ def of_timed(anatomy: Anatomy, readings: Sequence[Reading], setting: Setting) ->
             evidence=_faults_nearby(setting),
             lost=shares.collective,
         )
-    return _on_roofline(setting) or Verdict(
+    look = _for_shared_fault(readings, setting)
+    return _on_roofline(setting, then=look) or Verdict(
         bound=Bound.UNATTRIBUTED,
         summary="no loader, copy, checkpoint or rank holds it back",
-        action="Do not drain. If it is slower than it should be, profile its step.",
+        action=look or "Do not drain. If it is slower than it should be, profile its step.",
         evidence=(*_activity(setting.counters), *_faults_nearby(setting)),
     )
 
@@ -177,7 +180,7 @@ def _held_back(anatomy: Anatomy, lost: float, setting: Setting) -> Verdict:
     elif late.cause == "dataloader":
         action = "Do not drain. Look at that rank's shard of the data, its workers and its cores."
     else:
-        evidence.append(f"nothing in {rank.node}'s telemetry explains it")
+        evidence += _unexplained(rank, setting)
         action = "Do not drain on this alone. Look for uneven work, or another process on its GPU."
     trouble = {"compute": "", "dataloader": "the slow loader of ", "pcie": "the slow copies of "}
     return Verdict(
@@ -188,6 +191,12 @@ def _held_back(anatomy: Anatomy, lost: float, setting: Setting) -> Verdict:
         lost=lost,
         culprit=Culprit(rank.number, rank.node, rank.gpu, late.cause, fault),
     )
+
+
+def _unexplained(rank: Rank, setting: Setting) -> list[str]:
+    if rank.gpu is None and (faults := blame.slowing_any([rank.node], setting.faults)):
+        return [f"its GPU is not known, so this may be another job's: {faults[0]}"]
+    return [f"nothing in {rank.node}'s telemetry explains it"]
 
 
 def _on_roofline(setting: Setting, then: str = "") -> Verdict | None:
@@ -214,6 +223,15 @@ def _on_roofline(setting: Setting, then: str = "") -> Verdict | None:
         action=then or mend,
         evidence=(*evidence, *_faults_nearby(setting)),
     )
+
+
+def _for_shared_fault(readings: Sequence[Reading], setting: Setting) -> str:
+    """A fault that slows most ranks, or the only one, leaves no rank later than the rest."""
+    slowed = [r.rank for r in readings if blame.slowing(r.rank, "compute", setting.faults)]
+    if 2 * len(slowed) <= len(readings):
+        return ""
+    nodes = hostlist.compress({rank.node for rank in slowed})
+    return f"See the findings of {nodes}: a fault there may slow the whole job, with no rank late."
 
 
 def _for_node(node: str, fault: Finding) -> str:

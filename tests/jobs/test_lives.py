@@ -42,6 +42,12 @@ async def test_a_hang_tells_what_became_of_the_absent_rank(fleet, its, why):
     assert (report.verdict.culprit.node, report.verdict.advises_drain) == ("n02", False)
 
 
+async def test_a_hang_sends_nobody_to_one_node_for_the_pid_of_another(fleet):
+    but = {1: {"state": "died"}, 9: {"phase": None}}
+    [report] = await run_jobs(fleet, job(NODES, but, **WAITING))
+    assert "See the log of rank 1," in report.verdict.action
+
+
 async def test_a_hang_on_a_lost_gpu_advises_a_drain_though_no_wait_can_be_seen(fleet):
     fleet["n02"].set_health(1, state="lost")
     [report] = await run_jobs(fleet, job(NODES, quiet_s=70))
@@ -53,6 +59,7 @@ async def test_a_node_that_goes_silent_is_named_and_its_ranks_are_not_shown_as_f
     fleet["n02"].reachable = False
     [report] = await run_jobs(fleet, job(NODES, **WAITING))
     assert report.verdict.evidence[0] == "ranks 8-15 on n02: on a node that does not answer"
+    assert report.verdict.action.startswith("Find out why there is no answer from n02")
     assert len(report.ranks) == 8
     fleet["n01"].reachable = False
     [report] = await run_jobs(fleet, job(NODES))
@@ -88,6 +95,8 @@ async def test_an_ended_job_keeps_its_verdict_and_sorts_last(fleet):
     assert [report.key.id for report in reports] == list("53214")
     ended, failed = reports[3:]
     assert (ended.state, ended.verdict.bound, failed.state) == ("ended", "dataloader", "failed")
+    assert "rank 2 on n04: died" in failed.verdict.evidence
+    assert failed.verdict.action.startswith("See the log of rank 2, the first to stop")
     assert ended.gpu_hours_lost_per_day is None
 
 

@@ -180,3 +180,38 @@ async def test_a_busy_job_is_placed_on_its_nodes_measured_roofline(fleet):
         "on n02's measured roofline: about 2,400 of 3,000 GB/s, "
         "left of the ridge at 200 FLOP/byte (600 TFLOP/s)"
     )
+
+
+@pytest.mark.parametrize(
+    "timed",
+    [
+        job(NODES, {3: {"step_s": 1.4}}),
+        job(NODES, {3: {"step_s": 120}}, collective_s=0.15),
+    ],
+    ids=["nobody waits", "its clock jumped"],
+)
+async def test_a_slow_rank_that_holds_nobody_back_is_no_straggler(fleet, timed):
+    throttle(fleet["n01"], 3)
+    report = await report_of(fleet, timed, seconds=5)
+    assert (report.verdict.culprit, report.shares.straggler, report.step_s) == (None, 0, 1)
+
+
+async def test_late_loaders_do_not_hide_a_throttled_rank_that_is_later_still(fleet):
+    throttle(fleet["n02"], 5)
+    loading = {"dataloader_s": 0.15, "collective_s": 0.35}
+    but = {1: loading, 9: loading, 13: {"collective_s": 0}}
+    verdict = (await report_of(fleet, job(NODES, but, collective_s=0.5), seconds=5)).verdict
+    assert (verdict.bound, verdict.culprit.rank, verdict.advises_drain) == ("straggler", 13, True)
+
+
+async def test_a_rank_on_an_unknown_gpu_is_not_drained_for_one_gpus_fault(fleet):
+    throttle(fleet["n02"], 0)
+    verdict = (await report_of(fleet, late(13, gpu=None), seconds=5)).verdict
+    assert (verdict.culprit.rank, verdict.advises_drain) == (13, False)
+    assert verdict.evidence[-1].startswith("its GPU is not known")
+
+
+async def test_a_job_whose_only_gpu_throttles_is_not_told_that_all_is_well(fleet):
+    throttle(fleet["n01"], 0)
+    verdict = (await report_of(fleet, job(["n01"], per_node=1), seconds=5)).verdict
+    assert verdict.action.startswith("See the findings of n01")
