@@ -4,6 +4,7 @@ import time
 
 from gputui import hostlist
 from gputui.jobs import wording
+from gputui.jobs.anatomy import NOTABLE_SHARE
 from gputui.jobs.model import Bound, JobReport, Shares
 from gputui.text import counted, duration, number
 from gputui.ui import stacked_bar
@@ -40,9 +41,13 @@ def how_to_time(headline: str, width: int) -> list[Line]:
 def sign(report: JobReport) -> Span:
     if report.state != "running":
         return _STATE_SIGNS[report.state]
-    if (report.verdict.lost or 0) >= _NOTABLE_LOSS:
+    if (report.verdict.lost or 0) >= _NOTABLE_LOSS or has_slowed(report):
         return "▲", "warning"
     return ("?", "unknown") if report.verdict.bound is Bound.UNATTRIBUTED else ("✔", "ok")
+
+
+def has_slowed(report: JobReport) -> bool:
+    return (report.slowdown or 0) >= NOTABLE_SHARE
 
 
 def parts(shares: Shares) -> list[Part]:

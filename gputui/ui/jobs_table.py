@@ -42,7 +42,7 @@ class JobsTable(Table[JobReport]):
         heading = [("  ", ""), *(column.cell(column.title, "muted bold") for column in columns)]
         why_width = width - width_of(heading)
         why_width *= why_width >= _WHY_WIDTH
-        heading.append((fit("WHY", why_width), "muted bold"))
+        heading = _ending(heading, ("WHY", "muted bold"), why_width)
         return heading, lambda report: _row(report, columns, why_width)
 
 
@@ -85,4 +85,19 @@ def _row(report: JobReport, columns: list[Column], why_width: int) -> Line:
             line += padded(bar, column.width + 2)
         else:
             line.append(column.cell(UNKNOWN if report.ranks else "untimed", "muted"))
-    return [*line, (fit(report.verdict.summary, why_width), "text" if pressing else "muted")]
+    return _ending(line, (_why(report), "text" if pressing else "muted"), why_width)
+
+
+def _ending(cells: Line, why: Span, why_width: int) -> Line:
+    """With no room for the reason, there may be none for the gap before it either."""
+    if why_width:
+        return [*cells, (fit(why[0], why_width), why[1])]
+    *others, (last, ink) = cells
+    return [*others, (last.rstrip(), ink)]
+
+
+def _why(report: JobReport) -> str:
+    """A slowdown leads where no loss accounts for it."""
+    if job_lines.has_slowed(report) and not report.verdict.lost:
+        return f"{wording.slowdown(report)}; {report.verdict.summary}"
+    return report.verdict.summary

@@ -124,6 +124,23 @@ async def test_with_no_job_it_says_how_to_time_one_and_read_only_cannot_drain(ma
         assert "d" not in app.screen.active_bindings
 
 
+async def test_a_job_that_has_only_slowed_is_marked_and_long_names_clip_no_figure(make_fleet):
+    before, fleet = make_fleet(), make_fleet()
+    fleet.now = before.now + 86_400
+    name = "a-name-that-fills-its-column"
+    await timed.run_jobs(before, timed.job(["n01"], job=name))
+    await before.store_now()
+    await timed.run_jobs(fleet, timed.job(["n01"], job=name, step_s=1.25))
+    await fleet.settle_jobs(fleet.now)
+    app = GputuiApp(fleet)
+    async with app.run_test(size=(160, 24)) as pilot:
+        await pilot.press("2")
+        await shows(app, "▲ 4711", "25% slower than yesterday; ")
+        await pilot.resize_terminal(80, 24)
+        await shows(app, "GPU-H/D")
+        assert next(line for line in lines(app) if line.startswith("❯")).rstrip().endswith("–")
+
+
 async def test_a_cell_of_a_large_job_shows_the_worst_of_its_ranks(make_fleet):
     fleet = make_fleet("n[01-16]")
     odd = {1000: {"collective_s": 0}, 7: {"state": "died"}, 8: None}
