@@ -15,6 +15,9 @@ from gputui.text import counted, duration, figure, timestamp
 if TYPE_CHECKING:
     from gputui.jobs.model import JobReport
 
+# The trends that explain a straggler must last for 30 s.
+_WINDOW_FOR_TRENDS_S = 40
+
 
 @click.command()
 @window_option("How long to watch. Timings cover the last 30 s or more, however short this is.")
@@ -36,9 +39,21 @@ def jobs(options: Options, window: float) -> None:
             say("No job was seen. To time one, start it with `gputui run -- COMMAND`.")
         if unheard:
             warn(f"No answer from {hostlist.compress(unheard)}. `gputui status` says why.")
+    if window < _WINDOW_FOR_TRENDS_S and any(map(_may_yet_be_explained, reports)):
+        warn(
+            f"A low clock or a slow link takes longer than {window:g} s to show. "
+            f"To rule them out, use --window {_WINDOW_FOR_TRENDS_S}."
+        )
     if any(report.hang or report.verdict.advises_drain for report in reports):
         sys.exit(ExitCode.FAILED)
     sys.exit(ExitCode.UNKNOWN if unheard else ExitCode.OK)
+
+
+def _may_yet_be_explained(report: "JobReport") -> bool:
+    culprit = report.verdict.culprit
+    if culprit is None or culprit.explained_by or report.ended_at:
+        return False
+    return culprit.cause in ("compute", "pcie")
 
 
 def _print(report: "JobReport") -> None:

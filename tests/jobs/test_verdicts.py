@@ -2,9 +2,11 @@
 
 import msgspec
 import pytest
+from click.testing import CliRunner
 from hypothesis import given
 from hypothesis import strategies as st
 
+from gputui.cli.jobs import jobs as jobs_command
 from gputui.diagnosis.node import Node
 from gputui.jobs.anatomy import anatomy_of
 from gputui.jobs.ranks import reading_of
@@ -215,3 +217,12 @@ async def test_a_job_whose_only_gpu_throttles_is_not_told_that_all_is_well(fleet
     throttle(fleet["n01"], 0)
     verdict = (await report_of(fleet, job(["n01"], per_node=1), seconds=5)).verdict
     assert verdict.action.startswith("See the findings of n01")
+
+
+@pytest.mark.parametrize(("window", "warned"), [("5", True), ("40", False)])
+async def test_a_short_look_does_not_clear_a_stragglers_node(fleet, monkeypatch, window, warned):
+    await report_of(fleet, late(13))
+    monkeypatch.setattr("gputui.cli.jobs.watched", lambda options, window_s: fleet)
+    ran = CliRunner().invoke(jobs_command, ["--window", window])
+    assert "nothing in n02's telemetry explains it" in ran.stdout
+    assert ("use --window 40" in ran.stderr) == warned
