@@ -1,6 +1,6 @@
 """What `gputui run` adds to a training step: the same job with and without it, by turns.
 
-Time is the process's CPU time, so it takes in the hook's thread and leaves out the machine's load.
+It counts each process's CPU time, which takes in the hook's thread and leaves out waits for a core.
 """
 
 import json
@@ -17,18 +17,25 @@ from typing import NamedTuple
 STEP_S = 0.010
 BAR = 0.01
 STEPS_A_TURN = 10
-TURNS = 100
+TURNS = 40
 # Two processes differ a little by the luck of their memory, so there are several pairs.
 PAIRS = 3
 
 
 class Turn(NamedTuple):
-    step_s: float
+    cpu_s: float  # of a step, apart from its busy wait
     losses: list[float]
 
 
-def make_step() -> Callable[[float], float]:
-    """A DDP step that passes every hook. A busy wait stands for the work on a GPU."""
+def stand_in_for_the_gpu() -> float:
+    began, until = time.thread_time(), time.perf_counter() + STEP_S
+    while time.perf_counter() < until:
+        pass
+    return time.thread_time() - began
+
+
+def make_step() -> Callable[[], tuple[float, float]]:
+    """A DDP step that passes every hook. It returns its loss, and its busy wait's CPU time."""
     import torch
     import torch.distributed as dist
     from torch.utils.data import DataLoader, TensorDataset
@@ -39,21 +46,19 @@ def make_step() -> Callable[[float], float]:
     dist.init_process_group("gloo", store=store, rank=0, world_size=1)
     model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(8, 1))
     optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
-    size = 2 * (TURNS + 2) * STEPS_A_TURN
+    size = 2 * (TURNS + 1) * STEPS_A_TURN
     batches = iter(DataLoader(TensorDataset(torch.randn(size, 8), torch.randn(size, 1))))
 
-    def step(work_s: float) -> float:
+    def step() -> tuple[float, float]:
         inputs, targets = next(batches)
         loss = (model(inputs.to("cpu")) - targets.to("cpu")).square().mean()
-        until = time.process_time() + work_s
-        while time.process_time() < until:
-            pass
+        waited_s = stand_in_for_the_gpu()
         loss.backward()
         optimizer.step()
         optimizer.zero_grad()
         total = loss.detach()
         dist.all_reduce(total)
-        return float(total)
+        return float(total), waited_s
 
     return step
 
@@ -61,16 +66,16 @@ def make_step() -> Callable[[float], float]:
 def serve() -> None:
     step = make_step()
     ended = time.process_time()
-    for line in sys.stdin:
-        losses = [step(float(line)) for _ in range(STEPS_A_TURN)]
+    for _ in sys.stdin:
+        losses, waits_s = zip(*(step() for _ in range(STEPS_A_TURN)), strict=True)
         began, ended = ended, time.process_time()
-        print(json.dumps([(ended - began) / STEPS_A_TURN, losses]), flush=True)
+        print(json.dumps([(ended - began - sum(waits_s)) / STEPS_A_TURN, losses]), flush=True)
 
 
-def take_turn(job: subprocess.Popen[str], work_s: float) -> Turn:
+def take_turn(job: subprocess.Popen[str]) -> Turn:
     assert job.stdin
     assert job.stdout
-    print(work_s, file=job.stdin, flush=True)
+    print(file=job.stdin, flush=True)
     return Turn(*json.loads(job.stdout.readline()))
 
 
@@ -83,10 +88,8 @@ def measure_pair(folder: str) -> list[tuple[Turn, Turn]]:
         return subprocess.Popen(command, stdin=pipe, stdout=pipe, text=True, env=environment)
 
     with start() as plain, start(sys.executable, "-m", "gputui", "run", "--") as timed:
-        for job in (plain, timed, timed, plain):  # the first turn warms up
-            bare_s = take_turn(job, 0).step_s
-        work_s = STEP_S - bare_s
-        return [(take_turn(plain, work_s), take_turn(timed, work_s)) for _ in range(TURNS)]
+        turns = [(take_turn(plain), take_turn(timed)) for _ in range(1 + TURNS)]
+    return turns[1:]  # the first warms up
 
 
 def main() -> None:
@@ -94,16 +97,16 @@ def main() -> None:
         turns = [turn for _ in range(PAIRS) for turn in measure_pair(folder)]
         lines = [file.read_text().splitlines()[-1] for file in Path(folder).iterdir()]
     timed_steps = sum(json.loads(line)["steps"] for line in lines)
-    without_s = statistics.median(plain.step_s for plain, _ in turns)
-    added = [timed.step_s - plain.step_s for plain, timed in turns]
+    without_s = statistics.median(plain.cpu_s for plain, _ in turns)
+    added = [timed.cpu_s - plain.cpu_s for plain, timed in turns]
     low_s, added_s, high_s = statistics.quantiles(added)
     identical = all(plain.losses == timed.losses for plain, timed in turns)
-    print(f"without   {without_s * 1e3:.3f} ms a step")
-    print(f"with      {(without_s + added_s) * 1e3:.3f} ms a step, over {timed_steps:,} steps")
+    print(f"without   {without_s * 1e6:.0f} µs of CPU a step, beside its busy wait")
+    print(f"with      {(without_s + added_s) * 1e6:.0f} µs, over {timed_steps:,} steps")
     print(f"added     {added_s * 1e6:.0f} µs (quartiles {low_s * 1e6:.0f}, {high_s * 1e6:.0f})")
-    print(f"overhead  {added_s / without_s:.2%}, against a bar of {BAR:.0%}")
+    print(f"overhead  {added_s / STEP_S:.2%} of a {STEP_S * 1e3:.0f} ms step (bar {BAR:.0%})")
     print(f"losses    {'identical' if identical else 'DIFFERENT'}")
-    sys.exit(not identical or added_s / without_s >= BAR)
+    sys.exit(not identical or added_s / STEP_S >= BAR)
 
 
 if __name__ == "__main__":

@@ -26,9 +26,8 @@ def patch_torch(module: Any) -> None:
     from torch.utils.data import dataloader
 
     RANK.has_torch = True
-    # Kept from torch.compile, so that a compiled optimizer's steps count too.
-    optimizer.register_optimizer_step_pre_hook(module._disable_dynamo(_before_step))
-    optimizer.register_optimizer_step_post_hook(module._disable_dynamo(_after_step))
+    optimizer.register_optimizer_step_pre_hook(_uncompiled(module, _before_step))
+    optimizer.register_optimizer_step_post_hook(_uncompiled(module, _after_step))
 
     wrap(dataloader.DataLoader, "__iter__", _loading)
     wrap(dataloader._BaseDataLoaderIter, "__next__", timed, "dataloader")
@@ -73,6 +72,16 @@ def _unsharding(original: Function) -> Function:
 
     def wrapper(*args: Any, **kwargs: Any) -> Any:
         return (wait if not is_compiling() and RANK.is_on_cuda else original)(*args, **kwargs)
+
+    return wrapper
+
+
+def _uncompiled(torch: Any, hook: Function) -> Function:
+    """Keeps a hook from torch.compile, so that a compiled optimizer's steps count too."""
+    disabled = torch._disable_dynamo(hook)  # which costs more than the hook itself
+
+    def wrapper(*args: Any) -> Any:
+        return (disabled if is_compiling() else hook)(*args)
 
     return wrapper
 
