@@ -16,10 +16,10 @@ from typing import NamedTuple
 
 STEP_S = 0.010
 BAR = 0.01
-STEPS_A_TURN = 10
-TURNS = 40
+STEPS_A_TURN = 25  # long enough to hold what the hook does only now and then
+TURNS = 12
 # Two processes differ a little by the luck of their memory, so there are several pairs.
-PAIRS = 3
+PAIRS = 8
 
 
 class Turn(NamedTuple):

@@ -67,3 +67,15 @@ def test_a_graph_capture_meets_no_event():
     loop.cuda.run()
     loop.clock.follow_step()
     assert loop.ledger.report()["steps"] == 101
+
+
+def test_a_backward_pass_that_is_timed_whole_waited_for_what_exceeds_its_computing():
+    ledger = Ledger()
+    ledger.step(0)
+    ledger.backward_began(1)
+    ledger.backward_computed(4)
+    for began, ended in ((10, 15), (20, 22)):
+        ledger.begin(began, "collective")
+        ledger.end_backward(ended)
+    ledger.step(30)
+    assert ledger.report()["collective_s"] == 2

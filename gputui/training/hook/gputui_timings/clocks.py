@@ -18,9 +18,6 @@ class HostClock:
     def mark(self, tell: Callable[..., None], *details: Any) -> None:
         tell(time.monotonic(), *details)
 
-    def follow_step(self) -> None:
-        """Nothing lags on the host."""
-
     def catch_up(self) -> None:
         """Nothing lags on the host."""
 

@@ -3,13 +3,18 @@
 from __future__ import annotations
 
 import sys
+from time import monotonic
 from typing import Any
 
 import torch
-from torch.compiler import is_compiling
+from torch.compiler import is_dynamo_compiling
 
+from .ledger import Ledger
 from .rank import RANK, guarded
 from .wrapping import Function, timed, wrap
+
+_HURRIED_S = 0.04
+_WATCH_EVERY_S = 0.25
 
 # Not isend and irecv: P2POp tells them by identity, and it is their `wait` that blocks.
 _BLOCKING = (
@@ -80,16 +85,29 @@ def _ending_in_a_wait(original: Function) -> Function:
     """DDP and FSDP wait for their gradients in callbacks that autograd runs last.
 
     DDP's is C++, and its one comm hook is the script's to use. So we queue a callback ahead of
-    theirs: from it to the return of backward is the wait.
+    theirs: from it to the return of backward is the wait. That costs too much to do every few
+    milliseconds, so a pass that soon follows another is timed whole, less what the last watched
+    one took to compute.
     """
+    began_at = watched_at = -_WATCH_EVERY_S
 
     def wrapper(roots: Any, *args: Any, **kwargs: Any) -> Any:
-        wait = _watch(roots) if kwargs.get("accumulate_grad") and not is_compiling() else None
+        nonlocal began_at, watched_at
+        if is_dynamo_compiling() or not kwargs.get("accumulate_grad"):
+            return original(roots, *args, **kwargs)
+        previous_at, began_at = began_at, monotonic()
+        if began_at - previous_at < _HURRIED_S and began_at - watched_at < _WATCH_EVERY_S:
+            wait, whole = None, RANK.begin("collective")
+        else:
+            wait, whole = _watch(roots), False
+            watched_at = began_at if wait else -_WATCH_EVERY_S
         try:
             return original(roots, *args, **kwargs)
         finally:
             if wait:
                 wait.finish()
+            elif whole:
+                RANK.end(Ledger.end_backward)
 
     return wrapper
 
@@ -108,6 +126,7 @@ def _watch(roots: Any) -> _FinalWait | None:
 class _FinalWait:
     def __init__(self, root: Any) -> None:
         self._began = False
+        RANK.note(Ledger.backward_began)
         self._hook = root.register_prehook(self._queue)
 
     @guarded
@@ -116,6 +135,7 @@ class _FinalWait:
         engine.queue_callback(self._begin)
 
     def _begin(self) -> None:
+        RANK.note(Ledger.backward_computed)
         self._began = RANK.begin("collective")
 
     @guarded

@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 import contextlib
-import functools
+from types import MethodType
 from typing import Any
 
 import torch
-from torch.compiler import is_compiling
+from torch.compiler import is_dynamo_compiling
 
 from .ledger import Ledger
 from .rank import RANK, guarded
@@ -48,31 +48,30 @@ class _TimedMethod:
 
     def __get__(self, tensor: Any, owner: type | None = None) -> Any:
         method = self._original.__get__(tensor, owner)
-        if type(tensor) is torch.Tensor and not is_compiling() and _may_leave_host(tensor):
-            return functools.partial(_copy, method)
+        plain = type(tensor) is torch.Tensor and not is_dynamo_compiling()
+        if plain and RANK.has_stepped and not RANK.is_off and tensor.is_cpu:
+            return MethodType(_copy, method)
         return method
 
 
-@guarded
-def _may_leave_host(tensor: Any) -> bool:
-    return RANK.has_stepped and tensor.is_cpu and RANK.is_training_thread()
-
-
 def _copy(method: Any, /, *args: Any, **kwargs: Any) -> Any:
-    if is_compiling():
+    target = args[0] if args and "device" not in kwargs else None
+    stays = type(target) is torch.dtype or (type(target) is str and target == "cpu")
+    if stays or is_dynamo_compiling():
         return method(*args, **kwargs)
-    began, result = RANK.begin("pcie"), None
+    began, left_host = RANK.begin("pcie"), False
     try:
         result = method(*args, **kwargs)
+        left_host = type(result) is torch.Tensor and not result.is_cpu
         return result
     finally:
-        _note_copy(method.__self__, result, began)
+        if began:
+            RANK.end(Ledger.end if left_host else Ledger.cancel)
+        if left_host:
+            _note_copy(method.__self__)
 
 
 @guarded
-def _note_copy(source: Any, result: Any, began: bool) -> None:
-    left_host = type(result) is torch.Tensor and not result.is_cpu
-    if began:
-        RANK.end(Ledger.end if left_host else Ledger.cancel)
-    if left_host and source.layout is torch.strided and not source.is_nested:
-        RANK.copied(source.numel() * source.element_size(), source.is_pinned())
+def _note_copy(source: Any) -> None:
+    if source.layout is torch.strided and not source.is_nested and RANK.is_training_thread():
+        RANK.copied(source.nbytes, source.is_pinned())

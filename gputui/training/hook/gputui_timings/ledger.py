@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 PHASES = ("dataloader", "pcie", "checkpoint", "collective")
+_TOTAL_OF: dict[str | None, str] = {phase: f"{phase}_s" for phase in PHASES}
 
 
 class Save:
@@ -57,7 +58,7 @@ class Ledger:
         self._totals: dict[str, float] = {
             "steps": 0,
             "wall_s": 0.0,
-            **{f"{phase}_s": 0.0 for phase in PHASES},
+            **dict.fromkeys(_TOTAL_OF.values(), 0.0),
             "pcie_bytes": 0,
             "pageable_bytes": 0,
             "checkpoints": 0,
@@ -66,6 +67,7 @@ class Ledger:
         self._latest_is_open = False  # no step has followed it yet
         self._saves: list[Save] = []
         self._awaited_s = 0.0
+        self._backward_began = self._backward_s = 0.0  # on a clock that stops in collectives
         self._published: tuple[dict[str, float], Checkpoint | None] = (dict(self._totals), None)
 
     def report(self) -> dict[str, Any]:
@@ -85,6 +87,18 @@ class Ledger:
     def end_awaiting(self, now: float) -> None:
         """Ends a wait for an asynchronous save, which stalls the job but is no new checkpoint."""
         self._awaited_s += self._charge(now)
+        self.phase = None
+
+    def backward_began(self, now: float) -> None:
+        self._backward_began = now - self._totals["collective_s"]
+
+    def backward_computed(self, now: float) -> None:
+        self._backward_s = now - self._totals["collective_s"] - self._backward_began
+
+    def end_backward(self, now: float) -> None:
+        """Ends a whole pass, of which only what exceeds the usual computing was a wait."""
+        self._phase_began = min(now, self._phase_began + self._backward_s)
+        self._charge(now)
         self.phase = None
 
     def cancel(self, now: float) -> None:
@@ -114,7 +128,7 @@ class Ledger:
         seconds, self._phase_began = now - self._phase_began, now
         if self._origin is None:
             return 0.0
-        self._totals[f"{self.phase}_s"] += seconds
+        self._totals[_TOTAL_OF[self.phase]] += seconds
         return seconds
 
     def _add_to_checkpoint(self, now: float, seconds: float) -> None:

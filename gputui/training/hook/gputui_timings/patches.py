@@ -4,21 +4,16 @@ from __future__ import annotations
 
 import sys
 import threading
+import traceback
 from typing import Any
 
-from torch.compiler import is_compiling
+from torch.compiler import is_dynamo_compiling
 
 from . import api, checkpoints, collectives, copies, wrapping
 from .rank import RANK, guarded
 from .wrapping import Function, timed, wrap
 
-
-class _Stepping(threading.local):
-    has_begun = False
-    is_false = False
-
-
-_stepping = _Stepping()
+_FALSE_STEPPERS: set[int] = set()  # threads
 
 
 def patch_torch(module: Any) -> None:
@@ -26,8 +21,7 @@ def patch_torch(module: Any) -> None:
     from torch.utils.data import dataloader
 
     RANK.has_torch = True
-    optimizer.register_optimizer_step_pre_hook(_uncompiled(module, _before_step))
-    optimizer.register_optimizer_step_post_hook(_uncompiled(module, _after_step))
+    optimizer.register_optimizer_step_post_hook(_step_hook(module))
 
     wrap(dataloader.DataLoader, "__iter__", _loading)
     wrap(dataloader._BaseDataLoaderIter, "__next__", timed, "dataloader")
@@ -63,7 +57,8 @@ def patch_frame_evaluation(module: Any) -> None:
             module.skip_code(code)
     if hasattr(module, "FrameExecStrategy"):  # nor anything that a guarded function calls
         skip = module.FrameAction.SKIP
-        module.set_code_exec_strategy(RANK.begin.__code__, module.FrameExecStrategy(skip, skip))
+        for entry in (RANK.begin, RANK.end, RANK.optimizer_step, _is_inner_step):
+            module.set_code_exec_strategy(entry.__code__, module.FrameExecStrategy(skip, skip))
 
 
 def _unsharding(original: Function) -> Function:
@@ -71,40 +66,46 @@ def _unsharding(original: Function) -> Function:
     wait = timed(original, "collective")
 
     def wrapper(*args: Any, **kwargs: Any) -> Any:
-        return (wait if not is_compiling() and RANK.is_on_cuda else original)(*args, **kwargs)
+        return (wait if not is_dynamo_compiling() and RANK.is_on_cuda else original)(
+            *args, **kwargs
+        )
 
     return wrapper
 
 
-def _uncompiled(torch: Any, hook: Function) -> Function:
-    """Keeps a hook from torch.compile, so that a compiled optimizer's steps count too."""
-    disabled = torch._disable_dynamo(hook)  # which costs more than the hook itself
+def _step_hook(torch: Any) -> Function:
+    uncompiled = torch._disable_dynamo(_count_step)  # so that a compiled optimizer's steps count
 
-    def wrapper(*args: Any) -> Any:
-        return (disabled if is_compiling() else hook)(*args)
+    def hook(optimizer: object, args: object, kwargs: object) -> None:
+        (uncompiled if is_dynamo_compiling() else _count_step)(optimizer)
 
-    return wrapper
-
-
-def _before_step(optimizer: object, args: object, kwargs: object) -> None:
-    _stepping.has_begun = not _stepping.is_false
+    return hook
 
 
-def _after_step(optimizer: object, args: object, kwargs: object) -> None:
-    if _stepping.has_begun:  # of an optimizer that wraps another, only the inner one counts
-        _stepping.has_begun = False
+def _count_step(optimizer: object) -> None:
+    if _FALSE_STEPPERS and threading.get_ident() in _FALSE_STEPPERS:
+        return
+    if type(optimizer).__module__.startswith("torch.optim.") or not _is_inner_step():
         RANK.optimizer_step(optimizer)
+
+
+@guarded
+def _is_inner_step() -> bool:
+    """A subclass whose `step` calls `super().step()` passes the hooks twice."""
+    frames = (frame for frame, _ in traceback.walk_stack(sys._getframe()))
+    callers = [(frame.f_globals.get("__name__"), frame.f_code.co_name) for frame in frames]
+    return callers.count(("torch.optim.optimizer", "wrapper")) > 1
 
 
 def _stepping_falsely(original: Function) -> Function:
     """get_state_dict steps a fresh optimizer, only to make it allocate its state."""
 
     def wrapper(*args: Any, **kwargs: Any) -> Any:
-        _stepping.is_false = True
+        _FALSE_STEPPERS.add(threading.get_ident())
         try:
             return original(*args, **kwargs)
         finally:
-            _stepping.is_false = False
+            _FALSE_STEPPERS.discard(threading.get_ident())
 
     return wrapper
 
@@ -113,7 +114,7 @@ def _loading(original: Function) -> Function:
     start = timed(original, "dataloader")
 
     def wrapper(self: Any) -> Any:
-        if not is_compiling():
+        if not is_dynamo_compiling():
             _note_workers(self)
         return start(self)
 

@@ -6,8 +6,9 @@ import functools
 import os
 import sys
 import threading
-import time
 from collections.abc import Callable
+from threading import get_ident
+from time import monotonic
 from typing import Any, TypeVar, cast
 
 from . import identity, startup
@@ -30,9 +31,7 @@ def guarded(function: F) -> F:
         try:
             return function(*arguments)
         except Exception as error:
-            if _came_from_signal_handler(error):
-                raise
-            RANK.switch_off(error)
+            RANK.survive(error)
             return None
 
     return cast(F, call)
@@ -62,17 +61,14 @@ class Rank:
         self.captures = Captures()
         self.facts: dict[str, Any] = {}
         self.has_stepped = False
+        self.is_on_cuda = False
         self._ledger = Ledger()
         self._clock: HostClock | CudaClock = HostClock()
         self._thread = threading.main_thread().ident
         self._in_phase = False
-        self._started_at = self._active_at = time.monotonic()
-        self._optimizers: set[int] = set()  # those that have had their turn in this step
+        self._started_at = self._active_at = monotonic()
+        self._optimizers: tuple[int, ...] = ()  # those that have had their turn in this step
         self._steps_by_hand = False
-
-    @property
-    def is_on_cuda(self) -> bool:
-        return isinstance(self._clock, CudaClock)
 
     def forked(self) -> None:
         if self._heartbeat:
@@ -89,6 +85,11 @@ class Rank:
                 cause = f"{cause!r}. This may be a fault of gputui's: please report it."
             startup.warn(f"timing is off, and training goes on: {cause}")
 
+    def survive(self, error: Exception) -> None:
+        if _came_from_signal_handler(error):
+            raise error
+        self.switch_off(error)
+
     @guarded
     def announce(self) -> None:
         """This process is evidently a rank, so it starts to write."""
@@ -104,24 +105,43 @@ class Rank:
     @guarded
     def is_training_thread(self) -> bool:
         """Autograd's threads count, since the training one waits for them."""
-        if threading.get_ident() == self._thread:
+        if get_ident() == self._thread:
             return True
         return self.has_torch and sys.modules["torch"]._C._current_graph_task_id() != -1
 
-    @guarded
+    # What runs in every step guards itself, since each call counts.
+
     def begin(self, phase: str) -> bool:
         """Whether it began, and must be ended. Of nested phases the outermost counts."""
-        if self._in_phase or not self.is_training_thread():
+        if self._in_phase or self.is_off:
             return False
-        self._in_phase, self._active_at = True, time.monotonic()
-        self._clock.mark(self._ledger.begin, phase)
+        if get_ident() != self._thread and not self.is_training_thread():
+            return False
+        try:
+            self._in_phase, self._active_at = True, monotonic()
+            if self.is_on_cuda:
+                self._clock.mark(self._ledger.begin, phase)
+            else:
+                self._ledger.begin(self._active_at, phase)
+        except Exception as error:
+            self.survive(error)
         return True
 
-    @guarded
     def end(self, how: Callable[[Ledger, float], None] = Ledger.end) -> None:
-        if self._in_phase:  # not so in a child that was forked inside the phase
-            self._in_phase, self._active_at = False, time.monotonic()
-            self._clock.mark(functools.partial(how, self._ledger))
+        if self.is_off or not self._in_phase:  # as in a child that was forked inside the phase
+            return
+        try:
+            self._in_phase, self._active_at = False, monotonic()
+            if self.is_on_cuda:
+                self.note(how)
+            else:
+                how(self._ledger, self._active_at)
+        except Exception as error:
+            self.survive(error)
+
+    @guarded
+    def note(self, what: Callable[[Ledger, float], None]) -> None:
+        self._clock.mark(functools.partial(what, self._ledger))
 
     @guarded
     def copied(self, size: int, pinned: bool) -> None:
@@ -131,15 +151,18 @@ class Rank:
     def saved(self, save: Save) -> None:
         self._clock.mark(self._ledger.saved, save)
 
-    @guarded
     def optimizer_step(self, optimizer: object) -> None:
         """With several optimizers, a new step is told by one of them coming round again."""
-        if self._steps_by_hand:
+        if self._steps_by_hand or self.is_off:
             return
-        if not self._optimizers or id(optimizer) in self._optimizers:
-            self._optimizers.clear()
+        if self._optimizers and id(optimizer) not in self._optimizers:
+            self._optimizers += (id(optimizer),)
+            return
+        self._optimizers = (id(optimizer),)
+        try:
             self._step()
-        self._optimizers.add(id(optimizer))
+        except Exception as error:
+            self.survive(error)
 
     @guarded
     def manual_step(self) -> None:
@@ -149,15 +172,18 @@ class Rank:
             self._step()
 
     def _step(self) -> None:
-        if not self.is_training_thread():
+        if get_ident() != self._thread and not self.is_training_thread():
             if self.has_stepped and self._thread in sys._current_frames():
                 return
-            self._thread = threading.get_ident()
-        self._active_at = time.monotonic()
+            self._thread = get_ident()
+        self._active_at = monotonic()
         if not self.has_stepped:
             self._first_step()
-        self._clock.mark(self._ledger.step)
-        self._clock.follow_step()
+        if isinstance(self._clock, CudaClock):
+            self._clock.mark(self._ledger.step)
+            self._clock.follow_step()
+        else:
+            self._ledger.step(self._active_at)
         if not self._heartbeat:
             self.announce()
 
@@ -166,18 +192,18 @@ class Rank:
         self.facts["first_step_s"] = self._active_at - self._started_at
         cuda = sys.modules["torch"].cuda if self.has_torch else None
         if cuda and (device := training_device(cuda)) is not None:
-            self._clock = CudaClock(cuda, device, self.captures)
+            self._clock, self.is_on_cuda = CudaClock(cuda, device, self.captures), True
             if uuid := getattr(cuda.get_device_properties(device), "uuid", None):
                 self.facts["gpu"] = "GPU-" + str(uuid).removeprefix("GPU-")
 
     def _report(self, is_last: bool) -> dict[str, Any]:
-        quiet_s = max(0.0, time.monotonic() - self._active_at)
+        quiet_s = max(0.0, monotonic() - self._active_at)
         if is_last or quiet_s > _STUCK_AFTER_S:
             self._catch_up(is_last)
         report = {
             **self.facts,
             **self._ledger.report(),
-            "uptime_s": time.monotonic() - self._started_at,
+            "uptime_s": monotonic() - self._started_at,
             "quiet_s": quiet_s,
         }
         if (phase := self._ledger.phase) and not is_last:

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator
 from types import CodeType, ModuleType
 from typing import Any
 
-from torch.compiler import is_compiling
+from torch.compiler import is_dynamo_compiling
 
 from .rank import RANK
 
@@ -28,7 +28,7 @@ def wrap(owner: Any, name: str, wrapper_for: Callable[..., Function], *settings:
 
 def timed(original: Function, phase: str) -> Function:
     def wrapper(*args: Any, **kwargs: Any) -> Any:
-        if is_compiling() or not RANK.begin(phase):
+        if is_dynamo_compiling() or not RANK.begin(phase):
             return original(*args, **kwargs)
         try:
             return original(*args, **kwargs)
