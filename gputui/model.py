@@ -42,6 +42,7 @@ class Component(StrEnum):
     DRIVER = "driver"
     SOFTWARE = "software"
     CONNECTION = "connection"
+    OTHER = "other"
 
 
 class Finding(Struct, frozen=True, kw_only=True):
@@ -179,6 +180,8 @@ class Outcome(StrEnum):
     PAUSED = "paused"
     UNPAUSED = "unpaused"
     TRUSTED = "trusted"
+    #: It changed the database alone.
+    RECORDED = "recorded"
     #: A run's process has been told to do it.
     STARTED = "started"
     #: It was as asked already.

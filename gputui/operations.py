@@ -49,8 +49,7 @@ class _Change:
 
 class Operations:
     def __init__(self, site: Site) -> None:
-        if site.read_only:
-            raise GputuiError("Nothing was changed: --read-only is on. Run it without that flag.")
+        site.refuse_if_read_only()
         self._site = site
         self._store = site.store
         self.operator = operator_name()

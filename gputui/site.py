@@ -49,6 +49,10 @@ class Site:
             raise InputError(f"Cannot read the SSH config {file}. Check the path given to -F.")
         return SshSettings(str(file) if file else None, str(user_data_dir() / "known_hosts"))
 
+    def refuse_if_read_only(self) -> None:
+        if self.read_only:
+            raise GputuiError("Nothing was changed: --read-only is on. Run it without that flag.")
+
     def merely_lacks_scheduler(self, error: SchedulerError) -> bool:
         """Its commands were found, but nobody has set them up or asked for them."""
         return isinstance(error, NotConfiguredError) and self.config.scheduler.kind == "auto"

@@ -40,6 +40,14 @@ def clean(text: str, limit: int = 1000) -> str:
     )
 
 
+def as_cell(value: object) -> object:
+    """For a spreadsheet, which would run text that starts like a formula."""
+    if not isinstance(value, str):
+        return value
+    text = clean(value, len(value))
+    return f"'{text}" if text.lstrip().startswith(("=", "+", "-", "@")) else text
+
+
 def last_line(output: bytes) -> str:
     """A failed program's last words."""
     lines = output.decode(errors="replace").strip().splitlines()

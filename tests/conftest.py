@@ -1,4 +1,5 @@
 import asyncio
+import io
 import json
 import os
 import subprocess
@@ -9,7 +10,7 @@ from typing import NamedTuple
 import hypothesis
 import pytest
 
-from gputui import config, hostlist
+from gputui import cli, config, hostlist
 from gputui.acceptance import Acceptance
 from gputui.burnin.suites import single_check
 from gputui.site import Site
@@ -114,6 +115,22 @@ class Ran(NamedTuple):
     @property
     def json(self):
         return json.loads(self.out)
+
+
+@pytest.fixture
+def invoke(capsys, monkeypatch, tmp_path):
+    """Runs a command in this process, which is far quicker, on `make_site`'s database."""
+    monkeypatch.setenv("GPUTUI_DB", str(tmp_path / "team.db"))
+
+    def run(*arguments, stdin=""):
+        monkeypatch.setattr(sys, "argv", ["gputui", *map(str, arguments)])
+        monkeypatch.setattr(sys, "stdin", io.StringIO(stdin))
+        capsys.readouterr()
+        with pytest.raises(SystemExit) as ended:
+            cli.main()
+        return Ran(int(ended.value.code or 0), *capsys.readouterr())
+
+    return run
 
 
 @pytest.fixture

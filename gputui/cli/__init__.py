@@ -6,7 +6,7 @@ import sys
 
 import click
 
-from gputui.cli import changes, explain, jobs, reports, runs, screens, setup, timing
+from gputui.cli import changes, explain, history, jobs, reports, runs, screens, setup, timing
 from gputui.cli.options import Options, shared_options
 from gputui.cli.output import warn
 from gputui.errors import GputuiError
@@ -39,6 +39,7 @@ for _command in (
     changes.unpause,
     runs.check,
     runs.burnin,
+    history.history,
     timing.run,
     timing.hook,
     setup.init,

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 
 from gputui.reports import account
 from gputui.results import CheckResult, RunRecord, Verdict, node_verdicts
-from gputui.text import clean
+from gputui.text import as_cell
 
 Row = dict[str, object]
 
@@ -22,16 +22,8 @@ def render(record: RunRecord) -> str:
     writer.writeheader()
     common = {"run": record.run.id, "fleet": record.run.fleet}
     for row in _rows(record):
-        writer.writerow({column: _cell(value) for column, value in (common | row).items()})
+        writer.writerow({column: as_cell(value) for column, value in (common | row).items()})
     return out.getvalue()
-
-
-def _cell(value: object) -> object:
-    """A spreadsheet would run text that starts like a formula."""
-    if not isinstance(value, str):
-        return value
-    text = clean(value, len(value))
-    return f"'{text}" if text.lstrip().startswith(("=", "+", "-", "@")) else text
 
 
 def _rows(record: RunRecord) -> Iterator[Row]:

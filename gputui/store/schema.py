@@ -180,3 +180,48 @@ def _job_timings(db: Database) -> None:
             PRIMARY KEY (name, user, bucket, job_id)
         ) WITHOUT ROWID"""
     )
+
+
+@migrations(name="004_history")
+def _history(db: Database) -> None:
+    for statement in (
+        "ALTER TABLE incidents ADD COLUMN source TEXT NOT NULL DEFAULT 'live'",
+        "ALTER TABLE incidents ADD COLUMN batch TEXT",
+        "ALTER TABLE incidents ADD COLUMN end_known INTEGER NOT NULL DEFAULT 1",
+        "ALTER TABLE incidents ADD COLUMN dismissed INTEGER NOT NULL DEFAULT 0",
+        "ALTER TABLE incidents ADD COLUMN fingerprint BLOB",  # of what was imported or entered
+        """CREATE UNIQUE INDEX one_fault_a_fingerprint ON incidents (fingerprint)
+            WHERE fingerprint IS NOT NULL""",
+        "CREATE INDEX dismissed_incidents ON incidents (id) WHERE dismissed",
+        "DROP INDEX incidents_by_component",
+        "DROP INDEX incidents_by_node",
+        "CREATE INDEX incidents_by_node ON incidents (node, part, rule) WHERE source = 'live'",
+        """CREATE TABLE notes (
+            id INTEGER PRIMARY KEY,
+            fault INTEGER NOT NULL REFERENCES incidents (id),
+            at REAL NOT NULL,
+            operator TEXT NOT NULL,
+            text TEXT NOT NULL
+        )""",
+        "CREATE INDEX notes_by_fault ON notes (fault)",
+        """CREATE TABLE inventory (
+            serial TEXT NOT NULL,  -- empty for a whole node
+            node TEXT NOT NULL,  -- empty if the file named none
+            started_at REAL NOT NULL,
+            ended_at REAL,
+            batch TEXT NOT NULL,
+            rack TEXT NOT NULL,
+            slot TEXT NOT NULL,
+            model TEXT NOT NULL,
+            part_number TEXT NOT NULL,
+            delivered_at REAL,
+            warranty_ends_at REAL,
+            PRIMARY KEY (serial, node, started_at)
+        ) WITHOUT ROWID""",
+        "CREATE TABLE fault_blocks (block INTEGER PRIMARY KEY, columns BLOB NOT NULL)",
+        """CREATE TRIGGER changed_fault AFTER UPDATE ON incidents
+            BEGIN DELETE FROM fault_blocks WHERE block = old.id / 4096; END""",
+        """CREATE TRIGGER deleted_fault AFTER DELETE ON incidents
+            BEGIN DELETE FROM fault_blocks WHERE block = old.id / 4096; END""",
+    ):
+        db.execute(statement)

@@ -2,7 +2,6 @@
 
 import contextlib
 import json
-from collections import defaultdict
 from collections.abc import Collection, Iterator, Sequence
 from pathlib import Path
 
@@ -11,6 +10,8 @@ import msgspec
 from gputui.model import ECHO_WITHIN_S, AuditEntry, KernelEvent, KernelMessage, Outcome, Pause
 from gputui.store.connection import Connection
 from gputui.store.database import StoreError, file_lock
+from gputui.store.faults import Faults
+from gputui.store.inventory import Inventory
 from gputui.store.job_timings import JobTimings
 from gputui.store.records import Directives, IncidentKey, Observations, Sighting
 from gputui.store.runs import RunStore
@@ -33,6 +34,8 @@ class Store:
         self._db = self._sql.db
         self.runs = RunStore(self._sql)
         self.jobs = JobTimings(self._sql)
+        self.faults = Faults(self._sql)
+        self.inventory = Inventory(self._sql)
 
     def close(self) -> None:
         self._sql.close()
@@ -50,6 +53,13 @@ class Store:
             except OSError as error:
                 raise StoreError(self.path, error) from None
             yield
+
+    @contextlib.contextmanager
+    def audited(self, entries: Sequence[AuditEntry]) -> Iterator[None]:
+        """One write, which lands with its entries or not at all. They are read at its end."""
+        with self._sql.writing():
+            yield
+            self._insert_audit(entries)
 
     def check_writable(self) -> None:
         with self._sql.writing():
@@ -88,18 +98,19 @@ class Store:
         self, nodes: Collection[str], since: float, per_node: int
     ) -> dict[str, list[KernelEvent]]:
         """The newest events of each node, oldest first."""
-        events = defaultdict(list)
-        for node in nodes:
-            rows = self._sql.query(
-                "SELECT boot_id, source, sequence, at, kind, code, pci, text FROM kernel_events"
-                " WHERE node = ? AND at >= ? ORDER BY at DESC LIMIT ?",
-                [node, since, per_node],
-            )
-            for boot_id, source, sequence, at, *message in reversed(rows):
-                events[node].append(
-                    KernelEvent(boot_id, source, sequence, at, KernelMessage(*message))
-                )
-        return dict(events)
+        events = {
+            node: self._kernel_events("at >= ? ORDER BY at DESC LIMIT ?", node, since, per_node)
+            for node in nodes
+        }
+        return {node: newest[::-1] for node, newest in events.items() if newest}
+
+    def kernel_events_between(
+        self, node: str, since: float, until: float, most: int
+    ) -> list[KernelEvent]:
+        """The oldest, since a storm's first lines say most."""
+        return self._kernel_events(
+            "at BETWEEN ? AND ? ORDER BY at LIMIT ?", node, since, until, most
+        )
 
     def directives(self) -> Directives:
         pauses = self._sql.query("SELECT node, operator, at, reason FROM pauses")
@@ -148,6 +159,17 @@ class Store:
                 at, who, action, node, why, Outcome(outcome), detail, tuple(json.loads(flags))
             )
             for at, who, action, node, why, outcome, detail, flags in reversed(rows)
+        ]
+
+    def _kernel_events(self, which: str, node: str, *values: float) -> list[KernelEvent]:
+        rows = self._sql.query(
+            "SELECT boot_id, source, sequence, at, kind, code, pci, text FROM kernel_events"
+            f" WHERE node = ? AND {which}",
+            [node, *values],
+        )
+        return [
+            KernelEvent(boot_id, source, sequence, at, KernelMessage(*message))
+            for boot_id, source, sequence, at, *message in rows
         ]
 
     def _insert_audit(self, entries: Sequence[AuditEntry]) -> list[int]:
@@ -210,7 +232,7 @@ class Store:
             "UPDATE incidents SET last_seen_at = :now, ended_at = NULL,"
             " severity = CASE severity WHEN 'critical' THEN severity ELSE :severity END"
             " WHERE id = (SELECT max(id) FROM incidents"
-            "   WHERE node = :node AND part = :part AND rule = :rule)"
+            "   WHERE node = :node AND part = :part AND rule = :rule AND source = 'live')"
             " AND (ended_at IS NULL OR ended_at >= :since - :reopen)",
             values | {"reopen": _REOPEN_WITHIN_S},
         )

@@ -1,0 +1,82 @@
+"""What operators add to the history, or change in it. Each is audited, and none deletes."""
+
+import time
+
+from gputui import hostlist
+from gputui.drain_policy import checked_reason
+from gputui.errors import InputError
+from gputui.history.records import Fault, Incident, NewFault, Note
+from gputui.model import AuditEntry, Component, Outcome
+from gputui.site import Site, operator_name
+from gputui.text import clean
+
+_MAX_SERIAL = 128
+
+
+class Amendments:
+    def __init__(self, site: Site) -> None:
+        site.refuse_if_read_only()
+        self._store = site.store
+        self._rack_of = site.config.rack_by_node()
+
+    def add(self, fault: NewFault) -> int:
+        """Returns its id."""
+        if hostlist.expand(fault.node) != [fault.node]:
+            raise InputError(f"{fault.node} is several nodes. Enter an incident for each.")
+        if fault.started_at > time.time():
+            raise InputError("That time is still to come. Times are in UTC unless they say not.")
+        if fault.ended_at is not None and fault.ended_at < fault.started_at:
+            raise InputError("It would end before it began. Check both times.")
+        fault = fault._replace(
+            summary=checked_reason(fault.summary),
+            serial=clean(fault.serial.strip(), _MAX_SERIAL),
+            rack=self._rack_of.get(fault.node, ""),
+        )
+        with self._store.audited([_entry("add-incident", fault.node, fault.summary)]):
+            if not self._store.faults.insert([fault], "operator"):
+                raise InputError("That is on record already. See `gputui history list`.")
+            return self._store.faults.last_id()
+
+    def annotate(self, incident: Incident, text: str) -> None:
+        self._amend("annotate", incident, {incident.lead.id: checked_reason(text)})
+
+    def reassign(
+        self, incident: Incident, component: Component | None, serial: str | None, reason: str = ""
+    ) -> None:
+        """Each fault's note keeps what it was."""
+        wanted = {"component": component, "serial": serial and clean(serial.strip(), _MAX_SERIAL)}
+        changes = {name: str(value) for name, value in wanted.items() if value is not None}
+        if not changes:
+            raise InputError("Say what it should be: give a component, a serial or both.")
+        why = reason and f": {checked_reason(reason)}"
+        notes = {fault.id: f"Reassigned {_moves(fault, changes)}{why}" for fault in incident.faults}
+        self._amend("reassign", incident, notes, **changes)
+
+    def dismiss(self, incident: Incident, reason: str) -> None:
+        """It stays on record, and leaves the statistics."""
+        notes = {fault.id: f"Dismissed: {checked_reason(reason)}" for fault in incident.faults}
+        self._amend("dismiss", incident, notes, dismissed=True)
+
+    def restore(self, incident: Incident) -> None:
+        notes = {fault.id: "Restored" for fault in incident.faults}
+        self._amend("restore", incident, notes, dismissed=False)
+
+    def _amend(
+        self, action: str, incident: Incident, notes: dict[int, str], **changes: str | bool
+    ) -> None:
+        lead = incident.lead
+        entry = _entry(action, lead.node, notes[lead.id], f"incident {lead.id}")
+        with self._store.audited([entry]):
+            for fault_id, text in notes.items():
+                self._store.faults.amend(fault_id, Note(entry.at, entry.operator, text), **changes)
+
+
+def _moves(fault: Fault, changes: dict[str, str]) -> str:
+    return ", ".join(
+        f"{name} from {getattr(fault, name) or 'none'} to {value or 'none'}"
+        for name, value in changes.items()
+    )
+
+
+def _entry(action: str, node: str, reason: str, detail: str = "") -> AuditEntry:
+    return AuditEntry(time.time(), operator_name(), action, node, reason, Outcome.RECORDED, detail)

@@ -1,0 +1,153 @@
+"""The history as text."""
+
+import shutil
+import textwrap
+from collections.abc import Sequence
+
+from gputui.cli.output import aligned, say
+from gputui.history.blame import Suspect
+from gputui.history.groups import Group
+from gputui.history.parts import PartHistory, Swap
+from gputui.history.records import Incident
+from gputui.history.review import Review
+from gputui.history.wording import ages, day, interval, lasted, minute, statements, times
+from gputui.model import KernelEvent
+from gputui.text import UNKNOWN, figure, timestamp
+
+_TOPIC_WIDTH = 11
+_SUSPECTS = 5
+_OFFENDERS = 10
+
+
+def print_review(review: Review, by: str, groups: Sequence[Group], most: int) -> None:
+    for statement in statements(review):
+        tone = "warning" if statement.alarming else ""
+        _wrapped(statement.topic, statement.sentence, tone)
+        _wrapped("", statement.action and f"→ {statement.action}")
+    if review.incidents == 0:
+        return
+    unit = review.unit if by in ("component", "node") else "part"
+    _table(
+        (by.upper(), "INCIDENTS", f"PER 1,000 {unit.upper()}-DAYS", "TREND"),
+        [(g.key or UNKNOWN, f"{g.failures:,}", interval(g.rate), g.trend) for g in groups[:most]],
+    )
+    if groups[most:]:
+        say("… and more: --csv and --json give all.")
+    _table(
+        ("REPEAT OFFENDER", "INCIDENTS", "USUAL", "DAYS IN SERVICE", "P"),
+        [
+            (
+                o.node,
+                f"{o.incidents:,}",
+                figure(o.expected),
+                figure(o.days_in_service),
+                f"{o.p:.2g}",
+            )
+            for o in review.offenders[:_OFFENDERS]
+        ],
+    )
+    _suspects("BATCH", review.blame.batches)
+    _suspects("RACK", review.blame.racks)
+    if len(review.by_age) > 1:
+        _table(
+            ("AGE", "INCIDENTS", "PER 1,000 PART-DAYS"),
+            [(ages(band), f"{band.rate.events:,}", interval(band.rate)) for band in review.by_age],
+        )
+
+
+def print_incidents(incidents: Sequence[Incident]) -> None:
+    if not incidents:
+        say("No incident matches.")
+        return
+    rows = [
+        (
+            *(str(each.lead.id), minute(each.started_at), lasted(each), each.lead.node),
+            *(each.lead.component, each.lead.serial or UNKNOWN, each.lead.summary),
+        )
+        for each in incidents
+    ]
+    for line in aligned([("ID", "UTC", "LASTED", "NODE", "COMPONENT", "SERIAL", "WHAT"), *rows]):
+        say(line)
+
+
+def print_incident(incident: Incident, events: Sequence[KernelEvent]) -> None:
+    lead = incident.lead
+    places = {"serial": lead.serial, "batch": incident.batch, "rack": incident.rack}
+    say(
+        f"Incident {lead.id}{' (dismissed)' if lead.dismissed else ''}  {lead.node}  "
+        f"{lead.component}"
+        + "".join(f"  {name} {value}" for name, value in places.items() if value)
+    )
+    say(f"  from {timestamp(incident.started_at)}, lasted {lasted(incident)}")
+    for fault in incident.faults:
+        say(
+            f"  {timestamp(fault.started_at)}  {fault.source}  {fault.component}  {fault.summary}",
+            tone=fault.severity,
+        )
+        for line in fault.evidence:
+            say(f"      {line}")
+    for note in incident.notes:
+        say(f"  {timestamp(note.at)}  {note.operator}: {note.text}")
+    if events:
+        say("Kernel log")
+    for event in events:
+        say(f"  {timestamp(event.at)}  {event.message.text}")
+
+
+def print_part(part: PartHistory) -> None:
+    _wrapped("", f"{part.serial}: {part.verdict}", indent=0)
+    _table(
+        ("FROM", "TO", "NODE", "SLOT", "RACK", "BATCH", "BY"),
+        [
+            (
+                day(stay.started_at),
+                "now" if stay.ended_at is None else day(stay.ended_at),
+                *(name or UNKNOWN for name in (stay.node, stay.slot, stay.rack, stay.batch)),
+                "gputui" if stay.seen else "inventory",
+            )
+            for stay in part.stays
+        ],
+    )
+    if part.swaps:
+        say()
+        print_swaps(part.swaps)
+    if incidents := [*part.incidents, *part.others_in_its_slots]:
+        say()
+        print_incidents(sorted(incidents, key=lambda incident: -incident.started_at))
+
+
+def print_swaps(swaps: Sequence[Swap]) -> None:
+    if not swaps:
+        say("No part has been swapped.")
+        return
+    rows = [(minute(s.at), s.node, s.slot or UNKNOWN, s.removed, s.fitted) for s in swaps]
+    for line in aligned([("SWAPPED (UTC)", "NODE", "SLOT", "OUT", "IN"), *rows]):
+        say(line)
+
+
+def _suspects(kind: str, suspects: Sequence[Suspect]) -> None:
+    if len(suspects) > 1:
+        _table(
+            (kind, "INCIDENTS", "PART-DAYS", "AGAINST THE REST", "P", ""),
+            [
+                (
+                    *(each.name, f"{each.failures:,}", figure(each.exposure_days)),
+                    times(each.against_rest),
+                    f"{each.p:.2g}" if each.p >= 1e-6 else "<1e-06",
+                    "high" if each.blamed else "",
+                )
+                for each in suspects[:_SUSPECTS]
+            ],
+        )
+
+
+def _table(header: Sequence[str], rows: Sequence[Sequence[str]]) -> None:
+    for line in ["", *aligned([header, *rows])] if rows else []:
+        say(line)
+
+
+def _wrapped(topic: str, text: str, tone: str = "", indent: int = _TOPIC_WIDTH) -> None:
+    width = max(40, min(shutil.get_terminal_size().columns, 120) - indent)
+    for line in textwrap.wrap(text, width, break_on_hyphens=False, break_long_words=False):
+        say(f"{topic:{indent}}{line}" if indent else line, tone=tone)
+        topic = ""

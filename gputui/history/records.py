@@ -1,0 +1,127 @@
+"""What the history is made of. Times are seconds since the epoch, and "" is an unknown name.
+
+A fault is one row of the record. An incident is a node's faults that run into each other.
+"""
+
+import math
+from typing import Literal, NamedTuple
+
+from msgspec import Struct, structs
+
+from gputui.model import Component, Severity
+
+DAY_S = 86_400
+MERGE_WITHIN_S = 3600
+
+Source = Literal["live", "check", "import", "operator"]
+
+
+class NewFault(NamedTuple):
+    """A fault as a file or an operator tells it."""
+
+    node: str
+    component: Component
+    started_at: float
+    ended_at: float | None = None
+    serial: str = ""
+    batch: str = ""
+    rack: str = ""
+    summary: str = ""
+    evidence: tuple[str, ...] = ()
+    rule: str = ""
+    part: str = ""
+    severity: Severity = Severity.CRITICAL
+
+
+class Note(Struct, frozen=True):
+    at: float
+    operator: str
+    text: str
+
+
+class Fault(Struct, frozen=True, kw_only=True):
+    id: int
+    source: Source
+    node: str
+    part: str
+    rule: str
+    component: Component
+    severity: Severity
+    serial: str
+    batch: str
+    rack: str
+    summary: str
+    evidence: tuple[str, ...]
+    started_at: float
+    #: None while it is open, and if nobody noted its end.
+    ended_at: float | None
+    open: bool
+    dismissed: bool
+    notes: tuple[Note, ...] = ()
+
+
+class Incident(Struct, frozen=True):
+    #: The fault that best says what broke. Its id names the incident.
+    lead: Fault
+    faults: tuple[Fault, ...]
+    batch: str
+    rack: str
+
+    @property
+    def started_at(self) -> float:
+        return self.faults[0].started_at
+
+    @property
+    def open(self) -> bool:
+        return any(fault.open for fault in self.faults)
+
+    @property
+    def ended_at(self) -> float | None:
+        ends = [fault.ended_at for fault in self.faults if fault.ended_at is not None]
+        return None if self.open else max(ends, default=None)
+
+    @property
+    def notes(self) -> list[Note]:
+        notes = {note for fault in self.faults for note in fault.notes}
+        return sorted(notes, key=lambda note: note.at)
+
+
+class Stay(NamedTuple):
+    """A part, or a whole node, in service in one place. It has a serial, a node or both."""
+
+    serial: str
+    node: str
+    started_at: float
+    ended_at: float | None = None
+    batch: str = ""
+    rack: str = ""
+    slot: str = ""
+    model: str = ""
+    part_number: str = ""
+    delivered_at: float | None = None
+    warranty_ends_at: float | None = None
+    #: gputui saw it there, and was not told.
+    seen: bool = False
+
+    @property
+    def host(self) -> str:
+        return self.node or self.serial
+
+    @property
+    def until(self) -> float:
+        return math.inf if self.ended_at is None else self.ended_at
+
+
+class Scope(Struct, frozen=True, kw_only=True):
+    """Which incidents a question is about."""
+
+    since: float | None = None
+    until: float | None = None
+    nodes: frozenset[str] | None = None
+    component: str | None = None
+    serial: str | None = None
+    batch: str | None = None
+    rack: str | None = None
+
+    def but(self, **changes: object) -> "Scope":
+        return structs.replace(self, **changes)

@@ -1,0 +1,28 @@
+"""Times as an operator types them."""
+
+import re
+from datetime import UTC, datetime
+
+from gputui.errors import InputError
+from gputui.text import clean
+
+_UNITS_S = {"s": 1, "m": 60, "h": 3600, "d": 86_400, "w": 604_800, "y": 31_536_000}
+
+
+def moment(text: str, now: float, field: str) -> float:
+    """A date or a time in ISO form, in UTC unless it says otherwise; or how long ago, as `30d`."""
+    text = text.strip()
+    if text.lower() == "now":
+        return now
+    if ago := re.fullmatch(r"(\d{1,9}(?:\.\d+)?) ?([smhdwy])(?: ago)?", text.lower(), re.ASCII):
+        return max(0.0, now - float(ago[1]) * _UNITS_S[ago[2]])
+    try:
+        when = datetime.fromisoformat(text.removesuffix(" UTC"))
+        if 1970 <= when.year < 2200:
+            return when.replace(tzinfo=when.tzinfo or UTC).timestamp()
+    except ValueError:
+        pass
+    raise InputError(
+        f"{field} is {clean(text, 40)!r}, which is no time. Write 2026-10-05, '2026-10-05 03:00' "
+        "(UTC), or how long ago, as 90m or 30d."
+    )
