@@ -225,3 +225,32 @@ def _history(db: Database) -> None:
             BEGIN DELETE FROM fault_blocks WHERE block = old.id / 4096; END""",
     ):
         db.execute(statement)
+
+
+@migrations(name="005_repairs")
+def _repairs(db: Database) -> None:
+    for statement in (
+        """CREATE TABLE repairs (
+            id INTEGER PRIMARY KEY,
+            node TEXT NOT NULL,
+            ticket TEXT NOT NULL,
+            started_at REAL NOT NULL,
+            back_at REAL,
+            note TEXT NOT NULL DEFAULT ''  -- what was done
+        )""",
+        "CREATE UNIQUE INDEX one_repair_a_node ON repairs (node) WHERE back_at IS NULL",
+        "CREATE INDEX repairs_by_node ON repairs (node)",
+        "CREATE INDEX run_nodes_by_node ON run_nodes (node)",
+        """CREATE TABLE collected (
+            node TEXT NOT NULL,
+            at REAL NOT NULL,  -- the same for all that one `collect` brought
+            item TEXT NOT NULL,
+            simulated INTEGER NOT NULL,
+            origin TEXT NOT NULL,  -- the command or file that gave it
+            problem TEXT NOT NULL,  -- why it is missing, or not whole
+            size INTEGER NOT NULL,
+            content BLOB NOT NULL,
+            UNIQUE (node, at, item)
+        )""",
+    ):
+        db.execute(statement)
