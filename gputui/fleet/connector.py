@@ -113,11 +113,14 @@ class Connector:
                 raise named from None
             return self._tunnels[hops]
 
-    async def _handshake(self, route: Route, tunnel: Connection | None) -> Connection:
+    async def _handshake(
+        self, route: Route, tunnel: Connection | None, trusting: bool = True
+    ) -> Connection:
         witness = _Witness()
         proxy = route.proxy_command and ["sh", "-c", f"exec {route.proxy_command}"]
         try:
             trusted = self._known_hosts.trusted_for(route)
+            trusted = trusted if trusting else trusted._replace(keys=[], authorities=[])
             keys = await self._credentials.keys_for(route)
             async with asyncio.timeout(CONNECT_WITHIN_S):
                 return await asyncssh.connect(
@@ -145,4 +148,8 @@ class Connector:
         except asyncssh.HostKeyNotVerifiable:
             raise LinkError(self._known_hosts.problem_with(route, witness.offered_key)) from None
         except (OSError, ValueError, asyncssh.Error) as error:
+            if trusting and "No matching host key algorithm" in str(error):
+                # asyncssh asks only for the kinds of key that it trusts. Trusting none, it
+                # fails for certain, but shows us the key that the host has now.
+                return await self._handshake(route, tunnel, trusting=False)
             raise LinkError(connection_problem(error, route.user, witness.banner)) from None

@@ -200,7 +200,8 @@ async def test_an_xid_is_counted_once_across_a_reconnect_and_a_true_repeat_twice
         [sampler] = hardware.holders
         sshd = psutil.Process(int((cluster.folder / "pid").read_text()))
         for connection in sshd.children():  # the tunnel too
-            connection.kill()
+            with contextlib.suppress(psutil.NoSuchProcess):  # it went with the tunnel
+                connection.kill()
         await eventually(lambda: node.live and hardware.holders - {sampler})
         hardware.log("NVRM: Xid (PCI:0000:10:00): 48, again")
         await eventually(lambda: any("again" in event.message.text for event in node.events))
