@@ -9,7 +9,7 @@ demo: .venv/.installed
 
 # Most tests wait on servers, so more workers than cores still pays.
 test: .venv/.dev-installed tools
-	$(BIN)/pytest -n 4 $(ARGS)
+	$(BIN)/pytest -n 4 --dist worksteal $(ARGS)
 
 lint: .venv/.dev-installed
 	$(BIN)/ruff check .

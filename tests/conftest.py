@@ -1,4 +1,5 @@
 import asyncio
+import gc
 import io
 import json
 import os
@@ -15,7 +16,7 @@ from gputui.acceptance import Acceptance
 from gputui.burnin.suites import single_check
 from gputui.site import Site
 from tests.support import servers
-from tests.support.hardware import Hardware
+from tests.support.hardware import QUICK_START, STARTUP, Hardware
 from tests.support.needs import need_program
 from tests.support.scripted import ScriptedFleet
 
@@ -28,6 +29,20 @@ hypothesis.settings.register_profile(
     suppress_health_check=[hypothesis.HealthCheck.too_slow],
 )
 hypothesis.settings.load_profile("seeded")
+
+
+def pytest_configure():
+    os.environ.update(QUICK_START)
+    gc.set_threshold(200_000)
+
+
+def pytest_collection_modifyitems(items):
+    """Tests that ask for extra time start first, so that no worker is left alone with one."""
+    items.sort(key=lambda item: item.get_closest_marker("timeout") is None)
+
+
+def pytest_collection_finish():
+    gc.freeze()  # or each full collection would walk over torch
 
 
 @pytest.fixture(autouse=True)
@@ -158,18 +173,25 @@ def inject(tmp_path):
     def inject(source):
         folder = tmp_path / "injected"
         folder.mkdir(exist_ok=True)
-        (folder / "sitecustomize.py").write_text(textwrap.dedent(source))
+        shadowed = (STARTUP / "sitecustomize.py").read_text()
+        (folder / "sitecustomize.py").write_text(shadowed + textwrap.dedent(source))
         return {"PYTHONPATH": str(folder)}
 
     return inject
+
+
+@pytest.fixture(scope="session")
+def warm_python():
+    with servers.warm_python() as python:
+        yield python
 
 
 @pytest.fixture
 def run_check(make_site, tmp_path, request):
     """Runs a check for real. Nodes but localhost are made behind a real sshd, with no NVML."""
 
-    async def run(name, nodes="localhost", checks=None, **settings):
-        fleet = {"check_python": sys.executable}
+    async def run(name, nodes="localhost", checks=None, warm=True, **settings):
+        fleet = {"check_python": request.getfixturevalue("warm_python") if warm else sys.executable}
         if nodes != "localhost":
             cluster = request.getfixturevalue("cluster")
             fleet["ssh_config"] = cluster.ssh_config

@@ -34,7 +34,7 @@ async def test_with_a_stand_in_dcgmi(run_check, tmp_path, output, status, verdic
     )
     program.chmod(0o755)
     env = {"PATH": f"{program.parent}:{os.defpath}"}
-    [result] = await run_check("dcgm", checks={"env": env}, level=3)
+    [result] = await run_check("dcgm", warm=False, checks={"env": env}, level=3)
     assert (result.verdict, [(f.component, f.gpu) for f in result.faults]) == (verdict, faults)
 
 

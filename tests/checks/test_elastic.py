@@ -35,7 +35,7 @@ async def judged(execution):
 
 
 async def test_an_agent_leaves_and_one_joins_on_one_node(run_check):
-    [result] = await run_check("elastic", steps=STEPS)
+    [result] = await run_check("elastic", warm=False, steps=STEPS)
     assert result.verdict == "pass", result.summary
     assert "agents on this one node stand for nodes" in result.summary
     assert "with 2, 1, 2 ranks the global batch stays 24" in result.summary

@@ -3,8 +3,13 @@
 import os
 import shlex
 import sys
+from pathlib import Path
 
 import psutil
+
+STARTUP = Path(__file__).parent / "startup"
+#: For every process that a test starts. OpenBLAS's idle threads spin at each import of numpy.
+QUICK_START = {"PYTHONPATH": str(STARTUP), "OPENBLAS_NUM_THREADS": "1"}
 
 
 class Hardware:
@@ -29,7 +34,9 @@ class Hardware:
         settings = " ".join(
             f"{key}={shlex.quote(str(value))}" for key, value in environment.items()
         )
-        _replace(self.launcher, f'#!/bin/sh\n{before}\n{settings} exec {python} "$@"\n', 0o755)
+        quick = " ".join(f'{key}="${{{key}:-{value}}}"' for key, value in QUICK_START.items())
+        script = f'#!/bin/sh\n{before}\n{quick} {settings} exec {python} "$@"\n'
+        _replace(self.launcher, script, 0o755)
 
     def set(self, gpu=None, **values):
         for key, value in values.items():

@@ -1,13 +1,14 @@
-"""Throwaway OpenSSH and Slurm on loopback."""
+"""Throwaway OpenSSH and Slurm on loopback, and a fork server for torch."""
 
 import contextlib
 import os
 import shlex
 import subprocess
+import sys
 import tempfile
 from pathlib import Path
 
-from tests.support.hardware import Hardware
+from tests.support.hardware import STARTUP, Hardware
 from tests.support.needs import need_program
 from tests.support.waiting import until
 
@@ -122,3 +123,23 @@ def slurm_cluster():
         need_program(program)
     with _server("slurm-up.sh", SLURM_NODES) as (folder, exports):
         yield Slurm(folder, exports["SLURM_CONF"])
+
+
+@contextlib.contextmanager
+def warm_python():
+    """The path of a Python that starts with torch imported."""
+    script = HERE / "warm_python.py"
+    with tempfile.TemporaryDirectory(prefix="gputui-test-") as folder:
+        launcher = Path(folder, "python")
+        call = shlex.join([sys.executable, "-I", "-S", str(script), "call", str(launcher)])
+        launcher.write_text(f'#!/bin/sh\nexec {call} "$@"\n')
+        launcher.chmod(0o755)
+        with subprocess.Popen(
+            [sys.executable, "-u", "-P", script, "serve", launcher],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            # Torchrun asks for one thread too, but only once OpenMP has read this.
+            env=os.environ | {"OMP_NUM_THREADS": "1", "PYTHONPATH": str(STARTUP)},
+        ) as server:
+            assert server.stdout.readline() == b"ready\n"
+            yield str(launcher)
