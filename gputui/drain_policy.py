@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 
 from gputui.errors import InputError, did_you_mean
 from gputui.model import Outcome, Result, SchedulerNode
+from gputui.repair_loop import Standing, why_not_undrain
 from gputui.schedulers.protocol import gpu_nodes
 from gputui.text import clean
 
@@ -33,6 +34,8 @@ class Plan:
     #: The overrides that would matter, whether or not they were given.
     meets_foreign_reason: bool = False
     passes_limit: bool = False
+    #: The repaired nodes that have not passed their burn-in, and so take --force to undrain.
+    unproven: list[str] = field(default_factory=list)
 
 
 @dataclass(frozen=True)
@@ -135,7 +138,10 @@ def plan_hold(targets: Sequence[str], nodes: Mapping[str, SchedulerNode]) -> Pla
 
 
 def plan_undrain(
-    targets: Sequence[str], nodes: Mapping[str, SchedulerNode], allow: Overrides
+    targets: Sequence[str],
+    nodes: Mapping[str, SchedulerNode],
+    allow: Overrides,
+    repairs: Mapping[str, Standing],
 ) -> Plan:
     plan = Plan()
     for node in _listed(targets, nodes, plan):
@@ -143,7 +149,9 @@ def plan_undrain(
             plan.settled.append(
                 Result(node.name, Outcome.UNCHANGED, f"not drained; it is {node.label}")
             )
-        elif _may_touch(node, plan, allow, "lifts"):
+        elif _may_return(repairs.get(node.name), plan, allow) and _may_touch(
+            node, plan, allow, "lifts"
+        ):
             plan.writes.append(node.name)
     return plan
 
@@ -176,6 +184,17 @@ def _listed(
             why = f"the scheduler lists no such node.{hint}".rstrip(".")
             plan.settled.append(Result(name, Outcome.REFUSED, why))
     return [nodes[name] for name in targets if name in nodes]
+
+
+def _may_return(standing: Standing | None, plan: Plan, allow: Overrides) -> bool:
+    if standing is None or not standing.unproven:
+        return True
+    plan.unproven.append(standing.repair.node)
+    if not allow.force:
+        plan.settled.append(
+            Result(standing.repair.node, Outcome.REFUSED, why_not_undrain(standing))
+        )
+    return allow.force
 
 
 def _may_touch(node: SchedulerNode, plan: Plan, allow: Overrides, verb: str) -> bool:

@@ -92,7 +92,7 @@ class Monitor:
             hosts, now - max(HOLD_S.values()), _STORED_EVENTS_PER_NODE
         )
         self._open_incidents = site.store.open_incidents(now - _INCIDENT_GOES_ON_WITHIN_S)
-        self._directives = Directives({}, {}, 0)
+        self._directives = Directives({}, {}, 0, {})
         self._feed = Feed(
             Start(
                 hosts=list(hosts.values()),
@@ -275,7 +275,7 @@ class Monitor:
                 directives.returned_at.get(node.name, 0.0),
             )
             node.needs_review |= (pause, returned_at) != (node.pause, node.returned_at)
-            node.pause = pause
+            node.pause, node.repair = pause, directives.repairs.get(node.name)
             if returned_at != node.returned_at:
                 node.return_to_service(returned_at)
         self._feed.set_paused(frozenset(node.index for node in self.nodes if node.pause))

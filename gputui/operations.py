@@ -21,6 +21,7 @@ from gputui.drain_policy import (
 )
 from gputui.errors import GputuiError
 from gputui.model import AuditEntry, HostKeyOffer, Job, Outcome, Pause, Result, SchedulerNode
+from gputui.repair_loop import Standing
 from gputui.schedulers.protocol import Scheduler, SchedulerError
 from gputui.site import Site, operator_name
 
@@ -35,6 +36,7 @@ class Situation:
     #: None when the jobs could not be listed.
     jobs: list[Job] | None
     requeue_command: str | None
+    repairs: Mapping[str, Standing]
 
 
 @dataclass(frozen=True)
@@ -57,14 +59,14 @@ class Operations:
 
     async def situation(self, targets: Sequence[str]) -> Situation:
         scheduler, wanted = self._scheduler, set(targets)
-        nodes = await scheduler.nodes()
+        nodes, repairs = await scheduler.nodes(), await self._repairs()
         try:
             jobs = [job for job in await scheduler.jobs() if not wanted.isdisjoint(job.nodes)]
         except SchedulerError:
-            return Situation(nodes, None, None)
+            return Situation(nodes, None, None, repairs)
         if not jobs and any(nodes[name].busy for name in wanted & nodes.keys()):
-            return Situation(nodes, None, None)  # the site hides other people's jobs
-        return Situation(nodes, jobs, scheduler.requeue_command(jobs) if jobs else None)
+            return Situation(nodes, None, None, repairs)  # the site hides other people's jobs
+        return Situation(nodes, jobs, scheduler.requeue_command(jobs) if jobs else None, repairs)
 
     async def drain(
         self, reasons: Mapping[str, str], allow: Overrides, shown: Nodes | None = None
@@ -87,12 +89,15 @@ class Operations:
     async def undrain(
         self, names: Sequence[str], allow: Overrides, reason: str = "", shown: Nodes | None = None
     ) -> list[Result]:
-        scheduler = self._scheduler
+        scheduler, repairs = self._scheduler, await self._repairs()
+        reason = reason and checked_reason(reason)
+        forced = {name for name, standing in repairs.items() if standing.unproven and allow.force}
+        skipping = f"{reason} (with no burn-in passed since its repair)".lstrip()
         change = _Change(
             action="undrain",
             done=Outcome.UNDRAINED,
-            reasons=dict.fromkeys(names, reason and checked_reason(reason)),
-            plan=lambda nodes: plan_undrain(names, nodes, allow),
+            reasons={name: skipping if name in forced else reason for name in names},
+            plan=lambda nodes: plan_undrain(names, nodes, allow, repairs),
             write=lambda names, _: scheduler.undrain(names),
             landed=lambda node: not node.drained,
         )
@@ -117,6 +122,9 @@ class Operations:
                 "or set kind and bin_dir under [scheduler]."
             )
         return self._site.scheduler
+
+    async def _repairs(self) -> dict[str, Standing]:
+        return await asyncio.to_thread(self._store.repairs.under_way, time.time())
 
     def _draining(
         self, action: str, reasons: Mapping[str, str], plan: Callable[[Nodes], Plan]

@@ -69,6 +69,12 @@ class CheckResult(Struct, frozen=True, kw_only=True):
         return self.but(verdict=Verdict.FAIL, summary=every[0].summary + more, faults=every)
 
 
+class DatedResult(Struct, frozen=True):
+    run: int
+    at: float
+    result: CheckResult
+
+
 class GpuLoad(Struct, frozen=True):
     """What NVML showed of one GPU while a command ran. None is unknown."""
 

@@ -13,6 +13,7 @@ from gputui.drain_policy import MAX_REASON
 from gputui.errors import ExitCode
 from gputui.model import Finding, Severity, State
 from gputui.node.wire import GpuMetric, Holdback, HostMetric
+from gputui.repair_loop import Standing, described, next_command
 from gputui.telemetry import GpuHealth, GpuIdentity
 from gputui.text import duration, timestamp
 
@@ -81,6 +82,8 @@ def dated(finding: Finding, now: float) -> str:
 def headline(node: Node, now: float) -> str:
     scheduled = node.scheduled
     serious = [f for f in node.findings if f.blind or f.severity is not Severity.INFO]
+    if (repair := node.repair) is not None and (repair.unproven or not serious):
+        return described(repair, now) + (f": {serious[0].summary}" if serious else "")
     if not serious and scheduled is not None and scheduled.reason:
         return scheduled.reason
     if not node.findings:
@@ -110,6 +113,27 @@ def finding_json(finding: Finding) -> dict[str, Any]:
     return fields | {"since": timestamp(finding.since)}
 
 
+def repair_json(standing: Standing, now: float) -> dict[str, Any]:
+    repair, trial = standing.repair, standing.repair.trial
+    times = {
+        "started_at": repair.started_at,
+        "back_at": repair.back_at,
+        "undrained_at": repair.undrained_at,
+        "probation_ends_at": standing.probation_ends_at,
+    }
+    return {
+        "node": repair.node,
+        "stage": standing.stage,
+        "ticket": repair.ticket,
+        "note": repair.note or None,
+        **{name: at and timestamp(at) for name, at in times.items()},
+        "restarts": standing.restarts,
+        "burn_in": trial and {"id": trial.run, "verdict": trial.verdict},
+        "summary": described(standing, now),
+        "next": next_command(standing),
+    }
+
+
 def node_json(node: Node, window: Window, now: float) -> dict[str, Any]:
     scheduled, health = node.scheduled, node.health if node.live else None
     sampled_at = float(window.sampled_at[node.index])
@@ -123,6 +147,7 @@ def node_json(node: Node, window: Window, now: float) -> dict[str, Any]:
         and {"state": scheduled.label, "drained": scheduled.drained, "reason": scheduled.reason},
         "jobs": [{"id": job.id, "user": job.user, "name": job.name} for job in node.jobs],
         "paused": node.pause is not None,
+        "repair": node.repair and repair_json(node.repair, now),
         "driver": health and health.driver,
         "driver_version": node.inventory and node.inventory.driver_version,
         "kernel_log": node.inventory and node.inventory.kernel_log,

@@ -6,7 +6,18 @@ import sys
 
 import click
 
-from gputui.cli import changes, explain, history, jobs, reports, runs, screens, setup, timing
+from gputui.cli import (
+    changes,
+    explain,
+    history,
+    jobs,
+    repairs,
+    reports,
+    runs,
+    screens,
+    setup,
+    timing,
+)
 from gputui.cli.options import Options, shared_options
 from gputui.cli.output import warn
 from gputui.errors import GputuiError
@@ -37,6 +48,8 @@ for _command in (
     changes.undrain,
     changes.pause,
     changes.unpause,
+    repairs.repair,
+    repairs.collect,
     runs.check,
     runs.burnin,
     history.history,

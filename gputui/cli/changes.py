@@ -8,6 +8,7 @@ import click
 
 from gputui.cli.options import Options, pass_options, shared_options, yes_option
 from gputui.cli.output import aligned, confirm, say, say_json, warn
+from gputui.cli.repairs import offer_burn_in, offer_collect
 from gputui.errors import ExitCode, GputuiError, InputError, did_you_mean
 
 if TYPE_CHECKING:
@@ -38,6 +39,7 @@ def drain(
 
     from gputui import briefing, hostlist
     from gputui.drain_policy import Overrides, checked_reason, plan_drain
+    from gputui.model import Outcome
     from gputui.operations import Operations
 
     site, allow = options.site(), Overrides(force, beyond_limit)
@@ -52,14 +54,20 @@ def drain(
             for line in briefing.jobs_left_running(now):
                 warn(line)
         _ask(plan, f"Drain {hostlist.compress(plan.writes)}?")
-    finish(options, asyncio.run(operations.drain(dict.fromkeys(names, reason), allow, shown)))
+    results = asyncio.run(operations.drain(dict.fromkeys(names, reason), allow, shown))
+    code = _tell(options, results)
+    if not options.json and (drained := [r.name for r in results if r.outcome is Outcome.DRAINED]):
+        offer_collect(site, drained, may_ask=not yes)
+    sys.exit(code)
 
 
 @click.command()
 @_nodes_argument
 @click.option("--reason", default="", metavar="TEXT", help="What was mended, for the audit log.")
 @yes_option
-@click.option("--force", is_flag=True, help="Lift a drain that gputui did not make.")
+@click.option(
+    "--force", is_flag=True, help="Lift another's drain, or skip the burn-in after repair."
+)
 @shared_options
 @pass_options
 def undrain(options: Options, targets: Sequence[str], reason: str, yes: bool, force: bool) -> None:
@@ -76,7 +84,11 @@ def undrain(options: Options, targets: Sequence[str], reason: str, yes: bool, fo
     if not yes:
         now = asyncio.run(operations.situation(names))
         shown = now.nodes
-        plan = plan_undrain(names, now.nodes, allow)
+        plan = plan_undrain(names, now.nodes, allow, now.repairs)
+        if force and plan.unproven:
+            warn(f"{hostlist.compress(plan.unproven)}: no burn-in has passed since the repair.")
+        elif untested := [name for name in plan.unproven if now.repairs[name].needs_burn_in]:
+            offer_burn_in(site, untested)
         for name in plan.writes:
             warn(f"{name} is drained for: {now.nodes[name].reason}")
         _ask(plan, f"Undrain {hostlist.compress(plan.writes)}?")
@@ -139,6 +151,10 @@ def _ask(plan: "Plan", question: str) -> None:
 
 
 def finish(options: Options, results: Sequence["Result"]) -> NoReturn:
+    sys.exit(_tell(options, results))
+
+
+def _tell(options: Options, results: Sequence["Result"]) -> ExitCode:
     import msgspec
 
     from gputui.model import Outcome
@@ -153,5 +169,5 @@ def finish(options: Options, results: Sequence["Result"]) -> NoReturn:
             say(line, tone="critical" if result.outcome in failures else result.outcome)
     outcomes = {result.outcome for result in results}
     if not outcomes.isdisjoint(failures):
-        sys.exit(ExitCode.FAILED)
-    sys.exit(ExitCode.UNKNOWN if Outcome.UNKNOWN in outcomes else ExitCode.OK)
+        return ExitCode.FAILED
+    return ExitCode.UNKNOWN if Outcome.UNKNOWN in outcomes else ExitCode.OK

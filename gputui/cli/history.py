@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from gputui.cli import history_changes
+from gputui.cli import history_changes, history_warranty
 from gputui.cli.options import F, Options, pass_options, shared_options
 from gputui.cli.output import say_json
 from gputui.errors import InputError, did_you_mean
@@ -168,6 +168,7 @@ def swaps(options: Options) -> None:
 
 for _command in history_changes.COMMANDS:
     history.add_command(_command)
+history.add_command(history_warranty.warranty)
 
 
 def _scoped(

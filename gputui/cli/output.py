@@ -37,11 +37,15 @@ def aligned(rows: Sequence[Sequence[str]]) -> list[str]:
     return ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
 
 
-def confirm(question: str) -> None:
-    """Returns only on a clear yes."""
+def agrees(question: str) -> bool:
     click.echo(f"{question} [y/N] ", err=True, nl=False)
     answer = sys.stdin.readline() if sys.stdin else ""
     if not (sys.stdin and sys.stdin.isatty() and answer):
         click.echo(err=True)
-    if answer.strip().lower() not in ("y", "yes"):
+    return answer.strip().lower() in ("y", "yes")
+
+
+def confirm(question: str) -> None:
+    """Returns only on a clear yes."""
+    if not agrees(question):
         raise GputuiError("Nothing was changed. Answer y, or pass --yes.")

@@ -41,12 +41,14 @@ def status(options: Options, window: float) -> None:
 def _print_status(monitor: "Monitor", now: float) -> None:
     from gputui import hostlist, views
     from gputui.model import State
+    from gputui.repair_loop import described
 
     # Nodes of which the same is said, such as all those behind a dead jump host, are said once.
     alike: dict[object, list[str]] = {}
     for node in sorted(monitor.nodes, key=views.urgency):
         scheduled = node.scheduled if node.scheduled and node.scheduled.reason else None
         aside = f" ({scheduled.label}: {scheduled.reason})" if scheduled else ""
+        aside += f", {described(node.repair, now)}" if node.repair else ""
         findings = tuple((f.summary, f.action, f.evidence) for f in node.findings)
         alike.setdefault((node.state, aside, findings), []).append(node.name)
     for (state, aside, _), names in alike.items():  # type: ignore[misc]

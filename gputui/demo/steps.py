@@ -13,7 +13,7 @@ from typing import Any
 
 import msgspec
 
-from gputui.demo import measurements
+from gputui.demo import evidence, measurements
 from gputui.demo.hardware import SimulatedNode
 from gputui.demo.nvml import simulated_agent
 from gputui.demo.scenario import Job, Load, NodePlan, place
@@ -35,6 +35,8 @@ class SimulatedSteps:
         self._groups: defaultdict[tuple[str, str], list[NodePlan]] = defaultdict(list)
 
     async def answer(self, node: NodePlan, request: Message) -> Message:
+        if request["op"] == "collect":
+            return await asyncio.to_thread(self._collect, node)
         if request["op"] != "attend":
             return {"ended": "cancelled"}
         key = request["run"], request["step"]
@@ -68,6 +70,12 @@ class SimulatedSteps:
             "records": measure(trial) if measure else [],
             **await asyncio.to_thread(self._witness, trial),
         }
+
+    def _collect(self, node: NodePlan) -> Message:
+        with tempfile.TemporaryDirectory(dir=self._folder) as root:
+            hardware = SimulatedNode(node, Path(root))
+            hardware.advance(time.monotonic() - self._began)
+            return evidence.collected(node.name, hardware)
 
     def _witness(self, trial: measurements.Trial) -> Message:
         loaded = msgspec.structs.replace(trial.node)

@@ -18,6 +18,7 @@ from gputui.model import (
     SchedulerNode,
     State,
 )
+from gputui.repair_loop import Standing
 from gputui.telemetry import GpuIdentity, Health, Inventory, KernelLines, Xids
 
 
@@ -51,6 +52,7 @@ class Node:
     scheduled: SchedulerNode | None = None
     jobs: tuple[Job, ...] = ()
     pause: Pause | None = None
+    repair: Standing | None = None
     #: When an operator last returned it to service.
     returned_at: float = 0.0
 

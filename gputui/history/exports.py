@@ -6,6 +6,7 @@ from collections.abc import Iterable, Sequence
 from typing import Any, TextIO
 
 from gputui.history.blame import ERROR_RATE, Suspect
+from gputui.history.claims import Claim, conclusion, criteria_met, gaps
 from gputui.history.groups import Group
 from gputui.history.parts import PartHistory
 from gputui.history.records import Fault, Incident, Stay
@@ -86,6 +87,28 @@ def part_json(part: PartHistory) -> Json:
         "swaps": [swap._asdict() | {"at": _time(swap.at)} for swap in part.swaps],
         "incidents": [incident_json(incident) for incident in part.incidents],
         "others_in_its_slots": [incident_json(other) for other in part.others_in_its_slots],
+    }
+
+
+def claim_json(claim: Claim) -> Json:
+    batch, criteria = claim.batch, criteria_met(claim)
+    return {
+        "kind": claim.kind,
+        "subject": claim.subject,
+        "simulated": claim.simulated,
+        "incidents": len(claim.incidents),
+        "serials": sorted({stay.serial for stay in claim.stays} - {""}),
+        "rma_candidate": bool(criteria),
+        "conclusion": conclusion(claim),
+        "criteria": [met._asdict() for met in criteria],
+        "missing": [gap._asdict() for gap in gaps(claim)],
+        "parts": [
+            {"serial": part.serial, "points_to": part.points_to, "verdict": part.verdict}
+            for part in claim.parts
+        ],
+        "batch": _suspect(batch.suspect) | {"stratified": batch.stratified}
+        if batch and batch.suspect
+        else None,
     }
 
 

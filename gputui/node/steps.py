@@ -1,4 +1,5 @@
 """Answers one request about a run's steps on this node: attend one, cancel one, or clean up.
+A request to collect evidence comes the same way.
 
 A step's folder is claimed by `mkdir`, so asking twice never runs it twice. Whoever runs the step
 holds a lock on that folder, which tells a step that is running from one that has died.
@@ -14,6 +15,7 @@ import sys
 import time
 from typing import Any, Dict, Iterator
 
+from .evidence import collect
 from .supervisor import CANCEL, RESULT, supervise
 from .wire import MARKER, WORKLOADS
 
@@ -24,14 +26,18 @@ _CLEAN_WITHIN_S = 45.0
 
 def main(sources: Dict[str, str]) -> None:
     request = json.loads(sys.stdin.buffer.readline().decode("utf-8"))
+    answer = collect(request) if request["op"] == "collect" else _answer(request, sources)
+    sys.stdout.buffer.write(b"\n" + MARKER + json.dumps(answer).encode("ascii"))
+
+
+def _answer(request: Message, sources: Dict[str, str]) -> Message:
     try:
         folder = _run_folder(request)
-        answer = {"attend": _attend, "cancel": _cancel, "clean": _clean}[request["op"]](
+        return {"attend": _attend, "cancel": _cancel, "clean": _clean}[request["op"]](
             request, folder, sources
         )
     except OSError as error:
-        answer = _lost("cannot use {} on the node: {}".format(request["work_dir"], error.strerror))
-    sys.stdout.buffer.write(b"\n" + MARKER + json.dumps(answer).encode("ascii"))
+        return _lost("cannot use {} on the node: {}".format(request["work_dir"], error.strerror))
 
 
 def _run_folder(request: Message) -> str:

@@ -12,7 +12,7 @@ from gputui.text import UNKNOWN, clean, counted, duration, timestamp
 SIGNS = {Verdict.FAIL: "✖", Verdict.ERROR: "▲", Verdict.INCOMPLETE: "?", Verdict.PASS: "✔"}
 NOT_RUN = "it has not run"
 
-_DEMO_FLEET = "SIMULATED"
+DEMO_FLEET = "SIMULATED"
 
 
 @dataclass(frozen=True)
@@ -38,7 +38,7 @@ def title(record: RunRecord) -> str:
 def caveats(record: RunRecord) -> list[str]:
     """What a reader must know before believing any figure."""
     run, found = record.run, []
-    if run.fleet == _DEMO_FLEET:
+    if run.fleet == DEMO_FLEET:
         found.append("SIMULATED: no figure or serial here comes from real hardware.")
     # Some checks, such as the dataloader's, run on the CPU of a node with GPUs too.
     on_gpus = {result.node for result in record.results if result.device not in ("cpu", None)}

@@ -20,30 +20,30 @@ def render(record: RunRecord) -> str:
     suite = account.printable_lines(record.run.suite_text)
     fence = "`" * max([3, *(len(ticks) + 1 for ticks in re.findall("`+", suite))])
     blocks = [
-        f"# {_text(account.title(record))}",
-        *(f"> **{_text(caveat).strip()}**" for caveat in account.caveats(record)),
+        f"# {escaped(account.title(record))}",
+        *(f"> **{escaped(caveat).strip()}**" for caveat in account.caveats(record)),
         "\n".join(
             f"- **{group.title}** ({counted(len(group.nodes), 'node')}): "
-            + (_text(hostlist.compress(group.nodes)) or "none")
+            + (escaped(hostlist.compress(group.nodes)) or "none")
             for group in account.groups(record)
         ),
-        *map(_table, account.tables(record)),
-        *(_table(table) for table in _measurements(record) if table.rows),
+        *map(tabulated, account.tables(record)),
+        *(tabulated(table) for table in _measurements(record) if table.rows),
         "## The run",
-        "\n".join(f"- {name}: {_text(value)}" for name, value in account.facts(record)),
+        "\n".join(f"- {name}: {escaped(value)}" for name, value in account.facts(record)),
         f"{fence}toml\n{suite}\n{fence}",
     ]
     return "\n\n".join(blocks) + "\n"
 
 
-def _text(text: str) -> str:
+def escaped(text: str) -> str:
     return _MARKUP.sub(r"\\\g<0>", clean(text, len(text)))
 
 
-def _table(table: Table) -> str:
+def tabulated(table: Table) -> str:
     rows = [table.heading, ("---",) * len(table.heading), *table.rows]
-    lines = (f"| {' | '.join(map(_text, row))} |" for row in rows)
-    return f"## {_text(table.title)}\n\n" + "\n".join(lines)
+    lines = (f"| {' | '.join(map(escaped, row))} |" for row in rows)
+    return f"## {escaped(table.title)}\n\n" + "\n".join(lines)
 
 
 def _measurements(record: RunRecord) -> Iterator[Table]:

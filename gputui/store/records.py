@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from gputui.model import Finding, KernelEvent, Pause
+from gputui.repair_loop import Standing
 from gputui.telemetry import GpuIdentity
 
 
@@ -65,3 +66,4 @@ class Directives(NamedTuple):
     returned_at: dict[str, float]
     #: Grows with each audited change, and so tells when to read the scheduler again.
     changes: int
+    repairs: dict[str, Standing]

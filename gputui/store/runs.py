@@ -13,6 +13,7 @@ from gputui import hostlist
 from gputui.errors import GputuiError, InputError
 from gputui.results import (
     CheckResult,
+    DatedResult,
     Execution,
     Fault,
     Pair,
@@ -240,6 +241,15 @@ class RunStore:
             [run_id],
         )
         return [_decode_result(result) for (result,) in rows]
+
+    def results_on(self, nodes: Collection[str]) -> list[DatedResult]:
+        """From every run, oldest first."""
+        rows = self._sql.query(
+            "SELECT run, at, result FROM results"
+            " WHERE node IN (SELECT value FROM json_each(?)) ORDER BY at",
+            [json.dumps(list(nodes))],
+        )
+        return [DatedResult(run, at, _decode_result(result)) for run, at, result in rows]
 
     def pairs(self, run_id: int) -> dict[str, list[Pair]]:
         pairs = defaultdict(list)

@@ -238,9 +238,9 @@ def _repairs(db: Database) -> None:
             back_at REAL,
             note TEXT NOT NULL DEFAULT ''  -- what was done
         )""",
-        "CREATE UNIQUE INDEX one_repair_a_node ON repairs (node) WHERE back_at IS NULL",
         "CREATE INDEX repairs_by_node ON repairs (node)",
         "CREATE INDEX run_nodes_by_node ON run_nodes (node)",
+        "CREATE INDEX witnessed_faults ON incidents (node, started_at) WHERE source != 'import'",
         """CREATE TABLE collected (
             node TEXT NOT NULL,
             at REAL NOT NULL,  -- the same for all that one `collect` brought

@@ -2,18 +2,21 @@
 
 import contextlib
 import json
+import time
 from collections.abc import Collection, Iterator, Sequence
 from pathlib import Path
 
 import msgspec
 
 from gputui.model import ECHO_WITHIN_S, AuditEntry, KernelEvent, KernelMessage, Outcome, Pause
+from gputui.store.collected import Collected
 from gputui.store.connection import Connection
 from gputui.store.database import StoreError, file_lock
 from gputui.store.faults import Faults
 from gputui.store.inventory import Inventory
 from gputui.store.job_timings import JobTimings
 from gputui.store.records import Directives, IncidentKey, Observations, Sighting
+from gputui.store.repairs import Repairs
 from gputui.store.runs import RunStore
 from gputui.telemetry import GpuIdentity
 
@@ -36,6 +39,8 @@ class Store:
         self.jobs = JobTimings(self._sql)
         self.faults = Faults(self._sql)
         self.inventory = Inventory(self._sql)
+        self.repairs = Repairs(self._sql)
+        self.collected = Collected(self._sql)
 
     def close(self) -> None:
         self._sql.close()
@@ -121,7 +126,8 @@ class Store:
             "SELECT count(*) FROM audit WHERE outcome IN (?, ?)",
             [Outcome.DRAINED, Outcome.UNDRAINED],
         )
-        return Directives({node: Pause(*rest) for node, *rest in pauses}, dict(returns), changes)
+        paused = {node: Pause(*rest) for node, *rest in pauses}
+        return Directives(paused, dict(returns), changes, self.repairs.under_way(time.time()))
 
     def set_pause(
         self, nodes: Sequence[str], pause: Pause | None, audit: Sequence[AuditEntry]

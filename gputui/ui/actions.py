@@ -5,19 +5,26 @@ import contextlib
 import os
 import signal
 from collections.abc import Awaitable, Callable, Sequence
-from typing import TypeVar
+from typing import TYPE_CHECKING, TypeVar, cast
 
 from textual.app import App, SuspendNotSupported
 
 from gputui import hostlist
 from gputui.diagnosis.node import Node
+from gputui.drain_policy import MAX_REASON
 from gputui.errors import GputuiError
 from gputui.model import Outcome, Result
 from gputui.monitor import Monitor
 from gputui.operations import Operations
+from gputui.repair_loop import SUITE, Stage
+from gputui.repairs import MAX_TICKET, Workshop, checked_ticket
 from gputui.text import counted
 from gputui.ui.dialogs import Confirm, Dialog
-from gputui.ui.drain_dialogs import Case, DrainDialog, UndrainDialog, named
+from gputui.ui.drain_dialogs import Case, Decision, DrainDialog, UndrainDialog, named
+from gputui.ui.repair_dialog import LineDialog
+
+if TYPE_CHECKING:
+    from gputui.ui.app import GputuiApp
 
 T = TypeVar("T")
 Done = Callable[[], None]
@@ -25,6 +32,7 @@ Done = Callable[[], None]
 OPERATIONS_GROUP = "operations"
 _TROUBLE = (Outcome.REFUSED, Outcome.FAILED, Outcome.UNKNOWN)
 _TROUBLE_SHOWN_S = 20
+_OFFER_SHOWN_S = 10
 # A shell that fails this soon has printed why, and the UI must not wipe that away.
 _QUICK_FAILURE_S = 15
 
@@ -34,24 +42,64 @@ class Actions:
         self._app = app
         self._monitor = monitor
         self._operations = Operations(monitor.site)
+        self._workshop = Workshop(monitor.site)
 
     def drain(self, nodes: Sequence[Node], done: Done, case: Case | None = None) -> None:
-        self._ask(
-            DrainDialog(nodes, self._operations, case),
-            lambda decision: self._operations.drain(
-                decision.reasons, decision.allow, decision.shown
-            ),
-            done,
-        )
+        async def drain(decision: Decision) -> list[Result]:
+            results = await self._operations.drain(decision.reasons, decision.allow, decision.shown)
+            if any(result.outcome is Outcome.DRAINED for result in results):
+                offer = "A reboot destroys the evidence for a claim: e on the node collects it."
+                self._app.notify(offer, timeout=_OFFER_SHOWN_S)
+            return results
+
+        self._ask(DrainDialog(nodes, self._operations, case), drain, done)
 
     def undrain(self, nodes: Sequence[Node], done: Done) -> None:
-        self._ask(
-            UndrainDialog(nodes, self._operations),
-            lambda decision: self._operations.undrain(
-                list(decision.reasons), decision.allow, shown=decision.shown
-            ),
-            done,
+        async def undrain(decision: Decision) -> list[Result]:
+            if decision.burn_in:
+                self._burn_in(decision.burn_in, done)
+                return []
+            names = list(decision.reasons)
+            return await self._operations.undrain(names, decision.allow, shown=decision.shown)
+
+        self._ask(UndrainDialog(nodes, self._operations), undrain, done)
+
+    def repair(self, nodes: Sequence[Node], done: Done) -> None:
+        """The loop's next step, whichever that is."""
+        names = [node.name for node in nodes]
+        stages = {node.repair.stage if node.repair else Stage.IN_SERVICE for node in nodes}
+        if stages <= {Stage.IN_SERVICE, Stage.PROBATION, Stage.FAILED}:
+            self._send_to_repair(nodes, done)
+        elif stages == {Stage.IN_REPAIR}:
+            text = f"It stays drained until it passes the {SUITE} burn-in."
+            title = f"Back from repair: {named(names)}?"
+            dialog = LineDialog(title, text, "what was done, if known", str.strip, MAX_REASON)
+            self._ask(dialog, lambda note: self._workshop.back(names, note), done)
+        elif stages == {Stage.BACK}:
+            self._burn_in(names, done)
+        elif stages == {Stage.PASSED}:
+            self.undrain(nodes, done)
+        elif stages == {Stage.BURN_IN}:
+            self._app.notify("The burn-in is running. Press 3 to watch it.")
+        else:
+            self._app.notify("These nodes are at different stages of repair. Mark fewer.")
+
+    def collect(self, nodes: Sequence[Node], done: Done) -> None:
+        from gputui import collecting  # its imports would hold up the first paint
+
+        hosts = {node.name: self._monitor.hosts[node.name] for node in nodes}
+
+        async def gather() -> list[Result]:
+            self._app.notify("Collecting. The bug report can take minutes.")
+            return [haul.result for haul in await collecting.collect(self._monitor.site, hosts)]
+
+        text = (
+            "Stores nvidia-bug-report.sh's output, nvidia-smi -q, the chassis serial and the GPU "
+            "slots, through sudo -n where that is allowed. Do it before a reboot or a reset."
         )
+        dialog = Confirm(f"Collect from {named(list(hosts))}?", "collect", [("", ""), (text, "")])
+        # Not an operation: quitting does not wait for it.
+        self._ask(dialog, lambda _: gather(), done, group="collect")
 
     def pause(self, nodes: Sequence[Node], done: Done) -> None:
         names = [node.name for node in nodes]
@@ -85,13 +133,30 @@ class Actions:
     def shell(self, nodes: Sequence[Node], done: Done) -> None:
         self._app.run_worker(self._shell(self._monitor.hosts[nodes[0].name]))
 
+    def _send_to_repair(self, nodes: Sequence[Node], done: Done) -> None:
+        if serving := [n.name for n in nodes if n.scheduled and not n.scheduled.drained]:
+            self._app.notify(f"Drain {hostlist.compress(serving)} first: d.", markup=False)
+            return
+        names = [node.name for node in nodes]
+        text = "Every operator sees the ticket. Undraining will then ask for a burn-in first."
+        title = f"Send {named(names)} to repair?"
+        dialog = LineDialog(title, text, "ticket", checked_ticket, MAX_TICKET)
+        self._ask(dialog, lambda ticket: self._workshop.start(names, ticket), done)
+
+    def _burn_in(self, names: Sequence[str], done: Done) -> None:
+        cast("GputuiApp", self._app).burn_in.suite(hostlist.compress(names), done, first=SUITE)
+
     def _ask(
-        self, dialog: Dialog[T], operate: Callable[[T], Awaitable[list[Result]]], done: Done
+        self,
+        dialog: Dialog[T],
+        operate: Callable[[T], Awaitable[list[Result]]],
+        done: Done,
+        group: str = OPERATIONS_GROUP,
     ) -> None:
         def answered(answer: T | None) -> None:
             if answer is not None:
                 done()
-                self._app.run_worker(self._report(operate(answer)), group=OPERATIONS_GROUP)
+                self._app.run_worker(self._report(operate(answer)), group=group)
 
         self._app.push_screen(dialog, answered)
 
@@ -127,7 +192,8 @@ def complain(app: App[int], error: GputuiError) -> None:
 def announce(app: App[int], results: Sequence[Result]) -> None:
     alike: dict[tuple[Outcome, str], list[str]] = {}
     for result in results:
-        detail = result.detail if result.outcome in _TROUBLE or len(results) == 1 else ""
+        telling = result.outcome in (*_TROUBLE, Outcome.RECORDED) or len(results) == 1
+        detail = result.detail if telling else ""
         alike.setdefault((result.outcome, detail), []).append(result.name)
     for (outcome, detail), names in alike.items():
         trouble = outcome in _TROUBLE

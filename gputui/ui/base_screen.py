@@ -21,13 +21,11 @@ if TYPE_CHECKING:
 
 _WAYS_OUT = ("app.pop_screen", "back", "help", "quit")
 # A narrow key bar gives these up first.
-_SELDOM_USED = ("test('check')", "act('pause')", "act('shell')")
+_SELDOM_USED = ("test('check')", "act('pause')", "act('shell')", "act('repair')")
 
 
-class BaseScreen(Screen[None], inherit_bindings=False):
-    def __init__(self, monitor: Monitor) -> None:
-        super().__init__()
-        self.monitor = monitor
+class KeyedScreen(Screen[None], inherit_bindings=False):
+    """Canvases above a key bar."""
 
     @property
     def offered_bindings(self) -> list[Binding]:
@@ -37,12 +35,6 @@ class BaseScreen(Screen[None], inherit_bindings=False):
             if active.binding.tooltip:
                 by_action.setdefault(active.binding.action, active.binding)
         return list(by_action.values())
-
-    def top(self) -> Iterator[Widget]:
-        yield Canvas(
-            lambda width, _: [chrome.header(self.monitor, width)], id="header", paper="bar"
-        )
-        yield Canvas(lambda width, _: chrome.notices(self.monitor.notices, width), id="notices")
 
     def bottom(self) -> Widget:
         return Canvas(self._draw_keys, id="keys", paper="bar")
@@ -61,6 +53,20 @@ class BaseScreen(Screen[None], inherit_bindings=False):
         return [chrome.key_bar(keys, width, sum(b.action in _WAYS_OUT for b in shown))]
 
 
+class BaseScreen(KeyedScreen):
+    """A screen of the live fleet."""
+
+    def __init__(self, monitor: Monitor) -> None:
+        super().__init__()
+        self.monitor = monitor
+
+    def top(self) -> Iterator[Widget]:
+        yield Canvas(
+            lambda width, _: [chrome.header(self.monitor, width)], id="header", paper="bar"
+        )
+        yield Canvas(lambda width, _: chrome.notices(self.monitor.notices, width), id="notices")
+
+
 class ActingScreen(BaseScreen):
     """A screen with nodes to act on."""
 
@@ -71,6 +77,8 @@ class ActingScreen(BaseScreen):
         Binding("c", "test('check')", "check", tooltip="Run one check"),
         Binding("p", "act('pause')", "pause", tooltip="Pause or resume: free the GPUs for a reset"),
         Binding("s", "act('shell')", "shell", tooltip="Open a shell on the node"),
+        Binding("r", "act('repair')", "repair", tooltip="Repair: move the node along the loop"),
+        Binding("e", "act('collect')", show=False, tooltip="Collect evidence for a claim"),
         Binding("t", "act('trust')", show=False, tooltip="Trust the unknown host keys"),
     ]
 

@@ -37,9 +37,9 @@ class BurninActions:
         """A read-only site has none, and may still save a report."""
         return Acceptance(self._monitor.site)
 
-    def suite(self, target: str, done: Callable[[], None] | None = None) -> None:
+    def suite(self, target: str, done: Callable[[], None] | None = None, first: str = "") -> None:
         def names() -> list[str]:
-            return suites.suite_names(self._config)
+            return sorted(suites.suite_names(self._config), key=lambda name: name != first)
 
         def load(name: str) -> suites.Suite:
             return suites.load_suite(name, self._config)

@@ -33,6 +33,8 @@ class Decision:
     reasons: dict[str, str]
     allow: Overrides
     shown: Nodes | None
+    #: The nodes to burn in instead.
+    burn_in: Sequence[str] = ()
 
 
 @dataclass(frozen=True)
@@ -68,16 +70,20 @@ class _SchedulerDialog(Dialog[Decision]):
     def _plan(self) -> Plan:
         return self.plan(self._situation) if self._situation else Plan(writes=self._names)
 
+    @property
+    def _forceable(self) -> bool:
+        return self._plan.meets_foreign_reason or bool(self._plan.unproven)
+
     def on_mount(self) -> None:
         self.run_worker(self._ask_scheduler())
 
     def keys(self) -> list[tuple[str, str]]:
         yes, no = super().keys()
         force = [("f", "force: on" if self._allow.force else "force")]
-        return [yes, *force * self._plan.meets_foreign_reason, no]
+        return [yes, *force * self._forceable, no]
 
     def action_force(self) -> None:
-        if self._plan.meets_foreign_reason:
+        if self._forceable:
             self._allow = replace(self._allow, force=not self._allow.force)
             self.redraw()
 
@@ -207,14 +213,30 @@ def _doubt(nodes: Sequence[Node]) -> str:
 
 
 class UndrainDialog(_SchedulerDialog):
+    BINDINGS: ClassVar[list[BindingType]] = [Binding("b", "burn_in")]
+
     def __init__(self, nodes: Sequence[Node], operations: Operations) -> None:
         super().__init__("undrain", nodes, operations)
 
     def plan(self, situation: Situation) -> Plan:
-        return plan_undrain(self._names, situation.nodes, self._allow)
+        return plan_undrain(self._names, situation.nodes, self._allow, situation.repairs)
+
+    @property
+    def _untested(self) -> list[str]:
+        repairs = self._situation.repairs if self._situation else {}
+        return [name for name in self._plan.unproven if repairs[name].needs_burn_in]
+
+    def keys(self) -> list[tuple[str, str]]:
+        return [("b", "burn in first")] * bool(self._untested) + super().keys()
+
+    def action_burn_in(self) -> None:
+        if self._untested:
+            self.close(Decision({}, Overrides(), None, self._untested))
 
     def paragraphs(self) -> Sequence[Paragraph]:
         paragraphs = [_GAP, *self._caveats()]
+        if self._allow.force and (unproven := hostlist.compress(self._plan.unproven)):
+            paragraphs.append((f"Skips the burn-in after repair on {unproven}.", "warning"))
         writes = self._plan.writes if self._situation else []
         for node in (node for node in self._targets if node.name in writes):
             assert self._situation is not None

@@ -5,8 +5,17 @@ from collections.abc import Sequence
 from gputui import views
 from gputui.diagnosis.node import Node
 from gputui.model import Finding
+from gputui.repair_loop import Stage, described
 from gputui.text import counted
 from gputui.ui.lines import Line, clipped, joined, spread, wrapped
+
+_NEXT_KEYS = {
+    Stage.IN_REPAIR: "r when it is back",
+    Stage.BACK: "r burns it in",
+    Stage.BURN_IN: "3 shows the run",
+    Stage.FAILED: "r sends it to repair again",
+    Stage.PASSED: "r undrains it",
+}
 
 
 def identity(node: Node) -> Line:
@@ -20,7 +29,9 @@ def verdict(
 ) -> list[Line]:
     """`cost` is what it does to a job. Short of `height`, evidence goes, then later findings."""
     status = wrapped(cost, "warning", width, ("  ", "")) if cost else []
-    status += [line for text, ink in _standing(node, can_act) for line in wrapped(text, ink, width)]
+    status += [
+        line for text, ink in _standing(node, now, can_act) for line in wrapped(text, ink, width)
+    ]
     if not node.findings:
         return [[("✔ ", "ok"), ("No findings.", "")], *status, clipped(identity(node), width)]
     offer_drain = can_act and node.scheduled is not None and not node.scheduled.drained
@@ -38,11 +49,16 @@ def verdict(
     return lines + status
 
 
-def _standing(node: Node, can_act: bool) -> list[tuple[str, str]]:
+def _standing(node: Node, now: float, can_act: bool) -> list[tuple[str, str]]:
     standing = []
     if (scheduled := node.scheduled) is not None and scheduled.reason:
-        key = " (u undrains)" if can_act and scheduled.drained else ""
+        key = (
+            " (u undrains, r repairs)" if can_act and scheduled.drained and not node.repair else ""
+        )
         standing.append((f"{scheduled.label.capitalize()}{key}: {scheduled.reason}", "accent"))
+    if (repair := node.repair) is not None:
+        words, key = described(repair, now), _NEXT_KEYS.get(repair.stage, "") * can_act
+        standing.append((words[0].upper() + words[1:] + (key and f": {key}"), "accent"))
     if node.pause is not None:
         key = " (p resumes)" if can_act else ""
         standing.append((f"Paused by {node.pause.operator}{key}", "accent"))

@@ -1,0 +1,200 @@
+"""`gputui repair` and `gputui collect`, and the offers that lead to them."""
+
+import sys
+import time
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
+
+import click
+
+from gputui.cli.options import Options, pass_options, shared_options
+from gputui.cli.output import agrees, aligned, say, say_json, warn
+from gputui.errors import ExitCode, GputuiError
+from gputui.text import timestamp
+
+if TYPE_CHECKING:
+    from gputui.collecting import Haul
+    from gputui.site import Site
+
+_nodes_argument = click.argument("targets", metavar="NODES", nargs=-1, required=True)
+_no_question = click.option("-y", "--yes", is_flag=True, expose_value=False, hidden=True)
+
+
+@click.group()
+@shared_options
+def repair() -> None:
+    """Follow nodes from repair, through burn-in and probation, back into service."""
+
+
+@repair.command()
+@_nodes_argument
+@click.option("--ticket", required=True, metavar="TEXT", help="Its number or its link.")
+@_no_question
+@shared_options
+@pass_options
+def start(options: Options, targets: Sequence[str], ticket: str) -> None:
+    """Record that drained nodes are in repair."""
+    import asyncio
+
+    from gputui.cli.changes import finish
+    from gputui.repairs import Workshop
+
+    site = options.site()
+    finish(options, asyncio.run(Workshop(site).start(site.config.nodes_named(*targets), ticket)))
+
+
+@repair.command()
+@_nodes_argument
+@click.option("--note", default="", metavar="TEXT", help="What was done, for a later claim.")
+@_no_question
+@shared_options
+@pass_options
+def back(options: Options, targets: Sequence[str], note: str) -> None:
+    """Record that nodes are back. They stay drained until they pass a burn-in."""
+    import asyncio
+
+    from gputui.cli.changes import finish
+    from gputui.model import Outcome
+    from gputui.repair_loop import burn_in_command
+    from gputui.repairs import Workshop
+
+    site = options.site()
+    results = asyncio.run(Workshop(site).back(site.config.nodes_named(*targets), note))
+    if returned := [result.name for result in results if result.outcome is Outcome.RECORDED]:
+        warn(f"Next: {burn_in_command(returned)}")
+    finish(options, results)
+
+
+@repair.command("list")
+@click.option("--all", "everything", is_flag=True, help="List past repairs too.")
+@shared_options
+@pass_options
+def list_(options: Options, everything: bool) -> None:
+    """List the nodes that are in repair, back or on probation."""
+    from gputui import repair_loop, views
+
+    site, now = options.site(), time.time()
+    under_way = {standing.repair.id for standing in site.store.repairs.under_way(now).values()}
+    standings = [
+        repair_loop.standing(each, now)
+        for each in site.store.repairs.of(site.config.fleet.nodes if options.nodes else None)
+        if everything or each.id in under_way
+    ]
+    if options.json:
+        say_json({"repairs": [views.repair_json(standing, now) for standing in standings]})
+    elif not standings:
+        say("No repair is on record." if everything else "No repair is under way.")
+    else:
+        rows = [
+            (
+                *(s.repair.node, s.stage, timestamp(s.repair.started_at)),
+                *(repair_loop.described(s, now), repair_loop.next_command(s) or ""),
+            )
+            for s in standings
+        ]
+        for line in aligned([("NODE", "STAGE", "BEGAN", "WHERE IT STANDS", "NEXT"), *rows]):
+            say(line)
+
+
+@click.command()
+@_nodes_argument
+@click.option(
+    "--timeout",
+    metavar="SECONDS",
+    type=click.IntRange(1, 3600),
+    default=300,
+    show_default=True,
+    help="How long nvidia-bug-report.sh may take.",
+)
+@_no_question
+@shared_options
+@pass_options
+def collect(options: Options, targets: Sequence[str], timeout: int) -> None:
+    """Store a node's evidence for a claim, before a reboot destroys it.
+
+    That is nvidia-bug-report.sh's output, nvidia-smi -q, the chassis serial and the GPU slots.
+    """
+    import msgspec
+
+    from gputui.model import Outcome
+
+    site = options.site()
+    site.refuse_if_read_only()
+    hauls = _collect(site, site.config.nodes_named(*targets), timeout)
+    if options.json:
+        nodes = [
+            msgspec.to_builtins(result)
+            | {"items": [e._asdict() | {"at": timestamp(e.at), "state": e.state} for e in exhibits]}
+            for result, exhibits in hauls
+        ]
+        say_json({"nodes": nodes})
+    else:
+        _print_hauls(hauls)
+    if any(haul.result.outcome is Outcome.FAILED for haul in hauls):
+        sys.exit(ExitCode.FAILED)
+    whole = all(exhibit.state == "stored" for haul in hauls for exhibit in haul.exhibits)
+    sys.exit(ExitCode.OK if whole else ExitCode.UNKNOWN)
+
+
+def offer_collect(site: "Site", nodes: Sequence[str], *, may_ask: bool) -> None:
+    """After a drain, whose exit code it never changes."""
+    from gputui import hostlist
+    from gputui.collecting import REPORT_WITHIN_S
+
+    names = hostlist.compress(nodes)
+    if not (may_ask and sys.stdin and sys.stdin.isatty()):
+        quoted = repr(names) if "[" in names else names
+        warn(f"A reboot destroys the evidence for a claim. `gputui collect {quoted}` stores it.")
+    elif agrees(f"A reboot destroys the evidence for a claim. Collect it from {names} now?"):
+        try:
+            _print_hauls(_collect(site, nodes, REPORT_WITHIN_S))
+        except GputuiError as error:
+            warn(str(error))
+
+
+def offer_burn_in(site: "Site", nodes: Sequence[str]) -> None:
+    """In place of an undrain."""
+    import asyncio
+
+    from gputui import hostlist
+    from gputui.acceptance import Acceptance
+    from gputui.burnin.suites import load_suite
+    from gputui.repair_loop import SUITE
+    from gputui.text import duration
+
+    names, acceptance = hostlist.compress(nodes), Acceptance(site)
+    try:
+        proposal = asyncio.run(acceptance.propose(names, load_suite(SUITE, site.config)))
+    except GputuiError as error:
+        warn(f"The {SUITE} burn-in cannot start. {error}")
+        return
+    warn(f"{names}: back from repair, with no burn-in passed.")
+    if agrees(f"Start the {SUITE} burn-in first (about {duration(proposal.expected_s)})?"):
+        warn(f"Run {asyncio.run(acceptance.start(proposal))} has started. Undrain once it passes.")
+
+
+def _collect(site: "Site", nodes: Sequence[str], within_s: float) -> list["Haul"]:
+    import asyncio
+
+    from gputui import collecting, hostlist
+
+    fleet = asyncio.run(site.hosts()) if site.config.fleet.connect_by != "name" else {}
+    warn(f"Collecting from {hostlist.compress(nodes)}. The bug report can take minutes.")
+    hosts = {node: fleet.get(node, node) for node in nodes}
+    return asyncio.run(collecting.collect(site, hosts, within_s))
+
+
+def _print_hauls(hauls: Sequence["Haul"]) -> None:
+    for result, exhibits in hauls:
+        if not exhibits:
+            say(f"{result.name}  {result.outcome}  {result.detail}", tone="critical")
+            continue
+        say(result.name + "  SIMULATED" * exhibits[0].simulated)
+        rows = [
+            (f"  {e.item}", e.state, f"{e.size:,} bytes" if e.size else "", e.problem or e.origin)
+            for e in exhibits
+        ]
+        for exhibit, line in zip(exhibits, aligned(rows), strict=True):
+            say(line, tone="" if exhibit.state == "stored" else "warning")
+        if any(exhibit.size for exhibit in exhibits):
+            say(f"  → `gputui history warranty {result.name}` writes them to a zip.")

@@ -1,0 +1,105 @@
+"""`collect`: brings a node's evidence into the store before a reboot destroys it."""
+
+import asyncio
+import contextlib
+import time
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import msgspec
+
+from gputui import hostlist
+from gputui.errors import GputuiError
+from gputui.fleet.calls import Caller
+from gputui.fleet.problems import LinkError
+from gputui.history.exhibits import ITEMS, Exhibit
+from gputui.model import AuditEntry, Outcome, Result
+from gputui.site import Site, operator_name
+from gputui.text import clean
+
+REPORT_WITHIN_S = 300
+# In base64 it must fit a node's answer.
+MOST_REPORT_BYTES = 20 << 20
+_QUICK_S = 30
+# At most this many quick programs run, with each question to sudo.
+_QUICK_RUNS = 11
+_AT_ONCE = 8
+
+
+class _Item(msgspec.Struct):
+    content: bytes = b""
+    origin: str = ""
+    problem: str = "the node left it out"
+
+
+class _Answer(msgspec.Struct):
+    items: dict[str, _Item]
+    simulated: bool = False
+
+
+class Haul(NamedTuple):
+    result: Result
+    exhibits: list[Exhibit]
+
+
+async def collect(
+    site: Site, hosts: Mapping[str, str], within_s: float = REPORT_WITHIN_S
+) -> list[Haul]:
+    """`hosts` has each node with the name by which ssh reaches it."""
+    site.refuse_if_read_only()
+    await asyncio.to_thread(site.store.check_writable)
+    if paused := (await asyncio.to_thread(site.store.directives)).pauses.keys() & hosts.keys():
+        names = hostlist.compress(paused)
+        raise GputuiError(
+            f"{names}: paused, so NVML must stay closed. Run `gputui unpause {names}`."
+        )
+    request: dict[str, Any] = {
+        "op": "collect",
+        "quick_s": _QUICK_S,
+        "report_s": within_s,
+        "report_bytes": MOST_REPORT_BYTES,
+    }
+    patience_s, turns = 2 * within_s + _QUICK_RUNS * _QUICK_S, asyncio.Semaphore(_AT_ONCE)
+
+    async def visit(node: str) -> Haul:
+        async with turns:
+            began = time.time()
+            try:
+                reply = await caller.call(hosts[node], request, patience_s)
+                answer: _Answer | str = msgspec.json.decode(reply, type=_Answer)
+            except LinkError as error:
+                answer = f"{error.problem.cause}. {error.problem.mend}"
+            except (msgspec.MsgspecError, ValueError) as error:
+                answer = clean(f"the node's answer is garbled: {error}")
+            return await asyncio.to_thread(_store, site, node, began, answer)
+
+    with contextlib.closing(Caller(site.ssh, site.config.fleet.python)) as caller:
+        return await asyncio.gather(*map(visit, hosts))
+
+
+def _store(site: Site, node: str, at: float, answer: _Answer | str) -> Haul:
+    """`answer` may be why there is none."""
+    contents: dict[Exhibit, bytes] = {}
+    if isinstance(answer, str):
+        result = Result(node, Outcome.FAILED, answer)
+    else:
+        for name in ITEMS:
+            item = answer.items.get(name, _Item())
+            origin, problem = clean(item.origin, 200), clean(item.problem, 400)
+            exhibit = Exhibit(node, at, name, answer.simulated, origin, problem, len(item.content))
+            contents[exhibit] = item.content
+        result = _result(node, list(contents))
+    entry = AuditEntry(at, operator_name(), "collect", node, "", result.outcome, result.detail)
+    with site.store.audited([entry]):
+        for exhibit, content in contents.items():
+            site.store.collected.insert(exhibit, content)
+    return Haul(result, list(contents))
+
+
+def _result(node: str, exhibits: list[Exhibit]) -> Result:
+    lacking = [exhibit for exhibit in exhibits if exhibit.state != "stored"]
+    count = f"{len(exhibits) - len(lacking)} of {len(exhibits)} items"
+    notes = [count + " (SIMULATED)" * exhibits[0].simulated]
+    notes += [f"{exhibit.item} is {exhibit.state}: {exhibit.problem}" for exhibit in lacking]
+    outcome = Outcome.RECORDED if any(exhibit.size for exhibit in exhibits) else Outcome.FAILED
+    return Result(node, outcome, "; ".join(notes))

@@ -1,0 +1,165 @@
+"""What a warranty claim has, which of the vendor's criteria it meets, and what it lacks."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Literal, NamedTuple
+
+from gputui import hostlist
+from gputui.history.blame import Suspect
+from gputui.history.exhibits import BUG_REPORT, CHASSIS_SERIAL, GPU_QUERY, GPU_SLOTS, Exhibit
+from gputui.history.parts import PartHistory, Swap
+from gputui.history.records import Incident, Stay
+from gputui.history.wording import minute
+from gputui.repair_loop import Repair
+from gputui.results import DatedResult
+from gputui.text import counted
+
+Kind = Literal["part", "node", "batch"]
+
+_REMAP, _SRAM = "row-remapping failure", "SRAM errors past the threshold"
+_CRITERION_OF_RULE = {"remap-failed": _REMAP, "xid-64": _REMAP, "sram-worn-out": _SRAM}
+_CRITERION_OF_FLAG = {"Remapping Failure Occurred": _REMAP, "SRAM Threshold Exceeded": _SRAM}
+_WANTED = {
+    BUG_REPORT: "nvidia-bug-report.sh's output",
+    GPU_QUERY: "Counters, driver and firmware (nvidia-smi -q)",
+    CHASSIS_SERIAL: "The chassis serial",
+    GPU_SLOTS: "The GPU slots",
+}
+_PAPERS = {
+    "part_number": "The part number",
+    "batch": "The batch",
+    "delivered_at": "The delivery date",
+    "warranty_ends_at": "The warranty's end",
+}
+
+
+class Reading(NamedTuple):
+    """One GPU in a collected `nvidia-smi -q`."""
+
+    node: str
+    at: float
+    fields: dict[str, str]
+
+
+class BatchFigures(NamedTuple):
+    #: None if the inventory gives it no days in service.
+    suspect: Suspect | None
+    #: False where the batches sit in racks of their own.
+    stratified: bool
+    fleet_verdict: str
+
+
+@dataclass(frozen=True)
+class Claim:
+    kind: Kind
+    subject: str
+    made_at: float
+    simulated: bool
+    #: All of these are oldest first.
+    stays: list[Stay]
+    incidents: list[Incident]
+    swaps: list[Swap]
+    repairs: list[Repair]
+    checks: list[DatedResult]
+    exhibits: list[Exhibit]
+    #: The parts that failed most.
+    parts: list[PartHistory]
+    #: The newest of each serial.
+    readings: dict[str, Reading]
+    batch: BatchFigures | None = None
+
+
+class Criterion(NamedTuple):
+    #: A serial, or where the part sat if it has none.
+    part: str
+    criterion: str
+    evidence: str
+
+
+class Gap(NamedTuple):
+    item: str
+    why: str
+
+
+def criteria_met(claim: Claim) -> list[Criterion]:
+    """NVIDIA's two for memory. Its field diagnostic has the last word."""
+    met: dict[tuple[str, str], str] = {}
+    for fault in (fault for incident in claim.incidents for fault in incident.faults):
+        part = fault.serial or f"{fault.node} {fault.part}".strip()
+        anothers = claim.kind == "part" and part != claim.subject
+        if (criterion := _CRITERION_OF_RULE.get(fault.rule)) and not anothers:
+            met.setdefault((part, criterion), f"{minute(fault.started_at)} UTC: {fault.summary}")
+    for serial, reading in claim.readings.items():
+        for flag, criterion in _CRITERION_OF_FLAG.items():
+            if reading.fields.get(flag) == "Yes":
+                met[serial, criterion] = f"{minute(reading.at)} UTC: nvidia-smi says {flag}: Yes"
+    return [Criterion(*key, evidence) for key, evidence in met.items()]
+
+
+def conclusion(claim: Claim) -> str:
+    if parts := list(dict.fromkeys(met.part for met in criteria_met(claim))):
+        who = ", ".join(parts) if len(parts) <= 3 else counted(len(parts), "part")
+        return f"RMA candidate: {who}. The vendor's field diagnostic decides."
+    if not claim.incidents:
+        return "No incident is on record, and none of the vendor's memory criteria is met."
+    return (
+        f"None of the vendor's memory criteria is met. The claim rests on "
+        f"{counted(len(claim.incidents), 'incident')} and on the vendor's field diagnostic."
+    )
+
+
+def gaps(claim: Claim) -> list[Gap]:
+    found = [*_uncollected(claim), *_papers(claim)]
+    if not any(part.points_to in ("part", "both") for part in claim.parts):
+        why = "No fault has followed a part to another slot. Swap it with a healthy one."
+        found.append(Gap("Proof that the host is not the cause", why))
+    if not claim.checks:
+        found.append(Gap("Check results", "Run `gputui check dcgm -w NODE`."))
+    if claim.batch and not (claim.batch.suspect and claim.batch.suspect.against_rest):
+        why = "It takes an inventory with this batch and another: `gputui history import FILE`."
+        found.append(Gap("The ratio against other batches", why))
+    return [
+        *found,
+        Gap("Temperature and power at the time", "See `gputui replay`, if they were recorded."),
+        Gap("The field diagnostic's log", "The vendor supplies that tool; gputui cannot run it."),
+    ]
+
+
+def _uncollected(claim: Claim) -> Iterator[Gap]:
+    """What was collected before a node's last incident says nothing of that."""
+    last_failed = {incident.lead.node: incident.started_at for incident in claim.incidents}
+    if not last_failed and claim.kind != "batch":
+        last_failed = {stay.node: 0.0 for stay in claim.stays[-1:] if stay.node}
+        last_failed |= {exhibit.node: 0.0 for exhibit in claim.exhibits}
+    for item, title in _WANTED.items():
+        lacking: dict[str, list[str]] = {}
+        for node, failed_at in last_failed.items():
+            since = failed_at if item in (BUG_REPORT, GPU_QUERY) else 0.0
+            tries = [e for e in claim.exhibits if (e.node, e.item) == (node, item)]
+            if not any(e.state == "stored" and e.at >= since for e in tries):
+                lacking.setdefault(_why_lacking(tries, since), []).append(node)
+        for why, nodes in lacking.items():
+            yield Gap(f"{title}, from {hostlist.compress(nodes)}", why)
+
+
+def _why_lacking(tries: list[Exhibit], since: float) -> str:
+    if tries and tries[-1].at >= since:
+        return f"It is {tries[-1].state}: {tries[-1].problem}."
+    return "It dates from before the last incident. " * bool(tries) + "Run `gputui collect NODE`."
+
+
+def _papers(claim: Claim) -> Iterator[Gap]:
+    failed = {incident.lead.serial for incident in claim.incidents} - {""}
+    stays = [stay for stay in claim.stays if stay.serial in failed] or claim.stays
+    parts = {stay.serial for stay in stays} | failed or {""}
+    if claim.incidents and not failed and not any(parts):
+        yield Gap("The part's serial", "Give it with `gputui history reassign ID --serial S`.")
+    for field, title in _PAPERS.items():
+        known = {stay.serial for stay in stays if getattr(stay, field)}
+        if field == "part_number":
+            known |= {s for s, read in claim.readings.items() if "Board Part Number" in read.fields}
+        if lacking := parts - known:
+            some = f", for {counted(len(lacking), 'part')}" * (len(parts) > 1)
+            yield Gap(
+                title + some, "Import an inventory that has it: `gputui history import FILE`."
+            )

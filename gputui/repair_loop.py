@@ -1,0 +1,145 @@
+"""Where a node stands between its repair and full service. A pure function of stored facts."""
+
+from collections.abc import Iterable
+from enum import StrEnum
+from typing import Literal
+
+from msgspec import Struct
+
+from gputui import hostlist
+from gputui.text import duration
+
+SUITE = "after-repair"
+PROBATION_S = 7 * 86_400
+
+
+class Stage(StrEnum):
+    IN_REPAIR = "in-repair"
+    BACK = "back"
+    BURN_IN = "burn-in"
+    FAILED = "failed"
+    PASSED = "passed"
+    PROBATION = "probation"
+    IN_SERVICE = "in-service"
+
+
+class Trial(Struct, frozen=True):
+    """The node's latest `after-repair` run since it came back."""
+
+    run: int
+    verdict: Literal["running", "pass", "fail", "incomplete"]
+    #: Of its last result.
+    at: float
+    #: Without a scheduler there is no undrain to wait for.
+    under_scheduler: bool = True
+
+
+class Repair(Struct, frozen=True, kw_only=True):
+    id: int
+    node: str
+    ticket: str
+    started_at: float
+    back_at: float | None = None
+    note: str = ""
+    trial: Trial | None = None
+    #: The first undrain since it began.
+    undrained_at: float | None = None
+    #: When each hardware fault since it began did, oldest first, and whether it was critical.
+    faults: tuple[tuple[float, bool], ...] = ()
+
+
+class Standing(Struct, frozen=True):
+    repair: Repair
+    stage: Stage
+    probation_ends_at: float | None = None
+    #: How many faults have restarted the probation's clock.
+    restarts: int = 0
+
+    @property
+    def unproven(self) -> bool:
+        """It must not be undrained yet."""
+        return self.stage in (Stage.IN_REPAIR, Stage.BACK, Stage.BURN_IN, Stage.FAILED)
+
+    @property
+    def needs_burn_in(self) -> bool:
+        return self.stage in (Stage.BACK, Stage.FAILED)
+
+
+def standing(repair: Repair, now: float) -> Standing:
+    trial, clock = repair.trial, repair.undrained_at
+    if clock is None and trial and trial.verdict == "pass" and not trial.under_scheduler:
+        clock = trial.at
+    if clock is None:
+        return Standing(repair, _stage_before_service(repair))
+    restarts = 0
+    for began, _ in repair.faults:
+        if clock < began < clock + PROBATION_S:
+            clock, restarts = began, restarts + 1
+    ends_at = clock + PROBATION_S
+    return Standing(
+        repair, Stage.PROBATION if now < ends_at else Stage.IN_SERVICE, ends_at, restarts
+    )
+
+
+def _stage_before_service(repair: Repair) -> Stage:
+    if repair.back_at is None:
+        return Stage.IN_REPAIR
+    if (trial := repair.trial) is None or trial.verdict == "incomplete":
+        return Stage.BACK
+    if trial.verdict == "running":
+        return Stage.BURN_IN
+    relapsed = any(critical and began > trial.at for began, critical in repair.faults)
+    return Stage.FAILED if trial.verdict == "fail" or relapsed else Stage.PASSED
+
+
+def described(standing: Standing, now: float) -> str:
+    repair = standing.repair
+    trial, ticket = repair.trial, f"(ticket {repair.ticket})"
+    if standing.probation_ends_at is not None:
+        words = f"in service after repair {ticket}"
+        if standing.stage is Stage.PROBATION:
+            words = f"on probation for {duration(standing.probation_ends_at - now)} more {ticket}"
+        unproven = trial is None or trial.verdict != "pass"
+        return (
+            words
+            + ", restarted by a fault" * (standing.restarts > 0)
+            + ", with no burn-in passed" * unproven
+        )
+    if repair.back_at is None:
+        return f"in repair for {duration(now - repair.started_at)} {ticket}"
+    if trial is None:
+        return f"back from repair, not burnt in {ticket}"
+    outcome = {
+        "running": "is running",
+        "incomplete": "is incomplete",
+        "fail": "failed",
+        "pass": "passed" if standing.stage is Stage.PASSED else "passed, but it has failed since",
+    }[trial.verdict]
+    return f"back from repair; burn-in {trial.run} {outcome} {ticket}"
+
+
+def burn_in_command(nodes: Iterable[str]) -> str:
+    names = hostlist.compress(nodes)
+    return f"gputui burnin start {repr(names) if '[' in names else names} --suite {SUITE}"
+
+
+def next_command(standing: Standing) -> str | None:
+    node, trial = standing.repair.node, standing.repair.trial
+    if standing.needs_burn_in:
+        return burn_in_command([node])
+    return {
+        Stage.IN_REPAIR: f"gputui repair back {node}",
+        Stage.BURN_IN: f"gputui burnin show {trial and trial.run}",
+        Stage.PASSED: f"gputui undrain {node}",
+    }.get(standing.stage)
+
+
+def why_not_undrain(standing: Standing) -> str:
+    steps = [next_command(standing)]
+    if standing.stage is Stage.IN_REPAIR:
+        steps.append(burn_in_command([standing.repair.node]))
+    commands = ", then ".join(f"`{step}`" for step in steps)
+    return (
+        f"it has passed no burn-in since its repair (ticket {standing.repair.ticket}): "
+        f"run {commands}; --force skips that"
+    )
