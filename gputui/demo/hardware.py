@@ -17,7 +17,7 @@ FULL_CLOCK_MHZ = 1980
 _UPTIME_AT_START_S = 86_400
 _IDLE_POWER_W = 72
 _WAITING_POWER_W = 120
-_BUSES = (0x18, 0x2A, 0x3A, 0x5D, 0x9A, 0xAB, 0xBA, 0xDB)
+BUSES = (0x18, 0x2A, 0x3A, 0x5D, 0x9A, 0xAB, 0xBA, 0xDB)
 
 
 @dataclass
@@ -55,8 +55,8 @@ class SimulatedNode:
         self._kernel_records = 0
         self.gpus = [
             SimulatedGpu(
-                serial=f"SIM-{plan.name}-{index}",
-                bus=_BUSES[index],
+                serial=serial_of(plan.name, index),
+                bus=BUSES[index],
                 warmth_c=index % 2 * 2 + self._random.uniform(-1.5, 1.5),
                 pid=FIRST_PID + index if plan.job else None,
             )
@@ -178,6 +178,10 @@ class SimulatedNode:
             files[f"{_port_folder(3)}/counters/symbol_error"] = str(errors)
         for path, text in files.items():
             (self.root / path).write_text(text)
+
+
+def serial_of(node: str, gpu: int) -> str:
+    return f"SIM-{node}-{gpu}"
 
 
 def _pcie_rx_mbs(loop: Loop | None) -> float:

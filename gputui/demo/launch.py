@@ -21,6 +21,7 @@ from gputui.config import (
     StoreSettings,
     Tranche,
 )
+from gputui.demo.past import simulated_past
 from gputui.demo.scenario import GPUS, NodePlan, plan_fleet
 from gputui.errors import GputuiError
 from gputui.jobs.model import Bound
@@ -61,6 +62,10 @@ def simulated_site(size: int, *, read_only: bool = False) -> Iterator[Site]:
             contextlib.closing(Site(_config(folder, fleet), read_only)) as site,
         ):
             site.store.jobs.add(_yesterday(fleet))
+            stays, faults = simulated_past(fleet, time.time())
+            with site.store.audited([]):
+                site.store.inventory.insert(stays)
+                site.store.faults.insert(faults, "import")
             yield site
 
 

@@ -3,12 +3,15 @@
 import importlib.resources
 import math
 import tomllib
-from typing import Literal
+from typing import Literal, TypeVar
 
 import msgspec
 from msgspec import Struct
 
+T = TypeVar("T")
+
 GPUS = 8
+DELIVERED = "t1"
 
 FaultKind = Literal[
     "unreachable",
@@ -119,9 +122,18 @@ class NodePlan(Struct):
         return self.place.job if self.place and self.place.job.ended_at_s > 0 else None
 
 
-def plan_fleet(size: int) -> list[NodePlan]:
+def read_story(shape: type[T]) -> T:
     text = (importlib.resources.files("gputui.fixtures") / "demo.toml").read_text("utf-8")
-    story = msgspec.convert(tomllib.loads(text), _Story)
+    return msgspec.convert(tomllib.loads(text), shape)
+
+
+def numbered(fleet: list[NodePlan], number: int, told_for: int) -> NodePlan:
+    """The node that takes this number's part in a story of `told_for` nodes."""
+    return fleet[min(len(fleet) - 1, -((1 - number) * len(fleet) // told_for))]
+
+
+def plan_fleet(size: int) -> list[NodePlan]:
+    story = read_story(_Story)
 
     def number_at(index: int) -> int:
         return index * story.nodes // size + 1
@@ -130,18 +142,15 @@ def plan_fleet(size: int) -> list[NodePlan]:
         NodePlan(
             name=f"gpu{index + 1:0{max(3, len(str(size)))}}",
             rack=f"r{index // story.nodes_per_rack + 1:0{max(2, len(str(size // 4)))}}",
-            tranche="t1" if number_at(index) < story.new_from else "t2",
+            tranche=DELIVERED if number_at(index) < story.new_from else "t2",
         )
         for index in range(size)
     ]
 
-    def node_numbered(number: int) -> NodePlan:
-        return fleet[min(size - 1, -((1 - number) * size // story.nodes))]
-
     for drain in story.drained:
-        node_numbered(drain.node).drain = drain
+        numbered(fleet, drain.node, story.nodes).drain = drain
     for fault in story.faults:
-        struck = node_numbered(fault.node)
+        struck = numbered(fleet, fault.node, story.nodes)
         for node in fleet:
             if node is struck or (fault.kind == "hot-rack" and node.rack == struck.rack):
                 node.faults.append(fault)
