@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test lint bench bench-runs bench-timings screenshots tools
+.PHONY: demo test lint bench bench-history bench-runs bench-timings screenshots tools
 
 demo: .venv/.installed
 	@scripts/install-tools demo
@@ -20,6 +20,9 @@ lint: .venv/.dev-installed
 bench: .venv/.dev-installed
 	@scripts/install-tools demo
 	@$(BIN)/python bench/fleet.py $(ARGS)
+
+bench-history: .venv/.dev-installed
+	@$(BIN)/python bench/history.py
 
 bench-runs: .venv/.dev-installed
 	@$(BIN)/python bench/runs.py

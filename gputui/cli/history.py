@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from gputui.cli import history_changes, history_warranty
+from gputui.cli import history_changes, history_import, history_warranty
 from gputui.cli.options import F, Options, pass_options, shared_options
 from gputui.cli.output import say_json
 from gputui.errors import InputError, did_you_mean
@@ -169,6 +169,7 @@ def swaps(options: Options) -> None:
 for _command in history_changes.COMMANDS:
     history.add_command(_command)
 history.add_command(history_warranty.warranty)
+history.add_command(history_import.import_)
 
 
 def _scoped(

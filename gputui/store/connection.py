@@ -34,6 +34,13 @@ class Connection:
             yield self.db
 
     @contextlib.contextmanager
+    def scratch(self) -> Iterator[Database]:
+        """For writes to temporary tables alone, which need no lock on the file."""
+        with self._lock, self._explaining_errors(), self.db.conn:
+            self.db.execute("BEGIN")
+            yield self.db
+
+    @contextlib.contextmanager
     def _explaining_errors(self) -> Iterator[None]:
         try:
             yield

@@ -1,5 +1,6 @@
 """The record of faults, and what operators have said of them. Nothing here deletes one."""
 
+import contextlib
 import hashlib
 import json
 from collections import defaultdict
@@ -11,6 +12,7 @@ from gputui.history.records import Fault, NewFault, Note
 from gputui.model import Component, Severity
 from gputui.store.connection import Connection
 from gputui.store.fault_blocks import pack_full_blocks, read_columns
+from gputui.store.fault_staging import StagedFaults
 
 
 class Faults:
@@ -29,6 +31,12 @@ class Faults:
             ((source, *_values(fault)) for fault in faults),
         )
         return self.last_id() - before
+
+    def staged(
+        self, faults: Iterable[NewFault], exported: bool
+    ) -> contextlib.closing[StagedFaults]:
+        """Outside a write. `exported` says that gputui wrote them, perhaps from this database."""
+        return contextlib.closing(StagedFaults(self._sql, map(_values, faults), exported))
 
     def amend(self, fault_id: int, note: Note, **changes: str | bool) -> None:
         """Inside a write. `changes` are to component, serial or dismissed."""
@@ -53,6 +61,12 @@ class Faults:
         ids = self._sql.query("SELECT id FROM incidents WHERE dismissed")
         return list(self.with_ids([fault_id for (fault_id,) in ids]).values())
 
+    def of_node(self, node: str) -> list[Fault]:
+        """Oldest first."""
+        ids = self._sql.query("SELECT id FROM incidents WHERE node = ?", [node])
+        faults = self.with_ids([fault_id for (fault_id,) in ids]).values()
+        return sorted(faults, key=lambda fault: fault.started_at)
+
     def with_ids(self, ids: Sequence[int]) -> dict[int, Fault]:
         among, listed = "IN (SELECT value FROM json_each(?))", [json.dumps(ids)]
         notes = defaultdict(list)
@@ -72,8 +86,9 @@ class Faults:
 
 def _values(fault: NewFault) -> tuple[object, ...]:
     # Not its end, which a later export of the same log may have gained.
-    identity = fault.node, fault.component.value, fault.serial, fault.summary, fault.part
-    digest = hashlib.blake2b(f"{identity}{fault.started_at:.3f}".encode(), digest_size=8).digest()
+    names = fault.node, fault.component, fault.serial, fault.summary, fault.part
+    identity = "\0".join((*names, f"{fault.started_at:.3f}")).lower()
+    digest = hashlib.blake2b(identity.encode(), digest_size=8).digest()
     return (
         # Its time leads, so that a log in time order fills the index from one end.
         int(fault.started_at).to_bytes(5, signed=True) + digest,

@@ -1,0 +1,160 @@
+"""`gputui history import`: a site's failure log, inventory or saved kernel log."""
+
+from typing import TYPE_CHECKING, Any
+
+import click
+
+from gputui.cli.options import Options, pass_options, shared_options
+from gputui.cli.output import aligned, say, say_json
+from gputui.errors import InputError
+from gputui.text import UNKNOWN, clean, counted, timestamp
+
+if TYPE_CHECKING:
+    from gputui.history.records import NewFault, Stay
+    from gputui.importing.importer import Report
+    from gputui.importing.reading import Hints
+
+_FAULT_FIELDS = (
+    "started_at",
+    "ended_at",
+    "node",
+    "component",
+    "serial",
+    "batch",
+    "rack",
+    "summary",
+)
+_TITLES = {"started_at": "start", "ended_at": "end", "summary": "detail"}
+
+
+@click.command("import")
+@click.argument("file")
+@click.option("--dry-run", is_flag=True, help="Show how it reads, and change nothing.")
+@click.option(
+    "--map",
+    "maps",
+    metavar="COLUMN=HEADER",
+    multiple=True,
+    help="Read a column from this header, as node=Asset.",
+)
+@click.option("--day-first", is_flag=True, help="05/10/2026 is 5 October.")
+@click.option("--month-first", is_flag=True, help="05/10/2026 is 10 May.")
+@click.option(
+    "--timezone",
+    metavar="ZONE",
+    default="UTC",
+    show_default=True,
+    help="Of times that name none, as Europe/Paris or +02:00.",
+)
+@click.option(
+    "--kind",
+    type=click.Choice(["failures", "inventory"], case_sensitive=False),
+    help="What the table is. [default: by its columns]",
+)
+@click.option(
+    "--sheet", metavar="NAME", help="Which sheet of a workbook, or list of a JSON object."
+)
+@click.option("--node", metavar="NAME", help="Whose kernel log it is.")
+@click.option(
+    "--year",
+    type=click.IntRange(1970, 2199),
+    metavar="YEAR",
+    help="That of a syslog's first line. [default: by when the file was saved]",
+)
+@shared_options
+@pass_options
+def import_(options: Options, /, file: str, dry_run: bool, **flags: Any) -> None:
+    """Bring in a failure log, an inventory or a saved kernel log.
+
+    FILE is CSV, TSV, XLSX, JSON or a log, gzipped or not; - is stdin. All of it goes in or none,
+    and importing it again adds nothing.
+
+    \b
+    A failure log has time, node, component, and may have end, serial, batch, rack, detail.
+    An inventory has start, serial or node, and may have end, batch, rack, slot, model,
+    part_number, delivered, warranty_end.
+    """
+    from gputui.importing.importer import import_file
+
+    hints = _hints(**flags)
+    report = import_file(options.site(), file, hints, dry_run)
+    if options.json:
+        say_json(_document(report))
+    else:
+        _print(report)
+
+
+def _hints(
+    maps: tuple[str, ...], day_first: bool, month_first: bool, timezone: str, **rest: Any
+) -> "Hints":
+    from gputui.importing.reading import Hints
+    from gputui.tables.dates import zone_named
+
+    if day_first and month_first:
+        raise InputError("Give --day-first or --month-first, not both.")
+    if (zone := zone_named(timezone)) is None:
+        raise InputError(
+            f"--timezone is {clean(timezone, 40)!r}, which is no zone. Write it as Europe/Paris."
+        )
+    mapped = {}
+    for pair in maps:
+        column, _, header = (part.strip() for part in pair.partition("="))
+        if not (column and header):
+            raise InputError(f"--map is {clean(pair, 40)!r}. Write COLUMN=HEADER, as node=Asset.")
+        mapped[column.lower()] = header
+    return Hints(
+        mapped=mapped,
+        order="day-first" if day_first else "month-first" if month_first else None,
+        zone=zone,
+        **rest,
+    )
+
+
+def _document(report: "Report") -> dict[str, Any]:
+    return vars(report) | {
+        "first_at": timestamp(report.first_at) if report.rows else None,
+        "last_at": timestamp(report.last_at) if report.rows else None,
+        "preview": [_fields(record) for record in report.preview],
+    }
+
+
+def _fields(record: "NewFault | Stay") -> dict[str, str | None]:
+    values = record._asdict()
+    names = _FAULT_FIELDS if "component" in values else [name for name in values if name != "seen"]
+    return {
+        name: timestamp(value) if isinstance(value := values[name], float) else value or None
+        for name in names
+    }
+
+
+def _print(report: "Report") -> None:
+    noun = "inventory row" if report.kind == "inventory" else "fault"
+    rest = (
+        (report.known, "on record already"),
+        (report.updated, "of them updated"),
+        (report.repeated, "the same as an earlier row, and left out"),
+    )
+    say(
+        f"{'Would add' if report.dry_run else 'Added'} {counted(report.added, noun)}"
+        + "".join(f"; {count:,} {fate}" for count, fate in rest if count)
+        + "."
+    )
+    if report.rows:
+        say(f"  They begin from {timestamp(report.first_at)} to {timestamp(report.last_at)}.")
+    if renamed := [f"{h} as {name}" for name, h in report.columns.items() if h.lower() != name]:
+        say(f"  Read {', '.join(renamed)}.")
+    for note in report.notes:
+        say(f"  {note}")
+    if report.dry_run:
+        _print_preview([_fields(record) for record in report.preview])
+        say("Nothing was changed. Run it without --dry-run to import it.")
+
+
+def _print_preview(records: list[dict[str, str | None]]) -> None:
+    if not records:
+        return
+    names = [name for name in records[0] if any(record[name] for record in records)]
+    titles = [_TITLES.get(name, name).removesuffix("_at").upper() for name in names]
+    rows = [[clean(record[name] or UNKNOWN, 40) for name in names] for record in records]
+    for line in ["", *aligned([titles, *rows]), ""]:
+        say(line)

@@ -1,0 +1,31 @@
+"""Names of nodes, parts, batches and racks, each spelled one way."""
+
+import re
+from collections.abc import Iterable
+
+from gputui.tables.cells import CellError, is_blank, text_of
+
+MAX_NAME = 253
+_MOST_REMEMBERED = 200_000
+_ROUNDED = re.compile(r"\d[.,]\d+E\+\d+", re.IGNORECASE)
+
+
+class Spellings:
+    """GPU001 is gpu001. The spelling that is on record wins, or else the file's first."""
+
+    def __init__(self, known: Iterable[str]) -> None:
+        self._of = {name.lower(): name for name in known}
+
+    def read(self, cell: str) -> str:
+        if known := self._of.get(cell.lower()):
+            return known
+        name = text_of(cell)
+        if is_blank(name):
+            return ""
+        if len(name) > MAX_NAME:
+            raise CellError(cell, f"has over {MAX_NAME} characters. Check the row's quotes.")
+        if _ROUNDED.fullmatch(name):
+            raise CellError(cell, "was rounded by a spreadsheet. Export that column as text.")
+        if len(self._of) < _MOST_REMEMBERED:
+            return self._of.setdefault(name.lower(), name)
+        return self._of.get(name.lower(), name)

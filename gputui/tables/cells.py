@@ -1,0 +1,40 @@
+"""A cell as a name or a number."""
+
+import re
+
+from gputui.text import clean
+
+_BLANKS = frozenset(
+    ["", "-", "--", "–", "—", "?", "na", "n/a", "#n/a", "nan", "nat", "null", "none"]
+)
+_KEPT_AS_TEXT = re.compile(r"""="(.*)"|'(\s*[-=+@].*|\d+)""", re.DOTALL)
+_PLAIN = re.compile(r"[-+]?(?:\d+\.?\d*|\.\d+)(?:[eE][-+]?\d{1,2})?", re.ASCII)
+_GROUPED = re.compile(r"([-+]?[1-9]\d{0,2}([,.' \xa0\u202f])\d{3}(?:\2\d{3})*)(?:(?!\2)[.,](\d+))?")
+_DECIMAL_COMMA = re.compile(r"[-+]?\d+,\d+", re.ASCII)
+
+
+class CellError(Exception):
+    """What is wrong with a cell, and the mend. Whoever knows its row and column adds them."""
+
+    def __init__(self, cell: str, why: str) -> None:
+        super().__init__(f"{clean(cell, 60)!r} {why}" if cell else f"it is empty. {why}")
+
+
+def is_blank(cell: str) -> bool:
+    return cell.lower() in _BLANKS
+
+
+def text_of(cell: str) -> str:
+    """One printable line, without the marks that keep a spreadsheet from computing it."""
+    if cell.startswith(("'", "=")) and (marked := _KEPT_AS_TEXT.fullmatch(cell)):
+        cell = marked[1] or marked[2] or ""
+    return cell if cell.isprintable() else clean(cell, len(cell)).strip()
+
+
+def number_of(cell: str) -> float | None:
+    """A lone comma before three digits groups thousands, as in 1,024. A lone point never does."""
+    if _PLAIN.fullmatch(cell):
+        return float(cell)
+    if grouped := _GROUPED.fullmatch(cell):
+        return float(f"{grouped[1].replace(grouped[2], '')}.{grouped[3] or 0}")
+    return float(cell.replace(",", ".")) if _DECIMAL_COMMA.fullmatch(cell) else None

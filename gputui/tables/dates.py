@@ -1,0 +1,187 @@
+"""Dates and times as people spell them. Nothing is guessed: not a missing part, nor an order."""
+
+import contextlib
+import re
+from collections.abc import Callable, Iterable
+from datetime import UTC, datetime, timedelta, timezone, tzinfo
+from typing import Literal
+from zoneinfo import ZoneInfo
+
+from gputui.tables.cells import CellError, number_of
+
+Order = Literal["day-first", "month-first"]
+
+_LATEST = datetime(2200, 1, 1, tzinfo=UTC).timestamp()
+_EXCEL_EPOCH = datetime(1899, 12, 30)
+_EXCEL_DAYS = (25_569, 73_051)  # 1970 to 2100
+_MONTHS = "january february march april may june july august september october november december"
+MONTH_OF = {
+    name[:length]: number
+    for number, name in enumerate(_MONTHS.split(), 1)
+    for length in range(3, len(name) + 1)
+}
+# CST, IST and BST each name several zones, so they are read only as those of --timezone.
+_HOURS_OF = {
+    "Z": 0,
+    "UT": 0,
+    "UTC": 0,
+    "GMT": 0,
+    "CET": 1,
+    "CEST": 2,
+    "EET": 2,
+    "EEST": 3,
+    "EST": -5,
+    "EDT": -4,
+    "CDT": -5,
+    "MST": -7,
+    "MDT": -6,
+    "PST": -8,
+    "PDT": -7,
+    "SGT": 8,
+    "HKT": 8,
+    "JST": 9,
+    "KST": 9,
+    "AEST": 10,
+    "AEDT": 11,
+}
+_OFFSET = re.compile(r"(?:UTC|GMT)?([-+])([01]?\d)(?::?([0-5]\d))?", re.IGNORECASE)
+_CLOCK = re.compile(
+    r"(?:T|\bat |(?<=/\d{4}):|(?<![\d:]))(?P<hour>\d\d?)"
+    r"(?::(?P<minute>\d\d)(?::(?P<second>\d\d(?:[.,]\d+)?))?|(?= ?[ap]\.?m\b))"
+    r"(?: ?(?P<half>[ap])\.?m\b\.?)?"
+    r"(?: ?(?P<zone>(?:UTC|GMT)?[-+]\d[\d:]*(?: [A-Z]{3,4}$)?|[A-Z][\w/]*(?=$| \d{4}$)))?",
+    re.IGNORECASE,
+)
+_WEEKDAY = re.compile(r"^(?:mon|tue|wed|thu|fri|sat|sun)[a-z]*\.?,? ", re.IGNORECASE)
+_DATE = re.compile(
+    r"(\d{1,4}|[a-z]+)(?:st|nd|rd|th)?(?: of)?[-/., 年]+(\d\d?|[a-z]+)(?:st|nd|rd|th)?[-/., 月]+"
+    r"(\d{1,4})[.日]?"
+)
+_COMPACT = re.compile(r"((?:19|20)\d{6})(?:[T_ -]?(\d{6}Z?))?")
+_YEAR_LAST = re.compile(r"(?<![\d:/.-])(\d\d?)[-/.] ?(\d\d?)[-/.] ?\d\d")
+_NO_TIME = "is no date. Write it as 2026-10-05 or 2026-10-05 03:00."
+
+
+def zone_named(name: str) -> tzinfo | None:
+    """From Europe/Paris, CEST or +02:00."""
+    if name.upper() in _HOURS_OF:
+        return timezone(timedelta(hours=_HOURS_OF[name.upper()]))
+    if offset := _OFFSET.fullmatch(name):
+        sign, hours, minutes = offset.groups("0")
+        return timezone(timedelta(hours=int(sign + hours), minutes=int(sign + minutes)))
+    try:
+        return ZoneInfo(name)
+    except (KeyError, ValueError, OSError):
+        return None
+
+
+class Dates:
+    """Those of one file. `all_cells` is read only if a date's order has to be settled."""
+
+    def __init__(
+        self,
+        zone: tzinfo = UTC,
+        order: Order | None = None,
+        all_cells: Callable[[], Iterable[str]] = tuple,
+    ) -> None:
+        self.zone, self.order, self._all_cells = zone, order, all_cells
+
+    def read(self, cell: str) -> float:
+        """In seconds since the epoch."""
+        if not cell:
+            raise CellError(cell, "Give a date, or remove the row.")
+        try:
+            when = _iso(cell) or self._spelled(cell)
+            at = (when if when.tzinfo else when.replace(tzinfo=self.zone)).timestamp()
+        except (ValueError, OverflowError, OSError):
+            raise CellError(cell, _NO_TIME) from None
+        if not 0 <= at < _LATEST:
+            raise CellError(cell, "is not between 1970 and 2200. Mend its year.")
+        return at
+
+    def _spelled(self, cell: str) -> datetime:
+        if compact := _COMPACT.fullmatch(cell):
+            return datetime.fromisoformat("T".join(filter(None, compact.groups())))
+        if (number := number_of(cell)) is not None:
+            return _counted(number, cell)
+        text = _WEEKDAY.sub("", " ".join(cell.split()))
+        if (clock := _CLOCK.search(text)) is None:
+            return self._day(text, cell)
+        when = self._day(f"{text[: clock.start()]} {text[clock.end() :]}", cell) + _time(clock)
+        if not clock["zone"] or clock["zone"] == self.zone.tzname(when):
+            return when
+        if (zone := zone_named(clock["zone"].split()[0])) is None:
+            raise CellError(
+                cell, "is in no zone that is sure. Name it, as --timezone Asia/Shanghai."
+            )
+        return when.replace(tzinfo=zone)
+
+    def _day(self, text: str, cell: str) -> datetime:
+        if (date := _DATE.fullmatch(text.strip(" ,@-").lower())) is None:
+            raise CellError(cell, _NO_TIME)
+        first, second, year = date.groups()
+        if first.isalpha():
+            month, day = first, second
+        elif len(first) == 4:
+            year, month, day = first, second, year
+        elif second.isalpha() or self._day_is_first(int(first), int(second), cell):
+            day, month = first, second
+        else:
+            month, day = first, second
+        if len(year) == 2:
+            year = str(datetime.strptime(year, "%y").year)
+        return datetime(int(year), MONTH_OF.get(month) or int(month), int(day))
+
+    def _day_is_first(self, first: int, second: int, cell: str) -> bool:
+        if first == second or min(first, second) > 12:
+            return True
+        own = _order_of(first, second)
+        self.order = self.order or own or self._settled()
+        if self.order is None:
+            raise CellError(
+                cell,
+                "could be day-first or month-first, and no other date settles it. "
+                "Give --day-first or --month-first.",
+            )
+        if own not in (None, self.order):
+            raise CellError(
+                cell, f"is {own}, but the dates are read as {self.order}. Write all in one order."
+            )
+        return self.order == "day-first"
+
+    def _settled(self) -> Order | None:
+        dates = filter(None, map(_YEAR_LAST.search, self._all_cells()))
+        return next(filter(None, (_order_of(int(date[1]), int(date[2])) for date in dates)), None)
+
+
+def _iso(cell: str) -> datetime | None:
+    if cell[4:5] == "-":
+        with contextlib.suppress(ValueError):
+            return datetime.fromisoformat(cell)
+    return None
+
+
+def _order_of(first: int, second: int) -> Order | None:
+    return "day-first" if first > 12 else "month-first" if second > 12 else None
+
+
+def _time(clock: re.Match[str]) -> timedelta:
+    hour, minute = int(clock["hour"]), int(clock["minute"] or 0)
+    second = float((clock["second"] or "0").replace(",", "."))
+    if hour > (12 if clock["half"] else 24) or minute > 59 or second >= 61:
+        raise ValueError
+    if clock["half"]:
+        hour = hour % 12 + 12 * (clock["half"] in "pP")
+    return timedelta(hours=hour, minutes=minute, seconds=second)
+
+
+def _counted(number: float, cell: str) -> datetime:
+    """Excel's days, or the time since 1970 in any unit from seconds to nanoseconds."""
+    if _EXCEL_DAYS[0] <= number < _EXCEL_DAYS[1]:
+        return _EXCEL_EPOCH + timedelta(seconds=round(number * 86_400))
+    if re.search(r"^\d\.\d{1,7}E", cell, re.IGNORECASE):
+        raise CellError(cell, "was rounded by a spreadsheet. Export that column as text.")
+    for per_second in (1, 1e3, 1e6, 1e9):
+        if 1e8 <= number / per_second < _LATEST:
+            return datetime.fromtimestamp(number / per_second, UTC)
+    raise CellError(cell, _NO_TIME)
