@@ -76,11 +76,12 @@ def undrain(options: Options, targets: Sequence[str], reason: str, yes: bool, fo
 
     from gputui import hostlist
     from gputui.drain_policy import Overrides, plan_undrain
+    from gputui.model import Outcome, Result
     from gputui.operations import Operations
 
     site, allow = options.site(), Overrides(force)
     names = site.config.nodes_named(*targets)
-    operations, shown = Operations(site), None
+    operations, shown, testing = Operations(site), None, []
     if not yes:
         now = asyncio.run(operations.situation(names))
         shown = now.nodes
@@ -88,11 +89,14 @@ def undrain(options: Options, targets: Sequence[str], reason: str, yes: bool, fo
         if force and plan.unproven:
             warn(f"{hostlist.compress(plan.unproven)}: no burn-in has passed since the repair.")
         elif untested := [name for name in plan.unproven if now.repairs[name].needs_burn_in]:
-            offer_burn_in(site, untested)
+            run_id = offer_burn_in(site, untested)
+            why = f"burn-in {run_id} has started; undrain it once that passes"
+            testing = [Result(name, Outcome.REFUSED, why) for name in untested if run_id]
+            names = [name for name in names if not run_id or name not in untested]
         for name in plan.writes:
             warn(f"{name} is drained for: {now.nodes[name].reason}")
         _ask(plan, f"Undrain {hostlist.compress(plan.writes)}?")
-    finish(options, asyncio.run(operations.undrain(names, allow, reason, shown)))
+    finish(options, asyncio.run(operations.undrain(names, allow, reason, shown)) + testing)
 
 
 @click.command()

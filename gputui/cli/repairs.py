@@ -152,8 +152,8 @@ def offer_collect(site: "Site", nodes: Sequence[str], *, may_ask: bool) -> None:
             warn(str(error))
 
 
-def offer_burn_in(site: "Site", nodes: Sequence[str]) -> None:
-    """In place of an undrain."""
+def offer_burn_in(site: "Site", nodes: Sequence[str]) -> int | None:
+    """In place of an undrain. Returns the run's id, if the operator starts it."""
     import asyncio
 
     from gputui import hostlist
@@ -167,10 +167,11 @@ def offer_burn_in(site: "Site", nodes: Sequence[str]) -> None:
         proposal = asyncio.run(acceptance.propose(names, load_suite(SUITE, site.config)))
     except GputuiError as error:
         warn(f"The {SUITE} burn-in cannot start. {error}")
-        return
+        return None
     warn(f"{names}: back from repair, with no burn-in passed.")
     if agrees(f"Start the {SUITE} burn-in first (about {duration(proposal.expected_s)})?"):
-        warn(f"Run {asyncio.run(acceptance.start(proposal))} has started. Undrain once it passes.")
+        return asyncio.run(acceptance.start(proposal))
+    return None
 
 
 def _collect(site: "Site", nodes: Sequence[str], within_s: float) -> list["Haul"]:

@@ -28,7 +28,7 @@ class Item(NamedTuple):
 def collect(request: Dict[str, Any]) -> Dict[str, Any]:
     files = Files.of_this_host()
     os.umask(0o022)  # sudo keeps it, and we must be able to read what root writes
-    quick = _Programs(files, min(request["quick_s"], request["report_s"]), _TEXT_BYTES)
+    quick = _Programs(files, request["quick_s"], _TEXT_BYTES)
     slow = _Programs(files, request["report_s"], request["report_bytes"])
     items = {
         "nvidia-smi": quick.run(["nvidia-smi", "-q"]),
