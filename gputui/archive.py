@@ -12,9 +12,9 @@ from gputui.history.records import MERGE_WITHIN_S, Fault, Incident, Scope, Stay
 from gputui.history.service import reconciled
 from gputui.model import KernelEvent
 from gputui.site import Site
+from gputui.store.footage import LINES_AFTER_S, LINES_BEFORE_S
 
 _READ_AT_ONCE = 2000
-_LINES_BEFORE_S, _LINES_AFTER_S = 600, 300
 _MOST_LINES = 500
 
 
@@ -51,8 +51,8 @@ class Archive:
         until = self.ledger.now if incident.open else incident.ended_at or incident.started_at
         return self._store.kernel_events_between(
             incident.lead.node,
-            incident.started_at - _LINES_BEFORE_S,
-            until + _LINES_AFTER_S,
+            incident.started_at - LINES_BEFORE_S,
+            until + LINES_AFTER_S,
             _MOST_LINES,
         )
 

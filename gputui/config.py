@@ -107,6 +107,10 @@ class SchedulerSettings(Section):
 
 class StoreSettings(Section):
     path: LocalPath | None = None
+    samples_days: float = Field(default=365, ge=1, le=36_500)
+    minutes_days: float = Field(default=7, ge=1, le=36_500)
+    hours_days: float = Field(default=90, ge=1, le=36_500)
+    events_days: float = Field(default=90, ge=1, le=36_500)
 
 
 class UiSettings(Section):

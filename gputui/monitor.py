@@ -83,7 +83,7 @@ class Monitor:
 
         self._ticks = 0
         self._ticked = asyncio.Event()
-        self._recorder = Recorder(site.store)
+        self._recorder = Recorder(site.store, config, self.nodes, self.window)
         self._exchange_due = asyncio.Event()
         self._scheduler_due = asyncio.Event()
         self._scheduler_error: SchedulerError | None = None
@@ -179,11 +179,12 @@ class Monitor:
         sampled_at = self.window.sampled_at
         stale_after_s = _STALE_AFTER_TICKS * self.interval_s + _STALE_SLACK_S
         fresh = (now - sampled_at < stale_after_s) & np.array([not n.problem for n in self.nodes])
-        self.window.advance(fresh)
+        self.window.advance(fresh, now)
         for node, live, at in zip(self.nodes, fresh.tolist(), sampled_at.tolist(), strict=True):
             node.needs_review |= live != node.live
             node.live, node.heard_at = live, at or node.heard_at
         await _in_slices(self._review_nodes(now))
+        self._recorder.telemetry.saw_tick(now, fresh, self.diagnostician.groups)
         if self._ticks % self.jobs.every_ticks == 0:
             await self._review_jobs(now)
         self._ticks += 1

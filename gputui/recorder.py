@@ -3,12 +3,16 @@
 import asyncio
 from collections.abc import Sequence
 
+from gputui.config import Config
 from gputui.diagnosis.node import Node
+from gputui.diagnosis.window import Window
 from gputui.errors import GputuiError
 from gputui.job_recorder import JobRecorder
 from gputui.model import Finding, KernelEvent
+from gputui.store.footage import Retention
 from gputui.store.records import Directives, IncidentKey, Observations, Sighting
 from gputui.store.store import Store
+from gputui.telemetry_recorder import Named, TelemetryRecorder
 
 _CONFIRM_EVERY_S = 30
 # Longer than any rule needs to see a fault that was there all along.
@@ -17,12 +21,16 @@ _MAX_PENDING_EVENTS = 50_000
 
 
 class Recorder:
-    def __init__(self, store: Store) -> None:
+    def __init__(self, store: Store, config: Config, nodes: Sequence[Node], window: Window) -> None:
         self._store = store
         self._pending = Observations()
         self._in_sight_since: dict[str, float] = {}
         self._confirmed_at = 0.0
         self.jobs = JobRecorder(store.jobs)
+        keep = Retention(**config.store.model_dump(include=set(Retention._fields)))
+        self.telemetry = TelemetryRecorder(
+            store.footage, keep, nodes, window, config.fleet.interval_s
+        )
         #: Why the last exchange failed. What it held is kept for the next.
         self.error: GputuiError | None = None
 
@@ -36,7 +44,9 @@ class Recorder:
     def saw_findings(self, node: Node, before: Sequence[Finding], now: float) -> None:
         was = {(finding.key, finding.severity) for finding in before if finding.is_fault}
         faults = [finding for finding in node.findings if finding.is_fault]
-        self._sight(node, [f for f in faults if (f.key, f.severity) not in was])
+        new = [fault for fault in faults if (fault.key, fault.severity) not in was]
+        self._sight(node, new)
+        self.telemetry.saw_review(node, new, now)
         ended = {key for key, _ in was} - {finding.key for finding in faults}
         self._pending.recovered |= {IncidentKey(node.name, *key) for key in ended}
         if any(finding.blind for finding in node.findings):
@@ -51,13 +61,15 @@ class Recorder:
         if last or now - self._confirmed_at >= _CONFIRM_EVERY_S:
             self._confirm(nodes, now)
         seen, self._pending = self._pending, Observations()
-        self.error, directives = await asyncio.to_thread(self._exchange, seen, now)
+        frames = self.telemetry.take(now, last=last)
+        self.error, directives = await asyncio.to_thread(self._exchange, seen, frames, now)
         if self.error is not None:
             self._pending = _combined(seen, self._pending)
+            self.telemetry.put_back(frames)
         return directives
 
     def _exchange(
-        self, seen: Observations, now: float
+        self, seen: Observations, frames: Sequence[Named], now: float
     ) -> tuple[GputuiError | None, Directives | None]:
         directives = None
         try:
@@ -65,6 +77,8 @@ class Recorder:
             self.jobs.recall(now)
             if seen:
                 self._store.record(seen, now)
+                seen.clear()  # so that it is not recorded again if the frames fail
+            self.telemetry.write(frames, now)
         except GputuiError as error:
             return error, directives
         return None, directives

@@ -45,7 +45,7 @@ class Options:
             fleet["nodes"] = settings.nodes_named(*self.nodes)
         if ssh_config := _path(self.ssh_config, "--ssh-config"):
             fleet["ssh_config"] = ssh_config
-        store = config.StoreSettings(path=self.database or settings.store.path)
+        store = settings.store.model_copy(update={"path": self.database or settings.store.path})
         changes = {"fleet": settings.fleet.model_copy(update=fleet), "store": store}
         site = Site(settings.model_copy(update=changes), self.read_only)
         self.ascii |= settings.ui.ascii

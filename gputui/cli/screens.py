@@ -31,7 +31,7 @@ def demo(options: Options, size: int) -> None:
     """
     from gputui.demo.launch import simulated_site
 
-    _need_terminal()
+    need_terminal()
     with simulated_site(size, read_only=options.read_only) as site:
         _open(site, options)
 
@@ -42,12 +42,12 @@ def _open(site: "Site", options: Options) -> None:
     from gputui.monitor import Monitor
 
     monitor = Monitor(site, asyncio.run(site.hosts()))
-    _need_terminal()
+    need_terminal()
     from gputui.ui.app import run
 
     sys.exit(run(monitor, ascii_only=options.ascii or not locale_is_utf8()))
 
 
-def _need_terminal() -> None:
+def need_terminal(instead: str = "gputui status") -> None:
     if not (sys.stdin and sys.stdin.isatty() and sys.stdout.isatty() and sys.stderr.isatty()):
-        raise InputError("The UI needs a terminal. In a script or a pipe, use `gputui status`.")
+        raise InputError(f"The UI needs a terminal. In a script or a pipe, use `{instead}`.")

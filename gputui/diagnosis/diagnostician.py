@@ -4,6 +4,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Sequence
 
 import numpy as np
+from numpy.typing import NDArray
 
 from gputui.diagnosis.latch import Latch
 from gputui.diagnosis.node import Node
@@ -86,6 +87,11 @@ class Diagnostician:
         self._hot_racks: dict[str, Finding] = {}
         self.notices: tuple[Finding, ...] = ()
         self.snapshot = self._take_snapshot()
+
+    @property
+    def groups(self) -> NDArray[np.intp]:
+        """[node, GPU]: one number for the GPUs of one model and job; negative if unknown."""
+        return self._groups
 
     def survey(self, now: float, step_s: float) -> list[Node]:
         """Judges the fleet as a whole, and returns the nodes that are now due a review."""

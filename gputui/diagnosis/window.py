@@ -32,6 +32,8 @@ class Window:
         #: [node, GPU, metric]
         self.gpus = _unknown(nodes, 1, len(GpuMetric))
         self._past = _unknown(0, *self.gpus.shape)
+        self._past_hosts = _unknown(0, *self.hosts.shape)
+        self._times = np.zeros(0)
         self._ticks = 0
         self._make_room(1)
 
@@ -52,33 +54,48 @@ class Window:
         self.gpus[nodes, gpus:] = np.nan
         self.sampled_at[nodes] = at
 
-    def advance(self, fresh: NDArray[np.bool_]) -> None:
+    def advance(self, fresh: NDArray[np.bool_], now: float) -> None:
         """Forgets the values of nodes that are not fresh, and moves the present into the past."""
         self.hosts[~fresh] = np.nan
         self.gpus[~fresh] = np.nan
         row = self._ticks % len(self._past)
-        self._past[row] = self.gpus
+        self._past[row], self._past_hosts[row], self._times[row] = self.gpus, self.hosts, now
         self._ticks += 1
 
-    def history(self, nodes: ArrayLike, gpus: ArrayLike, metric: GpuMetric) -> Floats:
+    def latest(self) -> tuple[Floats, Floats]:
+        """The hosts and the GPUs as the last tick found them."""
+        row = (self._ticks - 1) % len(self._past)
+        return self._past_hosts[row], self._past[row]
+
+    def since(self, moment: float, node: int) -> tuple[list[float], Floats, Floats]:
+        """The times of the ticks after `moment`, and a copy of one node's host and GPUs at each."""
+        rows = self._rows(moment)
+        return self._times[rows].tolist(), self._past_hosts[rows, node], self._past[rows, node]
+
+    def history(
+        self, nodes: ArrayLike, gpus: ArrayLike, metric: GpuMetric, since: float = -math.inf
+    ) -> Floats:
         """[tick, n] for the n GPUs that `nodes` and `gpus` name pairwise, oldest first."""
-        rows = self._rows()[:, None]
+        rows = self._rows(since)[:, None]
         values: Floats = self._past[rows, np.asarray(nodes), np.asarray(gpus), metric]
         return values
 
-    def _rows(self) -> NDArray[np.intp]:
+    def _rows(self, since: float = -math.inf) -> NDArray[np.intp]:
         depth = len(self._past)
-        return np.arange(max(0, self._ticks - depth), self._ticks) % depth
+        rows = np.arange(max(0, self._ticks - depth), self._ticks) % depth
+        return rows[self._times[rows] > since]
 
     def _make_room(self, gpus: int) -> None:
         nodes, width, metrics = self.gpus.shape
         wider = _unknown(nodes, gpus, metrics)
         wider[:, :width] = self.gpus
-        per_tick = max(1, wider.nbytes)
+        per_tick = max(1, wider.nbytes + self.hosts.nbytes)
         depth = min(_MAX_DEPTH, max(_MIN_DEPTH, _BUDGET_BYTES // per_tick))
         past = _unknown(depth, *wider.shape)
+        past_hosts, times = _unknown(depth, *self.hosts.shape), np.zeros(depth)
         if self._ticks:
             kept = self._rows()[-depth:]
             past[: len(kept), :, :width] = self._past[kept]
+            past_hosts[: len(kept)], times[: len(kept)] = self._past_hosts[kept], self._times[kept]
             self._ticks = len(kept)
-        self.gpus, self._past = wider, past
+        self.gpus, self._past, self._past_hosts, self._times = wider, past, past_hosts, times

@@ -1,7 +1,8 @@
 """What jobs did, ten minutes to a row, and the rooflines that their nodes have measured."""
 
+import json
 import statistics
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Literal
 
 from gputui.store.connection import Connection
@@ -42,6 +43,16 @@ class JobTimings:
                     f" verdict = :verdict, looks = looks + 1{means}",
                     part._asdict() | {"bucket": bucket},
                 )
+
+    def during(self, job_ids: Sequence[str], since: float, until: float) -> list[Stint]:
+        """Of each job, its last row that touches this time."""
+        rows = self._sql.query(
+            f"SELECT {', '.join(Stint._fields)}, max(bucket) FROM job_timings"
+            " WHERE job_id IN (SELECT value FROM json_each(?1)) AND bucket BETWEEN ?4 AND ?5"
+            " AND ended_at >= ?2 AND began_at < ?3 GROUP BY job_id, name",
+            [json.dumps(job_ids), since, until, since // _BUCKET_S, until // _BUCKET_S],
+        )
+        return [Stint(*row[:-1]) for row in rows]
 
     def former_step_s(
         self, name: str, user: str, gpus: int, now: float

@@ -57,6 +57,10 @@ class Observations:
     def __bool__(self) -> bool:
         return any(vars(self).values())
 
+    def clear(self) -> None:
+        for each in vars(self).values():
+            each.clear()
+
 
 class Directives(NamedTuple):
     """What operators have decided, which every monitor obeys."""

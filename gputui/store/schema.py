@@ -254,3 +254,20 @@ def _repairs(db: Database) -> None:
         )""",
     ):
         db.execute(statement)
+
+
+@migrations(name="006_telemetry")
+def _telemetry(db: Database) -> None:
+    for statement in (
+        """CREATE TABLE telemetry (
+            node TEXT NOT NULL,
+            shelf TEXT NOT NULL,  -- samples, fresh, minutes or hours
+            at INTEGER NOT NULL,  -- the minute or the hour in which its frames began
+            spans TEXT NOT NULL,  -- JSON: the stretches that they cover
+            frames BLOB NOT NULL,
+            PRIMARY KEY (node, shelf, at)
+        )""",
+        "CREATE INDEX telemetry_by_age ON telemetry (shelf, at)",
+        "CREATE INDEX job_timings_by_id ON job_timings (job_id, bucket)",
+    ):
+        db.execute(statement)

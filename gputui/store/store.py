@@ -13,6 +13,7 @@ from gputui.store.collected import Collected
 from gputui.store.connection import Connection
 from gputui.store.database import StoreError, file_lock
 from gputui.store.faults import Faults
+from gputui.store.footage import Footage
 from gputui.store.inventory import Inventory
 from gputui.store.job_timings import JobTimings
 from gputui.store.records import Directives, IncidentKey, Observations, Sighting
@@ -37,6 +38,7 @@ class Store:
         self._db = self._sql.db
         self.runs = RunStore(self._sql)
         self.jobs = JobTimings(self._sql)
+        self.footage = Footage(self._sql)
         self.faults = Faults(self._sql)
         self.inventory = Inventory(self._sql)
         self.repairs = Repairs(self._sql)
@@ -108,6 +110,13 @@ class Store:
             for node in nodes
         }
         return {node: newest[::-1] for node, newest in events.items() if newest}
+
+    def kernel_events_before(
+        self, node: str, since: float, until: float, most: int
+    ) -> list[KernelEvent]:
+        """The newest, oldest first."""
+        which = "at >= ? AND at < ? ORDER BY at DESC, sequence DESC LIMIT ?"
+        return self._kernel_events(which, node, since, until, most)[::-1]
 
     def kernel_events_between(
         self, node: str, since: float, until: float, most: int

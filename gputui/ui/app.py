@@ -16,7 +16,7 @@ from textual.filter import LineFilter
 
 from gputui.monitor import Monitor
 from gputui.ui.actions import OPERATIONS_GROUP, Actions
-from gputui.ui.base_screen import BaseScreen
+from gputui.ui.base_screen import BaseScreen, KeyedScreen
 from gputui.ui.commands import Commands
 from gputui.ui.fleet_screen import FleetScreen
 from gputui.ui.help_screen import HelpScreen
@@ -27,30 +27,49 @@ if TYPE_CHECKING:
     from gputui.ui.burnin_actions import BurninActions
 
 
-class GputuiApp(App[int], inherit_bindings=False):
+GENERAL_BINDINGS = [
+    Binding("T", "switch_theme", show=False, tooltip="Switch between the dark and light themes"),
+    Binding("ctrl+p", "command_palette", show=False, tooltip="Find a command or a node"),
+    Binding("question_mark", "help", "help", tooltip="Help"),
+    Binding("q", "quit", "quit", tooltip="Quit"),
+    Binding("ctrl+c,ctrl+q", "quit", show=False, priority=True),
+]
+
+
+class ThemedApp(App[int], inherit_bindings=False):
     TITLE = "gputui"
     CSS_PATH = "app.tcss"
-    COMMANDS: ClassVar = {Commands}
-    BINDINGS: ClassVar[list[BindingType]] = [
-        *section_bindings(),
-        Binding(
-            "T", "switch_theme", show=False, tooltip="Switch between the dark and light themes"
-        ),
-        Binding("ctrl+p", "command_palette", show=False, tooltip="Find a command or a node"),
-        Binding("question_mark", "help", "help", tooltip="Help"),
-        Binding("q", "quit", "quit", tooltip="Quit"),
-        Binding("ctrl+c,ctrl+q", "quit", show=False, priority=True),
-    ]
 
-    def __init__(self, monitor: Monitor, *, ascii_only: bool = False) -> None:
+    def __init__(self, theme: str, *, ascii_only: bool) -> None:
         self._extra_filters: list[LineFilter] = [AsciiFilter()] * ascii_only
         super().__init__()
-        self.monitor = monitor
-        self.actions = None if monitor.site.read_only else Actions(self, monitor)
         self.animation_level = "none"
         for palette in PALETTES.values():
             self.register_theme(palette.theme)
-        self.theme = f"gputui-{monitor.site.config.ui.theme}"
+        self.theme = f"gputui-{theme}"
+
+    def get_line_filters(self) -> Sequence[LineFilter]:
+        return [*super().get_line_filters(), *self._extra_filters]
+
+    def action_switch_theme(self) -> None:
+        self.theme = (LIGHT if self.current_theme.dark else DARK).theme.name
+
+    def action_help(self) -> None:
+        if isinstance(self.screen, KeyedScreen):
+            self.push_screen(HelpScreen(self.screen.offered_bindings))
+
+
+class GputuiApp(ThemedApp):
+    COMMANDS: ClassVar = {Commands}
+    BINDINGS: ClassVar[list[BindingType]] = [
+        *section_bindings(),
+        *GENERAL_BINDINGS,
+    ]
+
+    def __init__(self, monitor: Monitor, *, ascii_only: bool = False) -> None:
+        super().__init__(monitor.site.config.ui.theme, ascii_only=ascii_only)
+        self.monitor = monitor
+        self.actions = None if monitor.site.read_only else Actions(self, monitor)
 
     @functools.cached_property
     def burn_in(self) -> "BurninActions":
@@ -61,9 +80,6 @@ class GputuiApp(App[int], inherit_bindings=False):
 
     def get_default_screen(self) -> FleetScreen:
         return FleetScreen(self.monitor)
-
-    def get_line_filters(self) -> Sequence[LineFilter]:
-        return [*super().get_line_filters(), *self._extra_filters]
 
     def on_mount(self) -> None:
         self.monitor.listeners.append(self._redraw)
@@ -77,13 +93,6 @@ class GputuiApp(App[int], inherit_bindings=False):
             self.pop_screen()
         if make_screen := SECTIONS[section].screen:
             self.push_screen(make_screen(self.monitor))
-
-    def action_switch_theme(self) -> None:
-        self.theme = (LIGHT if self.current_theme.dark else DARK).theme.name
-
-    def action_help(self) -> None:
-        if isinstance(self.screen, BaseScreen):
-            self.push_screen(HelpScreen(self.screen.offered_bindings))
 
     async def action_quit(self) -> None:
         self.run_worker(self._quit_when_done())

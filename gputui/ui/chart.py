@@ -7,6 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from gputui.diagnosis.window import Floats
+from gputui.text import duration
 from gputui.ui.lines import Line, level
 
 BRAILLE = 0x2800
@@ -26,6 +27,8 @@ class Series:
     #: The least that the axis spans, so that noise does not look like a trend.
     min_span: float
     ceiling: float = math.inf
+    #: When its last value was.
+    ends: str = "now"
 
     @classmethod
     def alone(
@@ -68,8 +71,9 @@ def draw(series: Series, width: int, height: int, *, ink: str, shade_band: bool)
                 [(line[-1][0] + text, style)] if line[-1][1] == style else [line[-1], (text, style)]
             )
         lines.append(line)
-    past = f"-{2 * columns * series.interval_s:.0f}s"
-    axis = past + series.name.center(columns - len(past) - 3) + "now"
+    span_s = 2 * columns * series.interval_s
+    past = f"-{span_s:.0f}s" if series.interval_s < 60 else f"-{duration(span_s)}"
+    axis = past + series.name.center(columns - len(past) - len(series.ends)) + series.ends
     return [*lines, [(" " * _AXIS_WIDTH + axis, "muted")]]
 
 

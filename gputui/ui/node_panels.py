@@ -1,5 +1,6 @@
 """The node screen's tables: its GPUs, its host, its jobs and its kernel events."""
 
+from collections.abc import Iterable
 from typing import NamedTuple
 
 import numpy as np
@@ -8,10 +9,12 @@ from gputui import views
 from gputui.diagnosis import peers
 from gputui.diagnosis.node import Node
 from gputui.diagnosis.window import Window, known
+from gputui.model import KernelEvent
 from gputui.monitor import Monitor
 from gputui.node.wire import GpuMetric, HostMetric
 from gputui.telemetry import GpuHealth, Process
 from gputui.text import UNKNOWN, counted, duration, number
+from gputui.ui import findings_panel
 from gputui.ui.chart import Series
 from gputui.ui.lines import Column, Line, clipped, fit, joined, wrapped
 
@@ -55,6 +58,17 @@ _GPU_COLUMNS = (
     (Column("REMAP", 5, right=True), 120),
     (Column("SERIAL", 15), 150),
 )
+
+
+def title(node: Node, width: int) -> Line:
+    scheduled = f"  {node.scheduled.label}" if node.scheduled else ""
+    name: Line = [
+        (f" {views.SYMBOLS[node.state]} ", node.state),
+        (node.name, "text bold"),
+        (f"  {node.state}", node.state),
+        (f"{scheduled}  {f'{node.repair.stage}  ' if node.repair else ''}", "accent"),
+    ]
+    return clipped(name + findings_panel.identity(node), width)
 
 
 def series(monitor: Monitor, node: Node, gpu: int, charted: Charted) -> Series:
@@ -198,14 +212,18 @@ def job_lines(node: Node, width: int) -> list[Line]:
     return [clipped(line, width) for line in lines] or [[("None seen.", "muted")]]
 
 
-def event_lines(node: Node, now: float, width: int) -> list[Line]:
-    lines = [
+def logged(events: Iterable[KernelEvent], now: float, width: int) -> list[Line]:
+    return [
         line
-        for event in list(node.events)[: -_EVENTS_SHOWN - 1 : -1]
+        for event in list(events)[: -_EVENTS_SHOWN - 1 : -1]
         for line in wrapped(
             event.message.text, "", width, (f"{duration(now - event.at):>4} ago  ", "muted")
         )[:3]
     ]
+
+
+def event_lines(node: Node, now: float, width: int) -> list[Line]:
+    lines = logged(node.events, now, width)
     if node.dropped_kernel_lines:
         lines.append(
             [(f"{counted(node.dropped_kernel_lines, 'repeated line')} not shown", "muted")]

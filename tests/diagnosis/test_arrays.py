@@ -39,7 +39,7 @@ def test_the_band_leaves_out_what_is_unknown():
 def put(window, gpus, value):
     row = np.full(len(HostMetric) + gpus * len(GpuMetric), value, dtype=np.float32)
     window.put([0], gpus, row.tobytes(), at=1)
-    window.advance(np.array([True]))
+    window.advance(np.array([True]), 0)
 
 
 def test_the_window_keeps_the_newest_ticks_in_order_and_stays_its_size():

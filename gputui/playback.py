@@ -1,0 +1,158 @@
+"""One node's past, as the replay screen and command read it from the store."""
+
+import itertools
+import math
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from gputui.diagnosis.node import Node
+from gputui.diagnosis.window import Floats, Window
+from gputui.history.records import DAY_S, Fault
+from gputui.model import KernelEvent
+from gputui.node.wire import GpuMetric
+from gputui.replay.frames import BANDED, HOUR_S, MEAN, Condition, Frame, Resolution, Span
+from gputui.store.records import Stint
+from gputui.store.store import Store
+
+_TRAIL_FRAMES = 150
+_EVENTS_SHOWN, _MOST_EVENTS = 50, 5000
+# A rule may watch this long before it raises a finding, which it then dates from the first sign.
+_RAISED_WITHIN_S = 180
+_FOREVER_S = 1e11
+
+
+class Scene(NamedTuple):
+    """The node at one moment."""
+
+    at: float
+    #: None in a gap. The node and the window then hold nothing.
+    frame: Frame | None
+    node: Node
+    window: Window
+    events: list[KernelEvent]
+    #: What the failure history has open at this moment.
+    faults: list[Fault]
+    stints: list[Stint]
+
+
+class Playback:
+    """Its calls block on the store."""
+
+    def __init__(self, store: Store, node: str) -> None:
+        self.node = node
+        self._store, self._footage = store, store.footage
+        #: Oldest first.
+        self.faults = store.faults.of_node(node)
+        #: The finest resolution to show.
+        self.finest = Resolution.SAMPLE
+
+    def frame_at(self, at: float) -> Frame | None:
+        for resolution in self._resolutions():
+            if frames := self._footage.frames(self.node, resolution, at, at):
+                return frames[-1]
+        return None
+
+    def scene(self, at: float) -> Scene:
+        return self.scene_of(self.frame_at(at), at)
+
+    def scene_of(self, frame: Frame | None, at: float) -> Scene:
+        since, until = (frame.began_at, frame.ended_at) if frame else (at, at + 1)
+        node, window = Node(self.node, 0), Window(1)
+        if frame is not None:
+            condition = Condition.unpacked(frame.condition)
+            for field in condition.__struct_fields__:
+                setattr(node, field, getattr(condition, field))
+            row = np.concatenate([frame.hosts[MEAN], frame.gpus[MEAN].ravel()])
+            window.put([0], frame.gpus.shape[1], row.tobytes(), at)
+        jobs = {job.id for job in node.jobs} | {node.job_on(gpu) for gpu in range(len(node.gpus))}
+        return Scene(
+            at,
+            frame,
+            node,
+            window,
+            self._store.kernel_events_before(self.node, until - DAY_S, until, _EVENTS_SHOWN),
+            self.faults_in(since, until),
+            self._store.jobs.during([job for job in jobs if job], since, until),
+        )
+
+    def faults_in(self, since: float, until: float) -> list[Fault]:
+        return [fault for fault in self.faults if fault.started_at < until and _end(fault) >= since]
+
+    def events(self, since: float, until: float) -> list[KernelEvent]:
+        return self._store.kernel_events_between(self.node, since, until, _MOST_EVENTS)
+
+    def trail(self, frame: Frame) -> list[Frame]:
+        """What a chart that ends with this frame shows."""
+        since = frame.began_at - _TRAIL_FRAMES * frame.step_s
+        return self._footage.frames(self.node, frame.resolution, since, frame.began_at)
+
+    def spans(self, since: float, until: float) -> dict[Resolution, list[Span]]:
+        return {each: self._footage.spans(self.node, each, since, until) for each in Resolution}
+
+    def frames(self, since: float, until: float) -> Iterator[Frame]:
+        """In order, each time at the finest resolution that it has."""
+        at, last = since, None
+        while at <= until:
+            frame = self.frame_at(at)
+            if frame is not None and (last is None or frame[:2] != last[:2]):
+                yield (last := frame)
+            if (at_next := self.step(at, 1)) is None:
+                return
+            at = at_next
+
+    def step(self, at: float, way: int) -> float | None:
+        """The time of the next frame or of the one before, across any gap. None at the end."""
+        here = self.frame_at(at)
+        stops = []
+        for resolution in self._resolutions():
+            own = here is not None and here.resolution is resolution
+            start = here.began_at if here and own and way < 0 else at
+            if frame := self._footage.nearest(self.node, resolution, start, way):
+                stops.append(frame.began_at)
+        return min(stops, key=lambda stop: way * stop, default=None)
+
+    def edge(self, way: int) -> float | None:
+        """The time of the last frame, or of the first."""
+        return self.step(way * _FOREVER_S, -way)
+
+    def landing(self, at: float) -> float:
+        """`at`, or if a fault began then, the first sample in which it shows."""
+        began = {(f.part, f.rule) for f in self.faults if abs(f.started_at - at) < 1e-3}
+        until = at + _RAISED_WITHIN_S
+        frames = self._footage.frames(self.node, Resolution.SAMPLE, at, until) if began else []
+        for packed, alike in itertools.groupby(frames, key=lambda frame: frame.condition):
+            if began & {finding.key for finding in Condition.unpacked(packed).findings}:
+                return max(at, next(alike).began_at)
+        return at
+
+    def next_fault(self, at: float, way: int) -> float | None:
+        for fault in self.faults if way > 0 else reversed(self.faults):
+            near = way * (fault.started_at - at) > -_RAISED_WITHIN_S
+            if near and way * ((landing := self.landing(fault.started_at)) - at) > 0:
+                return landing
+        return None
+
+    def _resolutions(self) -> list[Resolution]:
+        return list(itertools.dropwhile(lambda each: each is not self.finest, Resolution))
+
+
+def curves(trail: Sequence[Frame], gpu: int, metric: GpuMetric) -> Floats:
+    """[own mean, peers' low or peers' high, step], ending with the last frame. NaN in gaps."""
+    lines = np.full((3, _TRAIL_FRAMES), np.nan, dtype=np.float32)
+    step_s = trail[-1].step_s if trail else HOUR_S
+    for frame in trail:
+        back = _place(trail[-1], step_s) - _place(frame, step_s)
+        if back < _TRAIL_FRAMES and gpu < frame.gpus.shape[1]:
+            lines[0, -1 - back] = frame.gpus[MEAN, gpu, metric]
+            lines[1:, -1 - back] = frame.bands[:, gpu, BANDED.index(metric)]
+    return lines
+
+
+def _place(frame: Frame, step_s: float) -> int:
+    return math.floor((frame.began_at + 0.01) / step_s)
+
+
+def _end(fault: Fault) -> float:
+    return math.inf if fault.open else fault.ended_at or fault.started_at

@@ -1,0 +1,85 @@
+"""Frames to bytes and back. Readings are kept in whole units, as the panels show them.
+
+Each is written as its change since the frame before, and LEAST and MOST as their distance from
+MEAN. Those are small numbers, so with like bytes side by side zlib has long runs to work on.
+"""
+
+import math
+import zlib
+from collections.abc import Sequence
+
+import msgspec
+import numpy as np
+from msgspec import Struct
+
+from gputui.replay.frames import MEAN, Floats, Frame, Resolution, stacked
+
+
+class _Reel(Struct, array_like=True):
+    resolution: Resolution
+    #: Of each frame: when it began and ended, its samples, and its place in `conditions`.
+    frames: list[tuple[float, float, int, int]]
+    #: Of one frame's hosts, GPUs and bands.
+    shapes: list[tuple[int, ...]]
+    unknown: bytes
+    readings: bytes
+    conditions: list[bytes]
+
+
+def pack(frames: Sequence[Frame]) -> bytes:
+    """Some frames of one node and one resolution."""
+    parts = (
+        np.stack([frame.hosts for frame in frames]),
+        stacked([frame.gpus for frame in frames]),
+        stacked([frame.bands for frame in frames]),
+    )
+    unknown, columns = [], []
+    for part in parts:
+        missing = np.isnan(part)
+        whole = np.rint(np.where(missing, 0, part)).astype(np.int32)
+        whole[:, MEAN + 1 :] -= whole[:, MEAN : MEAN + 1]
+        whole[1:, MEAN] -= whole[:-1, MEAN].copy()
+        unknown.append(missing.ravel(order="F"))
+        columns.append(whole.ravel(order="F"))
+    signed = np.concatenate(columns)
+    zigzag = ((signed << 1) ^ (signed >> 31)).astype("<u4")
+    conditions = {each: n for n, each in enumerate(dict.fromkeys(f.condition for f in frames))}
+    reel = _Reel(
+        frames[0].resolution,
+        [(f.began_at, f.ended_at, f.samples, conditions[f.condition]) for f in frames],
+        [part.shape[1:] for part in parts],
+        np.packbits(np.concatenate(unknown)).tobytes(),
+        zigzag.view(np.uint8).reshape(-1, 4).tobytes(order="F"),
+        list(conditions),
+    )
+    return zlib.compress(msgspec.msgpack.encode(reel), 4)
+
+
+def unpack(packed: bytes) -> list[Frame]:
+    """None from bytes that are damaged: their time becomes a gap."""
+    try:
+        reel = msgspec.msgpack.decode(zlib.decompress(packed), type=_Reel)
+    except (zlib.error, msgspec.DecodeError):
+        return []
+    planes = np.frombuffer(reel.readings, dtype=np.uint8).reshape(4, -1)
+    zigzag = np.ascontiguousarray(planes.T).view("<u4").ravel()
+    signed = (zigzag >> 1).astype(np.int32) ^ -(zigzag & 1).astype(np.int32)
+    unknown = np.unpackbits(np.frombuffer(reel.unknown, dtype=np.uint8)).astype(bool)
+    parts: list[Floats] = []
+    first = 0
+    for each in reel.shapes:
+        shape = (len(reel.frames), *each)
+        within = slice(first, first := first + math.prod(shape))
+        whole = signed[within].reshape(shape, order="F")
+        whole[:, MEAN] = whole[:, MEAN].cumsum(axis=0, dtype=np.int32)
+        whole[:, MEAN + 1 :] += whole[:, MEAN : MEAN + 1]
+        parts.append(whole.astype(np.float32))
+        parts[-1][unknown[within].reshape(shape, order="F")] = np.nan
+    return [
+        Frame(
+            reel.resolution, began, ended, samples, hosts, gpus, bands, reel.conditions[condition]
+        )
+        for (began, ended, samples, condition), hosts, gpus, bands in zip(
+            reel.frames, *parts, strict=True
+        )
+    ]

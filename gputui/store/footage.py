@@ -1,0 +1,190 @@
+"""Stored telemetry: packed frames, a row to a node and a stretch of time, and their ageing."""
+
+import functools
+import json
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Sequence
+from typing import NamedTuple
+
+from gputui.history.records import DAY_S
+from gputui.replay.frames import HOUR_S, MINUTE_S, Frame, Resolution, Span, distinct, runs
+from gputui.replay.packing import pack, unpack
+from gputui.replay.rollup import thinned
+from gputui.store.connection import Connection
+
+#: An incident's kernel lines are those from this long before it to this long after.
+LINES_BEFORE_S, LINES_AFTER_S = 600, 300
+# By then every monitor has written the hour's last minute.
+_JOIN_AFTER_S = HOUR_S + 5 * MINUTE_S
+_EXPIRED_AT_ONCE = 500
+_EVENTS_AT_ONCE = 10_000
+
+
+class Retention(NamedTuple):
+    samples_days: float
+    minutes_days: float
+    hours_days: float
+    events_days: float
+
+
+class _Shelf(NamedTuple):
+    name: str
+    resolution: Resolution
+    #: A row holds the frames that began in one stretch of this length.
+    row_s: int
+
+    def row_of(self, at: float) -> int:
+        return int(at // self.row_s) * self.row_s
+
+
+_SAMPLES = _Shelf("samples", Resolution.SAMPLE, MINUTE_S)
+# A minute is written as it ends. Later its hour is joined into one row, which packs far smaller.
+_FRESH = _Shelf("fresh", Resolution.MINUTE, MINUTE_S)
+_MINUTES = _Shelf("minutes", Resolution.MINUTE, HOUR_S)
+_HOURS = _Shelf("hours", Resolution.HOUR, HOUR_S)
+_SHELVES = (_SAMPLES, _FRESH, _MINUTES, _HOURS)
+
+
+class Footage:
+    def __init__(self, connection: Connection) -> None:
+        self._sql = connection
+        self._unpack = functools.lru_cache(maxsize=160)(unpack)
+        self._events_swept_to = 0
+
+    def add(self, frames: Iterable[tuple[str, Frame]]) -> None:
+        """Frames with their nodes' names. A time that is stored already is not stored again."""
+        rows = defaultdict(list)
+        for node, frame in frames:
+            shelf = next(shelf for shelf in _SHELVES if shelf.resolution is frame.resolution)
+            rows[node, shelf, shelf.row_of(frame.began_at)].append(frame)
+        if rows:
+            with self._sql.writing():
+                for (node, shelf, row), new in rows.items():
+                    self._merge(node, shelf, row, new)
+
+    def frames(self, node: str, resolution: Resolution, since: float, until: float) -> list[Frame]:
+        """Those that touch this time, in order."""
+        rows = self._rows("frames", node, resolution, since, until)
+        stored = distinct(frame for packed in rows for frame in self._unpack(packed))
+        return [frame for frame in stored if frame.ended_at > since and frame.began_at <= until]
+
+    def spans(self, node: str, resolution: Resolution, since: float, until: float) -> list[Span]:
+        """When it was recorded, in about this time."""
+        rows = self._rows("spans", node, resolution, since, until)
+        return sorted((began, ended) for spans in rows for began, ended in json.loads(spans))
+
+    def nearest(self, node: str, resolution: Resolution, at: float, way: int) -> Frame | None:
+        """The first frame that begins after `at`, or, with a negative `way`, the last before it."""
+        beyond, order = (">=", "ASC") if way > 0 else ("<=", "DESC")
+        found = [
+            frame
+            for shelf in _SHELVES
+            if shelf.resolution is resolution
+            for (packed,) in self._sql.query(
+                f"SELECT frames FROM telemetry WHERE node = ? AND shelf = ? AND at {beyond} ?"
+                f" ORDER BY at {order} LIMIT 3",
+                [node, shelf.name, shelf.row_of(at)],
+            )
+            for frame in self._unpack(packed)
+        ]
+        ahead = (frame for frame in distinct(found) if way * (frame.began_at - at) > 0)
+        return min(ahead, key=lambda frame: way * frame.began_at, default=None)
+
+    def nodes(self) -> set[str]:
+        return {node for (node,) in self._sql.query("SELECT DISTINCT node FROM telemetry")}
+
+    def tidy(self, keep: Retention, now: float, most: int) -> bool:
+        """Joins and thins at most so many node-hours, and drops what is too old. True if it did."""
+        thin_before = now - keep.minutes_days * DAY_S - HOUR_S
+        done = [
+            self._move(_FRESH, _MINUTES, list, _MINUTES.row_of(now - _JOIN_AFTER_S + HOUR_S), most),
+            self._move(_MINUTES, _HOURS, thinned, _HOURS.row_of(thin_before + HOUR_S), most),
+            self._expire(_SAMPLES, now - keep.samples_days * DAY_S),
+            self._expire(_HOURS, now - keep.hours_days * DAY_S),
+        ]
+        return any(done)
+
+    def sweep_events(self, keep: Retention, now: float) -> None:
+        """Drops old kernel events that are near no incident. Each call looks at the next lot."""
+        first = self._events_swept_to
+        [(last,)] = self._sql.query(
+            "SELECT max(rowid) FROM"
+            " (SELECT rowid FROM kernel_events WHERE rowid > ? ORDER BY rowid LIMIT ?)",
+            [first, _EVENTS_AT_ONCE],
+        )
+        self._events_swept_to = last or 0
+        old = "rowid > :first AND rowid <= :last AND at < :cutoff AND source != 'file'"
+        values = {"first": first, "last": last, "cutoff": now - keep.events_days * DAY_S}
+        if not self._sql.query(f"SELECT 1 FROM kernel_events WHERE {old} LIMIT 1", values):
+            return
+        with self._sql.writing() as db:
+            db.execute(
+                f"DELETE FROM kernel_events WHERE {old} AND rowid NOT IN ("
+                " SELECT event"
+                f"  FROM (SELECT rowid AS event, node, at FROM kernel_events WHERE {old})"
+                "  JOIN incidents USING (node)"
+                "  WHERE at BETWEEN started_at - :before AND coalesce(ended_at, at) + :after)",
+                values | {"before": LINES_BEFORE_S, "after": LINES_AFTER_S},
+            )
+
+    def _rows(
+        self, column: str, node: str, resolution: Resolution, since: float, until: float
+    ) -> list[bytes]:
+        return [
+            value
+            for shelf in _SHELVES
+            if shelf.resolution is resolution
+            for (value,) in self._sql.query(
+                f"SELECT {column} FROM telemetry WHERE node = ? AND shelf = ?"
+                " AND at BETWEEN ? AND ?",
+                # A frame may run a little past the end of its row.
+                [node, shelf.name, shelf.row_of(since - MINUTE_S), until],
+            )
+        ]
+
+    def _merge(self, node: str, shelf: _Shelf, row: int, new: Sequence[Frame]) -> None:
+        stored = self._sql.query(
+            "SELECT frames FROM telemetry WHERE node = ? AND shelf = ? AND at = ?",
+            [node, shelf.name, row],
+        )
+        old = [frame for (packed,) in stored for frame in unpack(packed)]
+        frames = distinct([*old, *new])
+        if list(map(id, frames)) != list(map(id, old)):
+            spans = json.dumps([(run[0].began_at, run[-1].ended_at) for run in runs(frames)])
+            self._sql.db.execute(
+                "INSERT OR REPLACE INTO telemetry VALUES (?, ?, ?, ?, ?)",
+                [node, shelf.name, row, spans, pack(frames)],
+            )
+
+    def _move(
+        self,
+        source: _Shelf,
+        target: _Shelf,
+        change: Callable[[Sequence[Frame]], list[Frame]],
+        before: int,
+        most: int,
+    ) -> bool:
+        due = self._sql.query(
+            "SELECT node, at FROM telemetry WHERE shelf = ? AND at < ? ORDER BY at LIMIT ?",
+            [source.name, before, most],
+        )
+        if not due:
+            return False
+        with self._sql.writing() as db:
+            for node, row in {(node, target.row_of(at)) for node, at in due}:
+                which = "FROM telemetry WHERE node = ? AND shelf = ? AND at >= ? AND at < ?"
+                values = [node, source.name, row, row + target.row_s]
+                rows = self._sql.query(f"SELECT frames {which}", values)
+                frames = distinct(frame for (packed,) in rows for frame in unpack(packed))
+                db.execute(f"DELETE {which}", values)
+                self._merge(node, target, row, change(frames))
+        return True
+
+    def _expire(self, shelf: _Shelf, before: float) -> bool:
+        which = "SELECT rowid FROM telemetry WHERE shelf = ? AND at <= ? LIMIT ?"
+        values = [shelf.name, before - shelf.row_s, _EXPIRED_AT_ONCE]
+        if not self._sql.query(which, values):
+            return False
+        with self._sql.writing() as db:
+            db.execute(f"DELETE FROM telemetry WHERE rowid IN ({which})", values)
+        return True

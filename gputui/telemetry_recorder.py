@@ -1,0 +1,231 @@
+"""Between the window and the store: every node's minutes, and each sample around a new fault."""
+
+import math
+from collections import OrderedDict, deque
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+from msgspec.structs import replace
+from numpy.typing import NDArray
+
+from gputui.diagnosis import peers
+from gputui.diagnosis.node import Node
+from gputui.diagnosis.window import Floats, Window
+from gputui.model import Finding, Severity
+from gputui.replay.frames import BANDED, HOUR_S, MINUTE_S, SEAM_S, Condition, Frame
+from gputui.replay.rollup import Minute
+from gputui.store.footage import Footage, Retention
+from gputui.telemetry import Health
+
+BEFORE_S = AFTER_S = 300
+#: However much fails. Warnings may take half, so that a critical fault still finds room.
+CAPTURES_AN_HOUR = 64
+_COPY_EVERY_TICKS = 20  # fewer than the shallowest window holds
+_COPIES_A_TICK = 4
+_PEERS_SAMPLED = 96
+_CONDITIONS_KEPT = 64
+_BACKLOG_MINUTES = 10
+_BACKLOG_SAMPLES = 20_000
+# The fleet's minute is written over this long, and its hour tidied over that.
+_WRITE_OVER_S, _TIDY_OVER_S = 20, 600
+_NOTHING_KNOWN = Condition().packed()
+
+Named = tuple[str, Frame]
+
+
+@dataclass
+class _Capture:
+    until: float
+    copied_to: float
+    due_at: float = 0.0
+
+
+class _Conditions:
+    """How one node has stood in the last few minutes."""
+
+    def __init__(self) -> None:
+        self._log: deque[tuple[float, bytes]] = deque(maxlen=_CONDITIONS_KEPT)
+        self._gist: object = None
+
+    def note(self, node: Node, now: float, *, in_detail: bool) -> None:
+        """Counters and the wording of findings move all the time, and count only `in_detail`."""
+        found = [(finding.key, finding.severity) for finding in node.findings]
+        driver = node.health and node.health.driver
+        gist = node.live, found, driver, node.inventory, node.scheduled, node.jobs, node.pause
+        if gist == self._gist and not in_detail:
+            return
+        self._gist, packed = gist, _condition(node).packed()
+        if not self._log or self._log[-1][1] != packed:
+            self._log.append((now, packed))
+        while len(self._log) > 1 and self._log[1][0] < now - BEFORE_S - MINUTE_S:
+            self._log.popleft()
+
+    def before(self, moment: float) -> bytes:
+        return next((each for at, each in reversed(self._log) if at < moment), _NOTHING_KNOWN)
+
+
+class TelemetryRecorder:
+    def __init__(
+        self,
+        footage: Footage,
+        keep: Retention,
+        nodes: Sequence[Node],
+        window: Window,
+        step_s: float,
+    ) -> None:
+        self._footage, self._keep = footage, keep
+        self._nodes, self._window, self._step_s = nodes, window, step_s
+        self._conditions = [_Conditions() for _ in nodes]
+        self._groups = np.full((len(nodes), 0), -1)
+        self._minute: Minute | None = None
+        self._ticks = 0
+        self._captures: dict[int, _Capture] = {}
+        self._captured: OrderedDict[tuple[int, tuple[str, str], Severity], float] = OrderedDict()
+        self._begun_at: deque[float] = deque()
+        # While the store fails, the oldest minutes and the latest samples are the ones to go.
+        self._minutes: deque[Named] = deque(maxlen=_BACKLOG_MINUTES * len(nodes))
+        self._samples: list[Named] = []
+        self._tidy_at = self._sweep_at = 0.0
+
+    def saw_review(self, node: Node, new_faults: Sequence[Finding], now: float) -> None:
+        for fault in new_faults:
+            if now - fault.since <= BEFORE_S:
+                self._capture(node, fault, now)
+        in_detail = node.index in self._captures
+        self._conditions[node.index].note(node, self._slot(now), in_detail=in_detail)
+
+    def saw_tick(self, now: float, live: NDArray[np.bool_], groups: NDArray[np.intp]) -> None:
+        """Once the window has advanced and the nodes are judged. Peers share a group."""
+        at, (hosts, gpus) = self._slot(now), self._window.latest()
+        if self._minute and not self._goes_on(self._minute, at, gpus):
+            self._close_minute()
+        self._groups = groups
+        self._minute = self._minute or Minute(at, hosts, gpus)
+        self._minute.add(at + self._step_s, hosts, gpus, live)
+        self._ticks += 1
+        round_ticks = math.ceil(MINUTE_S / self._step_s)
+        for node in self._nodes[self._ticks % round_ticks :: round_ticks]:
+            self._conditions[node.index].note(node, at, in_detail=True)
+        due = sorted((c.due_at, index) for index, c in self._captures.items() if c.due_at <= now)
+        for _, index in due[:_COPIES_A_TICK]:
+            self._copy(index, now)
+
+    def take(self, now: float, *, last: bool) -> list[Named]:
+        """The next share of what is to be written, or at the `last` all that has been seen."""
+        if last:
+            self._close_minute()
+            for index in list(self._captures):
+                self._copy(index, now)
+        share = len(self._minutes) if last else self._share(_WRITE_OVER_S) + MINUTE_S
+        taken, self._samples = self._samples, []
+        return taken + [self._minutes.popleft() for _ in range(min(share, len(self._minutes)))]
+
+    def put_back(self, frames: Sequence[Named]) -> None:
+        minutes = [named for named in frames if named[1].step_s == MINUTE_S]
+        self._minutes = deque([*minutes, *self._minutes], self._minutes.maxlen)
+        samples = [*frames[: len(frames) - len(minutes)], *self._samples]
+        self._samples = samples[:_BACKLOG_SAMPLES]
+
+    def write(self, frames: Sequence[Named], now: float) -> None:
+        """Blocks on the store."""
+        self._footage.add(frames)
+        if now >= self._tidy_at:
+            busy = self._footage.tidy(self._keep, now, self._share(_TIDY_OVER_S) + 1)
+            self._tidy_at = now if busy else now + MINUTE_S
+        if now >= self._sweep_at:
+            self._sweep_at = now + MINUTE_S
+            self._footage.sweep_events(self._keep, now)
+
+    def _share(self, over_s: float) -> int:
+        return math.ceil(len(self._nodes) * self._step_s / over_s)
+
+    def _slot(self, now: float) -> float:
+        """The tick that agents sampled on, which is the same for every monitor."""
+        return round(now // self._step_s * self._step_s, 3)
+
+    def _goes_on(self, minute: Minute, at: float, gpus: Floats) -> bool:
+        same = at // MINUTE_S == minute.began_at // MINUTE_S and gpus.shape == minute.shape
+        return same and minute.began_at <= at <= minute.ended_at + SEAM_S
+
+    def _close_minute(self) -> None:
+        minute, self._minute = self._minute, None
+        if minute is not None:
+            end = minute.ended_at - self._step_s / 2
+            frames = minute.frames(self._groups, [each.before(end) for each in self._conditions])
+            self._minutes.extend(zip((node.name for node in self._nodes), frames, strict=True))
+
+    def _capture(self, node: Node, fault: Finding, now: float) -> None:
+        while self._begun_at and self._begun_at[0] < now - HOUR_S:
+            self._begun_at.popleft()
+        while self._captured and next(iter(self._captured.values())) < now - HOUR_S:
+            self._captured.popitem(last=False)
+        if (key := (node.index, fault.key, fault.severity)) in self._captured:
+            return  # it is flapping
+        capture = self._captures.get(node.index)
+        # A node's faults come in bursts, and one capture serves them all.
+        if capture is None or capture.until < now + AFTER_S - MINUTE_S:
+            critical = fault.severity is Severity.CRITICAL
+            if len(self._begun_at) >= CAPTURES_AN_HOUR // (1 if critical else 2):
+                return
+            self._begun_at.append(now)
+            copied_to = capture.copied_to if capture else now - BEFORE_S
+            self._captures[node.index] = _Capture(now + AFTER_S, copied_to)
+        self._captured[key] = now
+
+    def _copy(self, index: int, now: float) -> None:
+        capture, window = self._captures[index], self._window
+        times, hosts, gpus = window.since(capture.copied_to, index)
+        bands = self._bands(index, capture.copied_to, len(times))
+        conditions, name = self._conditions[index], self._nodes[index].name
+        frames = [
+            Frame.sample(
+                at, self._step_s, host, own, band, conditions.before(at + self._step_s / 2)
+            )
+            for at, host, own, band in zip(map(self._slot, times), hosts, gpus, bands, strict=True)
+        ]
+        room = max(0, _BACKLOG_SAMPLES - len(self._samples))
+        self._samples += [(name, frame) for frame in frames[:room]]
+        capture.copied_to = max(times, default=capture.copied_to)
+        capture.due_at = now + (_COPY_EVERY_TICKS - 0.5) * self._step_s
+        if now >= capture.until:
+            del self._captures[index]
+
+    def _bands(self, index: int, since: float, ticks: int) -> Floats:
+        """[tick, low or high, GPU, place in BANDED]"""
+        bands = np.full((ticks, 2, self._window.width, len(BANDED)), np.nan, dtype=np.float32)
+        own = self._groups[index]
+        for group in np.unique(own[own >= 0]):
+            nodes, gpus = np.nonzero(self._groups == group)
+            # An odd stride, so that the sample is not the same slot of every node.
+            stride = (len(nodes) // _PEERS_SAMPLED) | 1
+            for place, metric in enumerate(BANDED):
+                past = self._window.history(nodes[::stride], gpus[::stride], metric, since)
+                edges = np.stack(peers.band(past), axis=1)
+                bands[:, :, np.flatnonzero(own == group), place] = edges[:, :, None]
+        return bands
+
+
+def _condition(node: Node) -> Condition:
+    return Condition(
+        state=node.state,
+        live=node.live,
+        rack=node.rack,
+        inventory=node.inventory,
+        health=node.health and _steady(node.health),
+        findings=node.findings,
+        scheduled=node.scheduled,
+        # The panels only count a job's nodes, and a large job's names would fill every frame.
+        jobs=tuple(replace(job, nodes=("",) * len(job.nodes)) for job in node.jobs),
+        pause=node.pause,
+        repair=node.repair,
+    )
+
+
+def _steady(health: Health) -> Health:
+    """Without each process's memory, which never rests and is in the GPU's own reading."""
+    gpus = (
+        replace(gpu, processes=tuple(replace(each, memory_mib=None) for each in gpu.processes))
+        for gpu in health.gpus
+    )
+    return replace(health, gpus=tuple(gpus))
