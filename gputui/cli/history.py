@@ -10,7 +10,7 @@ import click
 from gputui.cli import history_changes, history_import, history_warranty
 from gputui.cli.options import F, Options, pass_options, shared_options
 from gputui.cli.output import say_json
-from gputui.errors import InputError, did_you_mean
+from gputui.errors import InputError
 
 if TYPE_CHECKING:
     from gputui.archive import Archive
@@ -183,6 +183,7 @@ def _scoped(
     merge_minutes: int,
 ) -> tuple["Archive", "Scope"]:
     from gputui.archive import Archive
+    from gputui.history.filters import known
     from gputui.history.records import Scope
     from gputui.moments import moment
 
@@ -190,7 +191,7 @@ def _scoped(
     nodes = frozenset(site.config.fleet.nodes or ()) if options.nodes else None
     if tranche is not None:
         tranches = {each.name: frozenset(each.nodes) for each in site.config.tranches}
-        nodes = tranches[_known("tranche", tranche, list(tranches))] & (nodes or tranches[tranche])
+        nodes = tranches[known("tranche", tranche, list(tranches))] & (nodes or tranches[tranche])
     scope = Scope(
         since=None if since is None else moment(since, now, "--since"),
         until=None if until is None else moment(until, now, "--until"),
@@ -201,15 +202,6 @@ def _scoped(
         raise InputError("--since is not before --until. Swap them.")
     archive = Archive(site, merge_minutes * 60)
     return archive, scope.but(
-        batch=batch and _known("batch", batch, archive.ledger.batch.names),
-        rack=rack and _known("rack", rack, archive.ledger.rack.names),
+        batch=batch and known("batch", batch, archive.ledger.batch.names),
+        rack=rack and known("rack", rack, archive.ledger.rack.names),
     )
-
-
-def _known(kind: str, name: str, names: list[str]) -> str:
-    if name in names:
-        return name
-    known = sorted(filter(None, names))
-    listed = ", ".join(known[:12]) + (", …" if known[12:] else "")
-    hint = did_you_mean(name, known) or (f" There are: {listed}." if known else " None is known.")
-    raise InputError(f"There is no {kind} {name!r}.{hint}")

@@ -10,13 +10,12 @@ from textual.app import ComposeResult
 from textual.binding import Binding, BindingType
 from textual.containers import Container, VerticalScroll
 
-from gputui import views
 from gputui.diagnosis.node import Node
 from gputui.monitor import Monitor
-from gputui.ui import chart, findings_panel, node_panels
+from gputui.ui import chart, node_panels
 from gputui.ui.base_screen import ActingScreen
 from gputui.ui.canvas import Canvas
-from gputui.ui.lines import Line, clipped
+from gputui.ui.lines import Line
 from gputui.ui.node_panels import CHARTS, Charted
 from gputui.ui.timing_panels import TimingPanels
 
@@ -30,6 +29,7 @@ class NodeScreen(ActingScreen):
         Binding("left,h", "gpu(-1)", show=False, priority=True),
         Binding("down,j", "scroll(3)", "scroll", key_display="↑↓", tooltip="Scroll", priority=True),
         Binding("up,k", "scroll(-3)", show=False, priority=True),
+        Binding("H", "history", "history", tooltip="This node's incidents and parts"),
     ]
 
     def __init__(self, monitor: Monitor, node: Node, gpu: int | None = None) -> None:
@@ -48,7 +48,7 @@ class NodeScreen(ActingScreen):
     def compose(self) -> ComposeResult:
         node, window = self.node, self.monitor.window
         yield from self.top()
-        yield Canvas(self._draw_title, id="title")
+        yield Canvas(lambda width, _: [node_panels.title(node, width)], id="title")
         with VerticalScroll():
             yield Canvas(functools.partial(self.verdict, node), id="findings", title="Findings")
             yield Canvas(
@@ -88,19 +88,14 @@ class NodeScreen(ActingScreen):
         self.gpu = (self.gpu + step) % max(1, len(self.node.gpus))
         self.redraw()
 
+    def action_history(self) -> None:
+        from gputui.ui.history.details import node_history
+
+        if self.is_active:
+            self.app.push_screen(node_history(self.monitor, self.node.name))
+
     def action_scroll(self, rows: int) -> None:
         self.query_one(VerticalScroll).scroll_relative(y=rows, animate=False)
-
-    def _draw_title(self, width: int, height: int) -> list[Line]:
-        node = self.node
-        scheduled = f"  {node.scheduled.label}" if node.scheduled else ""
-        title: Line = [
-            (f" {views.SYMBOLS[node.state]} ", node.state),
-            (node.name, "text bold"),
-            (f"  {node.state}", node.state),
-            (f"{scheduled}  ", "accent"),
-        ]
-        return [clipped(title + findings_panel.identity(node), width)]
 
     def _draw_chart(self, charted: Charted, width: int, height: int) -> list[Line]:
         series = node_panels.series(self.monitor, self.node, self.gpu, charted)

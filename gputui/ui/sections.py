@@ -28,10 +28,17 @@ def _runs(monitor: Monitor) -> BaseScreen:
     return BurninScreen(monitor)
 
 
+def _history(monitor: Monitor) -> BaseScreen:
+    from gputui.ui.history.screen import HistoryScreen
+
+    return HistoryScreen(monitor)
+
+
 SECTIONS = {
     "fleet": Section("1", "Go to the fleet", None),
     "jobs": Section("2", "Go to jobs: what slows each, and whether a node is to blame", _jobs),
     "runs": Section("3", "Go to burn-in: tranches and runs", _runs),
+    "history": Section("4", "Go to the history: what has failed, and what is to blame", _history),
 }
 
 

@@ -37,6 +37,7 @@ class Table(Canvas, Generic[T], can_focus=True):
     def __init__(self, listing: CursorList[T], noun: str) -> None:
         super().__init__(self._draw_rows, id="table")
         self.listing = listing
+        self.shows_cursor = True
         self._noun = noun
         self._viewport = Viewport()
         self._shown = range(0)
@@ -88,7 +89,7 @@ class Table(Canvas, Generic[T], can_focus=True):
             return [*lines, [(hint, "muted")]]
         self._shown = self._viewport.around(listing.cursor, len(listing.rows), max(1, height - 1))
         for row in self._shown:
-            key = row, row == listing.cursor, width
+            key = row, self.shows_cursor and row == listing.cursor, width
             if key not in self._rows:
                 self._rows[key] = _pointed(padded(draw(listing.rows[row]), width), key[1])
             lines.append([*self._rows[key], self._viewport.thumb(row)])

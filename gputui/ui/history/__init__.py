@@ -1,0 +1,1 @@
+"""The History screens. They need scipy, so nothing imports them before they are asked for."""

@@ -1,0 +1,106 @@
+"""What the screens show, read and worked out away from the UI's thread."""
+
+import threading
+import time
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from gputui.archive import Archive
+from gputui.history.filters import Filters
+from gputui.history.groups import WEEK_S, Calendar, Group, groups
+from gputui.history.records import Incident, Scope
+from gputui.history.review import Review, review
+from gputui.history.statistics import Rate, rate
+from gputui.history.wording import Statement, statements
+from gputui.site import Site
+
+_FRESH_FOR_S = 10
+_MOST_GROUPS = 500
+
+
+class Reader:
+    """Screens share one, so that drilling down does not read the whole record again."""
+
+    def __init__(self, site: Site) -> None:
+        self.site = site
+        self._archive: Archive | None = None
+        self._fresh_until = 0.0
+        self._lock = threading.Lock()
+
+    def archive(self) -> Archive:
+        with self._lock:
+            if self._archive is None or time.monotonic() > self._fresh_until:
+                self._archive = Archive(self.site)
+                self._fresh_until = time.monotonic() + _FRESH_FOR_S
+            return self._archive
+
+    def forget(self) -> None:
+        with self._lock:
+            self._archive = None
+
+
+class Overview(NamedTuple):
+    scope: Scope
+    review: Review
+    #: The verdict first.
+    statements: list[Statement]
+    components: list[Group]
+    racks: list[Group]
+    batches: list[Group]
+    nodes: list[Group]
+    #: What the filters may name.
+    all_batches: list[str]
+    all_racks: list[str]
+
+
+def overview(reader: Reader, filters: Filters) -> Overview:
+    archive = reader.archive()
+    scope = filters.scope(archive.ledger, reader.site.config.tranches)
+    selection = archive.select(scope)
+    found = review(selection)
+    offenders = {offender.node for offender in found.offenders}
+    nodes = groups(selection, "node", _MOST_GROUPS)
+    return Overview(
+        scope,
+        found,
+        statements(found),
+        groups(selection, "component"),
+        _named(groups(selection, "rack", _MOST_GROUPS)),
+        _named(groups(selection, "batch", _MOST_GROUPS)),
+        sorted(_named(nodes), key=lambda node: node.key not in offenders),
+        archive.ledger.batch.names[1:],
+        archive.ledger.rack.names[1:],
+    )
+
+
+class Extract(NamedTuple):
+    """The newest of some incidents, and the parts that they befell."""
+
+    total: int
+    incidents: list[Incident]
+    parts: Sequence[Group] = ()
+    calendar: Calendar = Calendar(0, WEEK_S, 1)
+    rate: Rate | None = None
+    unit: str = "node"
+
+
+def extract(reader: Reader, scope: Scope, most: int) -> Extract:
+    archive = reader.archive()
+    selection = archive.select(scope)
+    return Extract(
+        len(selection),
+        list(archive.incidents(scope, most)),
+        _named(groups(selection, "serial", _MOST_GROUPS)),
+        Calendar.of(selection),
+        rate(selection.exposed.sum(), float(selection.host_days.sum())),
+        "node" if selection.service.names_nodes else "part",
+    )
+
+
+def dismissed(reader: Reader, most: int) -> Extract:
+    incidents = reader.archive().dismissed()
+    return Extract(len(incidents), incidents[:most])
+
+
+def _named(found: list[Group]) -> list[Group]:
+    return [group for group in found if group.key]
