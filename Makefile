@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test lint bench bench-history bench-runs bench-timings screenshots tools
+.PHONY: demo test lint bench bench-history bench-runs bench-telemetry bench-timings screenshots tools
 
 demo: .venv/.installed
 	@scripts/install-tools demo
@@ -26,6 +26,9 @@ bench-history: .venv/.dev-installed
 
 bench-runs: .venv/.dev-installed
 	@$(BIN)/python bench/runs.py
+
+bench-telemetry: .venv/.dev-installed
+	@$(BIN)/python bench/telemetry.py
 
 bench-timings: .venv/.dev-installed
 	@$(BIN)/python bench/timings.py

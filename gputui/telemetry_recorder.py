@@ -29,6 +29,7 @@ _BACKLOG_MINUTES = 10
 _BACKLOG_SAMPLES = 20_000
 # The fleet's minute is written over this long, and its hour tidied over that.
 _WRITE_OVER_S, _TIDY_OVER_S = 20, 600
+_SWEEP_ON_AFTER_S = 10
 _NOTHING_KNOWN = Condition().packed()
 
 Named = tuple[str, Frame]
@@ -134,8 +135,8 @@ class TelemetryRecorder:
             busy = self._footage.tidy(self._keep, now, self._share(_TIDY_OVER_S) + 1)
             self._tidy_at = now if busy else now + MINUTE_S
         if now >= self._sweep_at:
-            self._sweep_at = now + MINUTE_S
-            self._footage.sweep_events(self._keep, now)
+            more = self._footage.sweep_events(self._keep, now)
+            self._sweep_at = now + (_SWEEP_ON_AFTER_S if more else HOUR_S)
 
     def _share(self, over_s: float) -> int:
         return math.ceil(len(self._nodes) * self._step_s / over_s)

@@ -22,6 +22,7 @@ from gputui.config import (
     Tranche,
 )
 from gputui.demo.past import simulated_past
+from gputui.demo.past_telemetry import record_past
 from gputui.demo.scenario import GPUS, NodePlan, plan_fleet
 from gputui.errors import GputuiError
 from gputui.jobs.model import Bound
@@ -66,6 +67,7 @@ def simulated_site(size: int, *, read_only: bool = False) -> Iterator[Site]:
             with site.store.audited([]):
                 site.store.inventory.insert(stays)
                 site.store.faults.insert(faults, "import")
+            record_past(site.store, stays, faults, time.time())
             yield site
 
 
@@ -84,7 +86,7 @@ def _config(folder: Path, fleet: list[NodePlan]) -> Config:
     return Config(
         fleet=FleetSettings(name="SIMULATED", ssh_config=folder / "ssh_config"),
         scheduler=SchedulerSettings(kind="slurm", bin_dir=folder / "bin"),
-        store=StoreSettings(path=folder / "gputui.db"),
+        store=StoreSettings(path=folder / "gputui.db", minutes_days=365),
         checks=CheckSettings(shared_dir="/simulated"),
         racks=dict(racks),
         # The newest first, as it is the one to burn in.

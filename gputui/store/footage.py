@@ -17,7 +17,7 @@ LINES_BEFORE_S, LINES_AFTER_S = 600, 300
 # By then every monitor has written the hour's last minute.
 _JOIN_AFTER_S = HOUR_S + 5 * MINUTE_S
 _EXPIRED_AT_ONCE = 500
-_EVENTS_AT_ONCE = 10_000
+_EVENTS_AT_ONCE = 5000
 
 
 class Retention(NamedTuple):
@@ -104,28 +104,40 @@ class Footage:
         ]
         return any(done)
 
-    def sweep_events(self, keep: Retention, now: float) -> None:
-        """Drops old kernel events that are near no incident. Each call looks at the next lot."""
-        first = self._events_swept_to
-        [(last,)] = self._sql.query(
-            "SELECT max(rowid) FROM"
-            " (SELECT rowid FROM kernel_events WHERE rowid > ? ORDER BY rowid LIMIT ?)",
-            [first, _EVENTS_AT_ONCE],
+    def sweep_events(self, keep: Retention, now: float) -> bool:
+        """Drops old kernel events that are near no incident, a lot at a time. True if more wait."""
+        lot = self._sql.query(
+            "SELECT rowid, node, at, source FROM kernel_events WHERE rowid > ? ORDER BY 1 LIMIT ?",
+            [self._events_swept_to, _EVENTS_AT_ONCE],
         )
-        self._events_swept_to = last or 0
-        old = "rowid > :first AND rowid <= :last AND at < :cutoff AND source != 'file'"
-        values = {"first": first, "last": last, "cutoff": now - keep.events_days * DAY_S}
-        if not self._sql.query(f"SELECT 1 FROM kernel_events WHERE {old} LIMIT 1", values):
-            return
-        with self._sql.writing() as db:
-            db.execute(
-                f"DELETE FROM kernel_events WHERE {old} AND rowid NOT IN ("
-                " SELECT event"
-                f"  FROM (SELECT rowid AS event, node, at FROM kernel_events WHERE {old})"
-                "  JOIN incidents USING (node)"
-                "  WHERE at BETWEEN started_at - :before AND coalesce(ended_at, at) + :after)",
-                values | {"before": LINES_BEFORE_S, "after": LINES_AFTER_S},
-            )
+        cutoff, more = now - keep.events_days * DAY_S, len(lot) == _EVENTS_AT_ONCE
+        old = [
+            (event, node, at) for event, node, at, source in lot if at < cutoff and source != "file"
+        ]
+        near = self._near_incidents({node for _, node, _ in old}, now) if old else {}
+        if far := [
+            event
+            for event, node, at in old
+            if not any(since <= at <= until for since, until in near.get(node, ()))
+        ]:
+            with self._sql.writing() as db:
+                db.execute(
+                    "DELETE FROM kernel_events WHERE rowid IN (SELECT value FROM json_each(?))"
+                    " AND at < ?",  # another monitor may have freed a rowid meanwhile
+                    [json.dumps(far), cutoff],
+                )
+        self._events_swept_to = lot[-1][0] if more else 0
+        return more
+
+    def _near_incidents(self, nodes: Iterable[str], now: float) -> dict[str, list[Span]]:
+        spans = defaultdict(list)
+        for node, began, ended in self._sql.query(
+            "SELECT node, started_at, coalesce(ended_at, ?) FROM incidents"
+            " WHERE node IN (SELECT value FROM json_each(?))",
+            [now, json.dumps(list(nodes))],
+        ):
+            spans[node].append((began - LINES_BEFORE_S, ended + LINES_AFTER_S))
+        return spans
 
     def _rows(
         self, column: str, node: str, resolution: Resolution, since: float, until: float

@@ -7,7 +7,7 @@ from textual.command import DiscoveryHit, Hit, Hits, Provider
 from textual.content import Content
 
 from gputui.ui import chrome
-from gputui.ui.base_screen import BaseScreen
+from gputui.ui.base_screen import BaseScreen, KeyedScreen
 from gputui.ui.node_screen import NodeScreen
 
 _NODES_OFFERED = 20
@@ -25,7 +25,7 @@ class Commands(Provider):
                 yield Hit(score, matcher.highlight(title), run, text=title)
 
     def _commands(self) -> Iterator[tuple[str, Callable[[], object]]]:
-        if not isinstance(self.screen, BaseScreen):
+        if not isinstance(self.screen, KeyedScreen):
             return
         for binding in self.screen.offered_bindings:
             owner = self.screen.active_bindings[binding.key].node

@@ -8,6 +8,7 @@ from gputui import views
 from gputui.diagnosis.window import known
 from gputui.history.records import Fault
 from gputui.jobs import wording
+from gputui.model import State
 from gputui.playback import Scene, curves
 from gputui.replay.frames import LEAST, MOST, Frame, Resolution, Span
 from gputui.text import counted, duration, number
@@ -92,6 +93,8 @@ def verdict(scene: Scene, width: int) -> list[Line]:
         gap = "Nothing is stored for this time: nobody was recording, or it has aged out."
         lines = wrapped(gap, "", width, ("? ", "unknown"))
         lines += wrapped("← and → go to the nearest frames.", "muted", width, ("  ", ""))
+    elif scene.node.state is State.UNKNOWN and not scene.node.findings:
+        lines = [[("? ", "unknown"), ("Its findings at this time were not kept.", "")]]
     else:
         lines = findings_panel.verdict(scene.node, "", now_of(scene), width, 0, can_act=False)
     shown = {finding.key for finding in scene.node.findings}
