@@ -110,7 +110,7 @@ def conclusion(claim: Claim) -> str:
 
 def gaps(claim: Claim) -> list[Gap]:
     found = [*_uncollected(claim), *_papers(claim)]
-    if not any(part.points_to in ("part", "both") for part in claim.parts):
+    if claim.parts and not any(part.points_to in ("part", "both") for part in claim.parts):
         why = "No fault has followed a part to another slot. Swap it with a healthy one."
         found.append(Gap("Proof that the host is not the cause", why))
     if not claim.checks:

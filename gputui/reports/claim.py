@@ -75,13 +75,14 @@ def batch_lines(batch: BatchFigures) -> list[str]:
     lines = [
         f"{counted(suspect.failures, 'failure')} in {figure(suspect.exposure_days)} part-days is "
         f"{wording.interval(rate(suspect.failures, suspect.exposure_days))} per 1,000 (exact, 95%)."
+        " That leaves out software, and incidents outside the inventory's dates."
     ]
     if suspect.against_rest:
         how = "rack by rack (Mantel-Haenszel, 95%)" if batch.stratified else "NOT stratified"
         lines.append(
             f"Against the other batches, {how}: {wording.times(suspect.against_rest)}, "
-            f"p = {suspect.p:.2g}. That is {'more' if suspect.blamed else 'no more'} than chance "
-            "explains."
+            f"p = {suspect.p:.2g}. It {'fails' if suspect.blamed else 'does not fail'} more than "
+            "chance explains."
         )
     return [*lines, f"The fleet as a whole: {batch.fleet_verdict}"]
 
@@ -94,7 +95,11 @@ def _tables(claim: Claim) -> dict[str, Table]:
             "Part,Criterion,Evidence",
             claims.criteria_met(claim),
         ),
-        "missing": _table("Still missing", "Item,Why", claims.gaps(claim)),
+        "missing": _table(
+            "Still missing",
+            "Item,Why",
+            ((gap.item, gap.why.replace("`", "")) for gap in claims.gaps(claim)),
+        ),
         "verdicts": _table(
             "Part or host",
             "Serial,Points to,Why",

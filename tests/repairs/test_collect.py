@@ -1,5 +1,6 @@
 """`gputui collect` through a real sshd, with stand-ins for sudo and the vendors' programs."""
 
+import asyncio
 import gzip
 import io
 import shutil
@@ -14,7 +15,7 @@ from gputui.demo.launch import simulated_site
 from gputui.model import Pause
 from gputui.warranty import write_bundle
 from tests.support.needs import ROOT, need_path
-from tests.support.waiting import until
+from tests.support.waiting import eventually, until
 
 QUERY = """Driver Version     : 570.86.15
 GPU 00000000:18:00.0
@@ -105,6 +106,16 @@ def test_a_program_that_hangs_or_floods_is_ended(cluster, node_with, invoke):
     assert found["nvidia-smi"] == ("partial", "it was cut at 1 MiB")
     assert (ran.code, list((node.folder / "tmp").iterdir())) == (3, [])
     until(lambda: not node.processes)
+
+
+async def test_nothing_stays_on_the_node_when_the_operator_leaves(cluster, node_with, make_site):
+    node = node_with("n1", {"nvidia-bug-report.sh": ": > begun; sleep 300"})
+    site, temporary = make_site(fleet={"ssh_config": cluster.ssh_config}), node.folder / "tmp"
+    collection = asyncio.create_task(collecting.collect(site, {"n1": "n1"}))
+    await eventually(lambda: list(temporary.glob("*/begun")))
+    collection.cancel()
+    await eventually(lambda: not node.processes)
+    assert list(temporary.iterdir()) == []
 
 
 def test_it_is_refused_when_read_only_or_paused(cluster, invoke, make_site):
