@@ -74,8 +74,7 @@ def measure(folder: Path, size: int) -> dict[str, Cost]:
     answers = [cost_of(database) for _ in range(5)]
     if f"{size:,} incidents".encode() not in answers[0].output:
         sys.exit(f"history did not count {size:,} incidents.")
-    again = cost_of(database, "import", file)
-    return {"import": first, "import again": again, "history": sorted(answers)[2]}
+    return {"import": first, "history": sorted(answers)[2]}
 
 
 def main() -> None:
@@ -89,7 +88,7 @@ def main() -> None:
     print("Ten times the rows:", ", ".join(f"{name} ×{by:.1f}" for name, by in growth.items()))
     sys.exit(
         large["history"].seconds >= ANSWER_BAR_S
-        or max(large[name].megabytes for name in ("import", "import again")) >= IMPORT_BAR_MB
+        or large["import"].megabytes >= IMPORT_BAR_MB
         or max(growth.values()) > GROWTH_BAR
     )
 

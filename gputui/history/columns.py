@@ -1,5 +1,7 @@
 """Faults as columns, since a million objects take too long to make."""
 
+import itertools
+from collections import defaultdict
 from collections.abc import Collection, Iterable, Sequence
 from typing import NamedTuple
 
@@ -40,10 +42,10 @@ class Labels(NamedTuple):
 
     @classmethod
     def joined(cls, parts: Sequence["Labels"]) -> "Labels":
-        merged = cls.of(name for part in parts for name in part.names)
-        recodings = np.split(merged.codes, np.cumsum([len(part.names) for part in parts]))
-        codes = [recoding[part.codes] for recoding, part in zip(recodings, parts, strict=False)]
-        return cls(np.concatenate([merged.codes[:0], *codes]), merged.names)
+        joiner = _Joiner()
+        for part in parts:
+            joiner.add(part)
+        return joiner.labels()
 
     def take(self, rows: Ints | Mask) -> "Labels":
         return Labels(self.codes[rows], self.names)
@@ -60,6 +62,19 @@ class Labels(NamedTuple):
     def sums(self, weights: Floats | None = None) -> Floats:
         """For each name, its rows' weights, or their count."""
         return np.bincount(self.codes, weights, len(self.names)).astype(np.float64)
+
+
+class _Joiner:
+    def __init__(self) -> None:
+        self._code_of = defaultdict(itertools.count(1).__next__, {"": 0})
+        self._codes = [np.empty(0, np.int32)]
+
+    def add(self, part: Labels) -> None:
+        recoding = np.fromiter(map(self._code_of.__getitem__, part.names), np.int32)
+        self._codes.append(recoding[part.codes])
+
+    def labels(self) -> Labels:
+        return Labels(np.concatenate(self._codes), list(self._code_of))
 
 
 class Row(NamedTuple):
@@ -93,11 +108,14 @@ class FaultColumns(NamedTuple):
         )
 
     @classmethod
-    def joined(cls, parts: Sequence["FaultColumns"]) -> "FaultColumns":
-        return cls(
-            np.concatenate([np.empty(0, NUMBERS), *(part.numbers for part in parts)]),
-            *(Labels.joined([getattr(part, name) for part in parts]) for name in cls._fields[1:]),
-        )
+    def joined(cls, parts: Iterable["FaultColumns"]) -> "FaultColumns":
+        """One part at a time, since each repeats most of the others' names."""
+        numbers, joiners = [np.empty(0, NUMBERS)], [_Joiner() for _ in cls._fields[1:]]
+        for part in parts:
+            numbers.append(part.numbers)
+            for joiner, labels in zip(joiners, part[1:], strict=True):
+                joiner.add(labels)
+        return cls(np.concatenate(numbers), *(joiner.labels() for joiner in joiners))
 
 
 def _numbers(fault: Row | Fault) -> tuple[int, float, float, float, int]:

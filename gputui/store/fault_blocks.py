@@ -24,10 +24,8 @@ def read_columns(sql: Connection) -> FaultColumns:
         pack_full_blocks(sql)
     packed = dict(sql.query("SELECT block, columns FROM fault_blocks"))
     return FaultColumns.joined(
-        [
-            _unpacked(packed.pop(block)) if block in packed else _from_rows(sql, block)
-            for block in range(_last_block(sql) + 1)
-        ]
+        _unpacked(packed.pop(block)) if block in packed else _from_rows(sql, block)
+        for block in range(_last_block(sql) + 1)
     )
 
 

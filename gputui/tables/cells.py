@@ -28,7 +28,7 @@ def text_of(cell: str) -> str:
     """One printable line, without the marks that keep a spreadsheet from computing it."""
     if cell.startswith(("'", "=")) and (marked := _KEPT_AS_TEXT.fullmatch(cell)):
         cell = marked[1] or marked[2] or ""
-    return cell if cell.isprintable() else clean(cell, len(cell)).strip()
+    return cell if cell.isprintable() else clean(cell.replace("\0", ""), len(cell)).strip()
 
 
 def number_of(cell: str) -> float | None:

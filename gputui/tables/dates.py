@@ -1,6 +1,5 @@
 """Dates and times as people spell them. Nothing is guessed: not a missing part, nor an order."""
 
-import contextlib
 import re
 from collections.abc import Callable, Iterable
 from datetime import UTC, datetime, timedelta, timezone, tzinfo
@@ -155,10 +154,10 @@ class Dates:
 
 
 def _iso(cell: str) -> datetime | None:
-    if cell[4:5] == "-":
-        with contextlib.suppress(ValueError):
-            return datetime.fromisoformat(cell)
-    return None
+    try:
+        return datetime.fromisoformat(cell) if cell[4:5] == "-" else None
+    except ValueError:
+        return None
 
 
 def _order_of(first: int, second: int) -> Order | None:

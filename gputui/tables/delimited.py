@@ -25,7 +25,7 @@ def rows(source: Source, separator: str) -> Iterator[Row]:
         for cells in reader:
             if ended:
                 break  # only an open quote makes the reader look past the last line
-            yield number, [cell.strip() for cell in cells]
+            yield number, list(map(str.strip, cells))
             number = reader.line_num + 1
         else:
             return

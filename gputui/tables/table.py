@@ -12,7 +12,7 @@ from gputui.tables.source import Source
 from gputui.text import clean
 
 _TOTAL = re.compile(r"(?:(?:grand |sub-? ?)?totals?|sum|count)\b[\s:(]*(?:\d.*)?", re.IGNORECASE)
-_RULED = re.compile(r"[-=+:| ]{3,}|\x1a")
+_RULED = re.compile(r"[-=+:| ]{3,}|```\w*|\x1a")
 _REMARK = re.compile(r"#.*|\(\d+ rows?\)|[^\W\d]+:? [^\W\d].*|\d+ (?:rows|records)\b.*", re.DOTALL)
 
 

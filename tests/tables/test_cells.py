@@ -90,5 +90,5 @@ def test_numbers():
 
 
 def test_marks_that_keep_a_cell_as_text_are_dropped():
-    cells = [as_cell("=1+1"), '="007"', "'007", "'tis", "a\x1b[31m\nb"]
+    cells = [as_cell("=1+1"), '="007"', "'007", "'tis", "a\x1b[31m\nb\0"]
     assert list(map(text_of, cells)) == ["=1+1", "007", "007", "'tis", "a b"]

@@ -37,6 +37,7 @@ SAVED = {
     "tabs": 'name\tsize\né, "a"\t1\nb\t2',
     "psql": ' name | size\n------+-----\n é, "a" | 1\n b | 2\n(2 rows)\n',
     "dressed": f"Sizes, by name\n\n,\n{CLEAN}\n,\nname,size\nTotal,3\nExported by the portal\n",
+    "fenced": f"```csv\n{CLEAN}```\n",
     "array": json.dumps(OBJECTS, indent=1),
     "wrapped": json.dumps({"count": 2, "tags": ["a"], "rows": OBJECTS, "next": None}),
     "lines": "\n".join(map(json.dumps, OBJECTS)),
