@@ -137,31 +137,61 @@ class CheckSettings(Section):
     scripts: dict[Annotated[str, Field(pattern=r"^[a-z0-9][a-z0-9-]*$")], ScriptCheck] = {}
 
 
+Week = Annotated[float, Field(ge=0, le=5200)]
+
+
+class WorkDone(Section):
+    """What the run had done by the end of a day, whether or not it was recorded."""
+
+    gpu_hours: float = Field(ge=0, le=1e12)
+    by: datetime.date
+
+
 class PlanSettings(Section):
     start: datetime.date | None = None
-    gpu_hours: float | None = Field(default=None, gt=0)
-    min_gpus: int = Field(default=256, ge=1)
+    gpu_hours: float | None = Field(default=None, gt=0, le=1e12)
+    min_gpus: int = Field(default=256, ge=1, le=10**9)
     efficiency: float = Field(default=0.85, gt=0, le=1)
     job: Text | None = None
+    done: WorkDone | None = None
+    model: Text | None = None
+    failures_per_1000_node_days: float = Field(default=4.195, ge=0, le=1000)
+    checkpoint_stall_s: float = Field(default=224, gt=0, le=86_400)
+    restart_s: float = Field(default=600, ge=0, le=86_400)
+    repair_days: float = Field(default=5.5, ge=0, le=365)
 
 
 class Stage(Section):
     due: datetime.date | None = None
+    week: Week | None = None
     owner: Text | None = None
 
 
 class Tranche(Section):
     name: Text
     nodes: Nodes = []
-    gpus: int | None = Field(default=None, ge=1)
-    week: int | None = Field(default=None, ge=0)
+    gpus: int | None = Field(default=None, ge=1, le=10**9)
+    week: Week | None = None
     due: datetime.date | None = None
     stages: dict[Text, Stage] = {}
+    terms: Literal["owned", "reserved", "quota"] = "owned"
+    region: Text | None = None
+    model: Text | None = None
+    speed: float = Field(default=1.0, gt=0, le=1000)
+
+    def all_stages(self) -> dict[str, Stage]:
+        """The tranche's own date is that of its GPUs."""
+        gpus = self.stages.get("gpus", Stage())
+        if gpus.due is None and gpus.week is None:
+            gpus = gpus.model_copy(update={"due": self.due, "week": self.week})
+        undated = gpus == Stage() and self.stages and "gpus" not in self.stages
+        return self.stages if undated else self.stages | {"gpus": gpus}
 
     def arrival(self, start: datetime.date | None) -> datetime.date | None:
-        if self.due is None and start is not None and self.week is not None:
-            return start + datetime.timedelta(weeks=min(self.week, 5200))
-        return self.due
+        gpus = self.all_stages().get("gpus", Stage())
+        if gpus.due is None and start is not None and gpus.week is not None:
+            return start + min(datetime.timedelta(weeks=gpus.week), datetime.date.max - start)
+        return gpus.due
 
 
 class Config(Section):
@@ -182,6 +212,20 @@ class Config(Section):
                 if rack_of.setdefault(node, rack) != rack:
                     raise ValueError(
                         f"racks.{rack}: {node} is in {rack_of[node]} too. Take it out of one"
+                    )
+        return self
+
+    @model_validator(mode="after")
+    def _one_tranche_a_name_and_a_node(self) -> Self:
+        tranche_of: dict[str, str] = {}
+        for position, tranche in enumerate(self.tranches):
+            if any(other.name == tranche.name for other in self.tranches[:position]):
+                raise ValueError(f"tranches: two are named {tranche.name}. Rename one")
+            for node in tranche.nodes:
+                if tranche_of.setdefault(node, tranche.name) != tranche.name:
+                    raise ValueError(
+                        f"tranches: {node} is in both {tranche_of[node]} and {tranche.name}. "
+                        "Take it out of one"
                     )
         return self
 

@@ -16,6 +16,8 @@ Ints = NDArray[np.intp]
 Mask = NDArray[np.bool_]
 
 _SYMPTOMS = {Component.SOFTWARE, Component.DRIVER, Component.CONNECTION, Component.OTHER}
+#: The vagueness from which a fault took no node out.
+MERE_WARNING = 4
 
 NUMBERS = np.dtype(
     [
@@ -124,7 +126,9 @@ def _numbers(fault: Row | Fault) -> tuple[int, float, float, float, int]:
     disabling = fault.severity == Severity.CRITICAL
     down_until = began if not disabling else np.inf if fault.open else max(began, ended or began)
     repair_s = max(0, ended - began) if disabling and ended is not None else np.nan
-    vagueness = 4 * (not disabling) + 2 * (fault.component in _SYMPTOMS) + (not fault.serial)
+    vagueness = (
+        MERE_WARNING * (not disabling) + 2 * (fault.component in _SYMPTOMS) + (not fault.serial)
+    )
     return fault.id, began, down_until, repair_s, vagueness
 
 

@@ -6,7 +6,7 @@ from functools import cached_property
 
 import numpy as np
 
-from gputui.history.columns import FaultColumns, Floats, Ints, Labels, Mask
+from gputui.history.columns import MERE_WARNING, FaultColumns, Floats, Ints, Labels, Mask
 from gputui.history.merging import merge
 from gputui.history.records import DAY_S, MERGE_WITHIN_S, Scope, Stay
 from gputui.history.service import Service
@@ -93,6 +93,22 @@ class Selection:
     def exposed(self) -> Mask:
         """Which incidents befell something whose exposure is known. Only they count in rates."""
         return np.append(self.stay_days > 0, False)[self.stay]
+
+    @property
+    def disabling(self) -> Mask:
+        """Which incidents have a critical fault."""
+        leads = self.ledger.merged.lead[self.rows]
+        critical: Mask = self.ledger.faults.numbers["vagueness"][leads] < MERE_WARNING
+        return critical
+
+    @property
+    def repairs_s(self) -> Floats:
+        """How long each critical fault lasted, where its end is known."""
+        merged = self.ledger.merged
+        rows = merged.order[np.repeat(self.chosen, np.diff(merged.bounds))]
+        times = self.ledger.faults.numbers["repair_s"][rows]
+        known: Floats = times[~np.isnan(times)].astype(float)
+        return known
 
     @cached_property
     def period(self) -> tuple[float, float] | None:

@@ -54,14 +54,11 @@ def hazard_by_age(selection: Selection) -> list[AgeBand]:
 
 
 def repairs(selection: Selection) -> Repairs | None:
-    merged = selection.ledger.merged
-    rows = merged.order[np.repeat(selection.chosen, np.diff(merged.bounds))]
-    times = selection.ledger.faults.numbers["repair_s"][rows]
-    times = times[~np.isnan(times)]
+    times = selection.repairs_s
     if len(times) == 0:
         return None
     median, p90 = np.quantile(times, [0.5, 0.9]).tolist()
-    return Repairs(len(times), median, float(times.mean(dtype=float)), p90)
+    return Repairs(len(times), median, float(times.mean()), p90)
 
 
 def repeat_offenders(selection: Selection) -> list[Offender]:

@@ -271,3 +271,19 @@ def _telemetry(db: Database) -> None:
         "CREATE INDEX job_timings_by_id ON job_timings (job_id, bucket)",
     ):
         db.execute(statement)
+
+
+@migrations(name="007_plan")
+def _plan(db: Database) -> None:
+    for statement in (
+        """CREATE TABLE stage_changes (
+            id INTEGER PRIMARY KEY,
+            tranche TEXT NOT NULL,
+            stage TEXT NOT NULL,
+            date TEXT NOT NULL,  -- when it is due, or was done
+            done INTEGER NOT NULL,
+            promised TEXT
+        )""",
+        "CREATE TABLE minimum_changes (id INTEGER PRIMARY KEY, min_gpus INTEGER NOT NULL)",
+    ):
+        db.execute(statement)

@@ -16,6 +16,7 @@ from gputui.store.faults import Faults
 from gputui.store.footage import Footage
 from gputui.store.inventory import Inventory
 from gputui.store.job_timings import JobTimings
+from gputui.store.plans import Plans
 from gputui.store.records import Directives, IncidentKey, Observations, Sighting
 from gputui.store.repairs import Repairs
 from gputui.store.runs import RunStore
@@ -43,6 +44,7 @@ class Store:
         self.inventory = Inventory(self._sql)
         self.repairs = Repairs(self._sql)
         self.collected = Collected(self._sql)
+        self.plans = Plans(self._sql)
 
     def close(self) -> None:
         self._sql.close()

@@ -1,0 +1,68 @@
+"""An outlook as JSON. Weeks count from the start."""
+
+from typing import Any
+
+from msgspec import to_builtins
+
+from gputui.planner import wording
+from gputui.planner.course import period_of
+from gputui.planner.outlook import Outlook
+from gputui.planner.readiness import Readiness
+
+
+def outlook_json(outlook: Outlook) -> dict[str, Any]:
+    plan, finish, promised = outlook.plan, outlook.finish, outlook.promised
+    low, high = outlook.band or (None, None)
+    document = {
+        "finish_week": outlook.finish_week,
+        "finish_exact_weeks": finish,
+        "finish_date": None if finish is None else plan.last_day(finish),
+        "summary": wording.headline(outlook),
+        "gpus_short": outlook.gpus_short,
+        "p10_weeks": low,
+        "p90_weeks": high,
+        "promised_week": None if promised is None else period_of(promised),
+        "promised_exact_weeks": promised,
+        "start": plan.start,
+        "today_weeks": plan.today,
+        "live": plan.live,
+        "gpu_hours": plan.gpu_hours,
+        "done_gpu_hours": None if plan.today is None else outlook.done_by(plan.today),
+        "min_gpus": plan.min_gpus,
+        "efficiency": outlook.efficiency,
+        "stranded_gpu_hours": outlook.stranded and outlook.stranded._asdict(),
+        "causes": [cause._asdict() for cause in outlook.causes],
+        "levers": [
+            lever._asdict() | {"stages": [stage.name for stage in lever.stages]}
+            for lever in outlook.levers
+        ],
+        "inputs": plan.inputs,
+        "outages": plan.outages,
+        "tranches": [_tranche(each, outlook) for each in outlook.tranches],
+    }
+    built: dict[str, Any] = to_builtins(document)
+    return built
+
+
+def _tranche(each: Readiness, outlook: Outlook) -> dict[str, Any]:
+    tranche, date_of = each.tranche, outlook.plan.date_of
+    names = ("name", "gpus", "model", "speed", "terms", "region", "accepted")
+    return {name: getattr(tranche, name) for name in names} | {
+        "status": wording.status(each, outlook),
+        "usable_weeks": each.usable,
+        "usable_date": None if each.usable is None else date_of(each.usable),
+        "binding": [stage.name for stage in each.binding],
+        "stranded_gpu_hours": outlook.stranded_in(each),
+        "stages": [
+            {
+                "name": stage.name,
+                "owner": stage.owner,
+                "date": None if stage.week is None else date_of(stage.week),
+                # A stage that nobody had listed was promised for no day in particular.
+                "promised": date_of(stage.promised) if stage.promised else None,
+                "done": stage.done,
+                "overdue": stage in each.overdue,
+            }
+            for stage in tranche.stages
+        ],
+    }

@@ -1,0 +1,99 @@
+"""An outlook in words."""
+
+from gputui.planner.course import period_of
+from gputui.planner.outlook import Lever, Outlook
+from gputui.planner.plan import BURN_IN, Plan, Stage
+from gputui.planner.readiness import Readiness
+from gputui.text import counted, figure
+
+
+def length(weeks: float) -> str:
+    hours = abs(weeks) * 168
+    if hours < 1:
+        return f"{hours * 60:.0f} min"
+    return f"{hours:.1f} h" if hours < 48 else f"{hours / 24:,.1f} days"
+
+
+def shift(weeks: float | None) -> str:
+    return "decisive" if weeks is None else f"{'+' if weeks >= 0 else '-'}{length(weeks)}"
+
+
+def when(week: float | None, plan: Plan) -> str:
+    return "no date" if week is None else f"week {int(week + 1e-6)} ({plan.date_of(week)})"
+
+
+def headline(outlook: Outlook) -> str:
+    if outlook.finish is None:
+        return f"The run can never start: {_obstacle(outlook)}."
+    plan, date = outlook.plan, outlook.plan.last_day(outlook.finish)
+    met = plan.progress and plan.progress[-1][1] >= plan.gpu_hours
+    line = f"{'Finished' if met else 'Finishes'} in week {outlook.finish_week:,}"
+    return f"{line}, on {date:%a} {date}." if date else f"{line}."
+
+
+def spread(outlook: Outlook) -> str:
+    """Empty if there is no finish."""
+    if outlook.band is None:
+        return ""
+    low, high = outlook.band
+    return f"P10–P90, from failures only: {low:,.1f} to {high:,.1f} weeks from the start."
+
+
+def against_promise(outlook: Outlook) -> str:
+    if outlook.promised is None:
+        return "As first promised, it would never have started."
+    promised = f"week {period_of(outlook.promised):,}"
+    if outlook.finish is None:
+        return f"It was promised for {promised}."
+    if not outlook.causes:
+        return "That is as promised."
+    late = outlook.finish - outlook.promised
+    return f"That is {length(late)} {'after' if late > 0 else 'before'} the promise of {promised}."
+
+
+def status(each: Readiness, outlook: Outlook) -> str:
+    """What the tranche is doing, or waiting for."""
+    plan, tranche = outlook.plan, each.tranche
+    if each.usable is None:
+        return f"no date for {owned(each.binding)}"
+    outages = [outage for outage in plan.outages if outage.tranche == tranche.name]
+    out = "".join(f", {counted(len(o.nodes), 'node')} {o.cause}" for o in outages)
+    if plan.live and each.overdue and plan.today is not None:
+        stage = min(each.overdue, key=lambda stage: stage.week or 0)
+        days = int(7 * (plan.today - (stage.week or 0)))
+        return f"overdue: {owned((stage,))} by {counted(days, 'day')}{out}"
+    if plan.today is not None and each.usable <= plan.today:
+        usable = tranche.gpus - sum(outage.gpus for outage in outages)
+        state = "in service" if tranche.accepted else "taken to be in service"
+        return f"{state} {usable:,}/{tranche.gpus:,}{out}"
+    if each.binding[0].name == BURN_IN and each.binding[0].week != each.usable:
+        return f"awaits burn-in{out}"
+    late = each.usable - (each.usable if each.promised is None else each.promised)
+    slip = f", {counted(round(7 * late), 'day')} late" if late > 0.01 else ""
+    waits = f": {owned(each.binding)}" if len(tranche.stages) > 1 or each.binding[0].owner else ""
+    return f"usable in week {int(each.usable + 1e-6)}{waits}{slip}{out}"
+
+
+def owned(stages: tuple[Stage, ...]) -> str:
+    return " and ".join(f"{s.title} ({s.owner})" if s.owner else s.title for s in stages)
+
+
+def lever_line(lever: Lever) -> str:
+    sooner = "a week" if lever.pulled_weeks > 0.999 else length(lever.pulled_weeks)
+    return f"{lever.tranche}: {owned(lever.stages)} {sooner} sooner"
+
+
+def stranded_line(outlook: Outlook) -> str:
+    """Empty if nothing is stranded."""
+    stages, minimum = outlook.stranded or (0, 0)
+    parts = [f"{figure(stages)} waiting for stages"] * (stages >= 1)
+    parts += [f"{figure(minimum)} waiting for {outlook.plan.min_gpus:,} GPUs"] * (minimum >= 1)
+    return f"Stranded GPU-hours: {', '.join(parts)}." if parts else ""
+
+
+def _obstacle(outlook: Outlook) -> str:
+    undated = [each.tranche.name for each in outlook.tranches if each.usable is None]
+    short = f"it is {counted(outlook.gpus_short, 'GPU')} short of {outlook.plan.min_gpus:,}"
+    if not outlook.gpus_short:
+        return "failures would leave it no time to train"
+    return f"{short}, while {', '.join(undated[:3])} has no date" if undated else short

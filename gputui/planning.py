@@ -1,0 +1,120 @@
+"""The plan as the store has it, and operators' changes to it."""
+
+import datetime
+import time
+from collections.abc import Sequence
+
+import numpy as np
+
+from gputui.archive import Archive
+from gputui.drain_policy import checked_reason
+from gputui.errors import InputError, did_you_mean
+from gputui.history.records import DAY_S, Scope
+from gputui.model import AuditEntry, Outcome
+from gputui.planner.plan import STAGES, Plan
+from gputui.planner.standing import Amendment, Failures, Standing
+from gputui.site import Site, operator_name
+
+_RECENT_WEEKS = 26
+_LEAST_REPAIRS = 5
+_MOST_YEARS = 100
+
+
+def standing(site: Site, now: float) -> Standing:
+    """It blocks on the store."""
+    store, wanted, archive = site.store, site.config.plan, Archive(site)
+    counted_from = wanted.done.by + datetime.timedelta(days=1) if wanted.done else wanted.start
+    since = _midnight(counted_from) if counted_from else 0
+    return Standing(
+        amendments=store.plans.amendments(),
+        min_gpus=store.plans.minimum(),
+        burn_ins=store.plans.burn_ins(),
+        returned_at=store.directives().returned_at,
+        work=store.plans.work(wanted.job, since) if wanted.job else (),
+        stall_s=store.plans.stall_s(wanted.job) if wanted.job else None,
+        failures=_failures(archive, now),
+        models={s.node: s.model for s in archive.ledger.stays if s.model and s.ended_at is None},
+        tflops={node: tflops for node, tflops, _ in store.jobs.rooflines()},
+    )
+
+
+class PlanChanges:
+    """Each is stored with its audit entry, and none overwrites an earlier one."""
+
+    def __init__(self, site: Site, plan: Plan) -> None:
+        site.refuse_if_read_only()
+        if site.config.plan.start is None:
+            raise InputError("The plan has no start, so dates would drift. Set it under [plan].")
+        self._store, self._plan = site.store, plan
+
+    def move(self, tranche: str, stage: str, due: datetime.date, reason: str = "") -> None:
+        """A stage that was done is then not."""
+        self._amend("move-stage", Amendment(tranche, stage, due, done=False), reason)
+
+    def finish(
+        self, tranche: str, stage: str, on: datetime.date | None = None, reason: str = ""
+    ) -> None:
+        """To finish `burnin` accepts the tranche, with all its stages and nodes."""
+        today = datetime.datetime.now(datetime.UTC).date()
+        if on is not None and on > today:
+            raise InputError(f"{on} is still to come. Move the stage's date instead.")
+        self._amend("finish-stage", Amendment(tranche, stage, on or today, done=True), reason)
+
+    def set_minimum(self, gpus: int, reason: str = "") -> None:
+        if gpus < 1:
+            raise InputError(f"The minimum is {gpus}, but should be 1 GPU or more.")
+        detail = f"from {self._plan.min_gpus:,} to {gpus:,} GPUs"
+        with self._store.audited([_entry("set-minimum", "plan", reason, detail)]):
+            self._store.plans.set_minimum(gpus)
+
+    def _amend(self, action: str, change: Amendment, reason: str) -> None:
+        plan = self._plan
+        tranches = {tranche.name: tranche for tranche in plan.tranches}
+        _refuse_unless_among("tranche", change.tranche, list(tranches))
+        stages = {stage.name: stage for stage in tranches[change.tranche].stages}
+        _refuse_unless_among("stage", change.stage, list({**STAGES, **stages}))
+        if abs(change.date.year - plan.start.year) > _MOST_YEARS:
+            raise InputError(f"{change.date} is over {_MOST_YEARS} years off. Check the year.")
+        before = stages.get(change.stage)
+        was, promised = (
+            None if week is None else plan.date_of(week)
+            for week in ((before.week, before.promised) if before else (None, None))
+        )
+        now = f"done on {change.date}" if change.done else f"due {change.date}"
+        detail = f"{change.stage}: {now}; it was due {was or 'at no date'}"
+        with self._store.audited([_entry(action, change.tranche, reason, detail)]):
+            self._store.plans.amend(change._replace(promised=promised))
+
+
+def _refuse_unless_among(kind: str, name: str, names: Sequence[str]) -> None:
+    if name not in names:
+        hint = did_you_mean(name, names) or f" There are: {', '.join(names[:20]) or 'none'}."
+        raise InputError(f"There is no {kind} {name!r}.{hint}")
+
+
+def _entry(action: str, subject: str, reason: str, detail: str) -> AuditEntry:
+    reason = reason and checked_reason(reason)
+    return AuditEntry(
+        time.time(), operator_name(), action, subject, reason, Outcome.RECORDED, detail
+    )
+
+
+def _midnight(date: datetime.date) -> float:
+    return datetime.datetime.combine(date, datetime.time(), datetime.UTC).timestamp()
+
+
+def _failures(archive: Archive, now: float) -> Failures | None:
+    """A warning stops no job, so only incidents with a critical fault count."""
+    recent = archive.select(Scope(since=now - _RECENT_WEEKS * 7 * DAY_S))
+    if recent.period is None or not recent.service.names_nodes:
+        return None
+    stopping = recent.exposed & recent.disabling
+    weeks = int((now - recent.period[0]) / (7 * DAY_S))
+    ages = ((now - recent.times[stopping]) / (7 * DAY_S)).clip(0).astype(int)
+    repairs_s = recent.repairs_s
+    return Failures(
+        incidents=int(stopping.sum()),
+        node_days=float(recent.host_days.sum()),
+        weekly=np.bincount(ages, minlength=weeks)[:weeks].tolist(),
+        mean_repair_s=float(repairs_s.mean()) if len(repairs_s) >= _LEAST_REPAIRS else None,
+    )
