@@ -126,9 +126,8 @@ def _numbers(fault: Row | Fault) -> tuple[int, float, float, float, int]:
     disabling = fault.severity == Severity.CRITICAL
     down_until = began if not disabling else np.inf if fault.open else max(began, ended or began)
     repair_s = max(0, ended - began) if disabling and ended is not None else np.nan
-    vagueness = (
-        MERE_WARNING * (not disabling) + 2 * (fault.component in _SYMPTOMS) + (not fault.serial)
-    )
+    vagueness = 2 * (fault.component in _SYMPTOMS) + (not fault.serial)
+    vagueness += 0 if disabling else MERE_WARNING
     return fault.id, began, down_until, repair_s, vagueness
 
 

@@ -53,21 +53,29 @@ def course(
     done: float = 0,
 ) -> Course:
     """Training runs on every GPU while there are `min_gpus`. It had `done` by week `since`."""
-    order = np.argsort(changes.weeks, kind="stable")
-    weeks = np.concatenate([[since], np.maximum(since, changes.weeks[order])])
-    gpus = np.concatenate([[0], np.cumsum(changes.gpus[order])])
-    worth = np.concatenate([[0], np.cumsum((changes.gpus * changes.speed)[order])])
-    settled = np.append(weeks[1:] > weeks[:-1], True)  # the last change of each moment
-    weeks, gpus, worth = weeks[settled], gpus[settled], worth[settled]
-    pace = np.where(gpus >= min_gpus, worth * HOURS_A_WEEK * efficiency, 0)
-    reached = done + np.concatenate([[0], np.cumsum(pace[:-1] * np.diff(weeks))])
-    last = int(np.searchsorted(reached, gpu_hours * (1 - _TOLERANCE))) - 1
+    order = changes.weeks.argsort(kind="stable")
+    weeks = _after(since, np.maximum(since, changes.weeks[order]))
+    settled = np.ones(len(weeks), dtype=bool)  # the last change of each moment
+    np.greater(weeks[1:], weeks[:-1], out=settled[:-1])
+    weeks = weeks[settled]
+    gpus = _after(0, changes.gpus[order]).cumsum()[settled]
+    worth = _after(0, (changes.gpus * changes.speed)[order]).cumsum()[settled]
+    pace = (gpus >= min_gpus) * worth * (HOURS_A_WEEK * efficiency)
+    reached = _after(done, pace[:-1] * (weeks[1:] - weeks[:-1])).cumsum()
+    last = int(reached.searchsorted(gpu_hours * (1 - _TOLERANCE))) - 1
     finish = None
     if last < 0:
         finish = float(since)
     elif pace[last] > 0:
         finish = float(weeks[last] + (gpu_hours - reached[last]) / pace[last])
     return Course(weeks, gpus, pace, reached, finish)
+
+
+def _after(first: float, rest: Floats) -> Floats:
+    """As np.insert, which is too slow for the hundreds of courses that one outlook takes."""
+    both = np.empty(len(rest) + 1)
+    both[0], both[1:] = first, rest
+    return both
 
 
 def period_of(exact: float) -> int:

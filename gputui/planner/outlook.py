@@ -47,7 +47,8 @@ class _Case(NamedTuple):
     min_gpus: int
     efficiency: float
     done: float | None = None
-    outages: tuple[Outage, ...] = ()
+    #: [outage, (tranche, GPUs, until)]
+    outages: Floats = np.empty((0, 3))
 
 
 class Outlook:
@@ -67,7 +68,7 @@ class Outlook:
             plan.min_gpus,
             self.efficiency,
             plan.progress[-1][1] if plan.progress else None,
-            plan.outages,
+            self._with(np.empty((0, 3)), plan.outages),
         )
         self.course = self._course(self._case)
 
@@ -169,7 +170,8 @@ class Outlook:
             for each in plan.tranches
             if plan.counts(each) and (hit := tuple(leaving.intersection(each.nodes)))
         ]
-        later = self._course(self._case._replace(outages=(*plan.outages, *outages))).finish
+        case = self._case._replace(outages=self._with(self._case.outages, outages))
+        later = self._course(case).finish
         return None if later is None or self.course.finish is None else later - self.course.finish
 
     @property
@@ -182,22 +184,27 @@ class Outlook:
         return min(1.0, self.plan.efficiency * scale)
 
     def _course(self, case: _Case, since: float = 0) -> Course:
-        dated = ~np.isnan(case.usable)
-        columns = [case.usable[dated], self._gpus[dated], self._speed[dated]]
-        if absences := list(self._absences(case)):
-            columns = list(np.concatenate([columns, np.array(absences).T], axis=1))
-        limits = self.plan.gpu_hours, case.min_gpus, case.efficiency
+        changes, limits = self._changes(case), (self.plan.gpu_hours, case.min_gpus, case.efficiency)
         if case.done is not None:
-            return course(Changes(*columns), *limits, self._today, case.done)
-        whole = course(Changes(*columns), *limits)
-        return course(Changes(*columns), *limits, since, whole.done_by(since)) if since else whole
+            return course(changes, *limits, self._today, case.done)
+        whole = course(changes, *limits)
+        return course(changes, *limits, since, whole.done_by(since)) if since else whole
 
-    def _absences(self, case: _Case) -> Iterator[tuple[float, float, float]]:
-        for outage in case.outages:
-            row = self._row_of[outage.tranche]
-            if case.usable[row] < outage.until:  # not so if it is unknown
-                yield max(case.usable[row], self._today), -outage.gpus, self._speed[row]
-                yield outage.until, outage.gpus, self._speed[row]
+    def _changes(self, case: _Case) -> Changes:
+        dated = np.flatnonzero(~np.isnan(case.usable))
+        if len(case.outages) == 0:
+            return Changes(case.usable[dated], self._gpus[dated], self._speed[dated])
+        rows, gpus, until = case.outages.T
+        bites = case.usable[rows.astype(int)] < until  # not so if the date is unknown
+        hit, gpus, until = rows[bites].astype(int), gpus[bites], until[bites]
+        return Changes(
+            np.concatenate([case.usable[dated], np.maximum(case.usable[hit], self._today), until]),
+            np.concatenate([self._gpus[dated], -gpus, gpus]),
+            self._speed[np.concatenate([dated, hit, hit])],
+        )
+
+    def _with(self, known: Floats, outages: Sequence[Outage]) -> Floats:
+        return np.vstack([known, *((self._row_of[o.tranche], o.gpus, o.until) for o in outages)])
 
     def _promise(self) -> _Case:
         plan, promised = self.plan, np.array([t.promised for t in self.tranches], dtype=float)
@@ -224,7 +231,7 @@ class Outlook:
         yield f"checkpoints stall for {plan.measured.stall_s:,.0f} s", case
         for cause in get_args(OutageCause):
             if outages := [outage for outage in plan.outages if outage.cause == cause]:
-                case = case._replace(outages=(*case.outages, *outages))
+                case = case._replace(outages=self._with(case.outages, outages))
                 yield f"{counted(sum(len(o.nodes) for o in outages), 'node')} {cause}", case
 
     def _room(self, each: Readiness) -> float:

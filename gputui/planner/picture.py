@@ -80,9 +80,8 @@ class _Picture:
         )
         yield (
             f'<polygon points="{_LEFT},{self.bottom} {points} {self._x(end):.1f},{self.bottom}" '
-            f'fill="{_FILLS["training"]}" fill-opacity=".25"/>'
+            f'fill="{_FILLS["training"]}" fill-opacity=".35"/>'
         )
-        yield f'<polyline points="{points}" fill="none" stroke="{_FILLS["training"]}" stroke-width="2"/>'
         yield _box(_LEFT, self.bottom - _CURVE, _RIGHT - _LEFT, 1, _FAINT)
         yield _text(_RIGHT + 16, self.bottom - _CURVE + 5, f"{need:,.0f} GPU-hours needed")
 
