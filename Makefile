@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test lint bench bench-history bench-runs bench-telemetry bench-timings screenshots tools
+.PHONY: demo test lint bench bench-history bench-planner bench-runs bench-telemetry bench-timings screenshots tools
 
 demo: .venv/.installed
 	@scripts/install-tools demo
@@ -32,6 +32,9 @@ bench-telemetry: .venv/.dev-installed
 
 bench-timings: .venv/.dev-installed
 	@$(BIN)/python bench/timings.py
+
+bench-planner: .venv/.dev-installed
+	@$(BIN)/python bench/planner.py
 
 screenshots: .venv/.dev-installed
 	$(BIN)/python scripts/screenshots.py

@@ -52,10 +52,8 @@ def main() -> None:
     for tranches in (20, 200):
         plan = late_plan(tranches)
         times = [what_if_ms(plan, 20 + step) for step in range(ROUNDS)]
-        band_ms, medians[tranches] = (
-            statistics.median(column) for column in zip(*times, strict=True)
-        )
-        print(f"{tranches:8}  {band_ms:12.1f} ms  {medians[tranches]:26.1f} ms")
+        medians[tranches], whole_ms = map(statistics.median, zip(*times, strict=True))
+        print(f"{tranches:8}  {medians[tranches]:12.1f} ms  {whole_ms:26.1f} ms")
     print(f"ten times the tranches cost {medians[200] / medians[20]:.1f} times the time")
     sys.exit(medians[200] >= BAR_MS)
 

@@ -139,7 +139,9 @@ def invoke(capsys, monkeypatch, tmp_path):
 
     def run(*arguments, stdin=""):
         monkeypatch.setattr(sys, "argv", ["gputui", *map(str, arguments)])
-        monkeypatch.setattr(sys, "stdin", io.StringIO(stdin))
+        monkeypatch.setattr(
+            sys, "stdin", io.TextIOWrapper(io.BufferedReader(io.BytesIO(stdin.encode())))
+        )
         capsys.readouterr()
         with pytest.raises(SystemExit) as ended:
             cli.main()

@@ -87,7 +87,7 @@ def import_(options: Options, /, file: str, dry_run: bool, **flags: Any) -> None
 def _hints(
     maps: tuple[str, ...], day_first: bool, month_first: bool, timezone: str, **rest: Any
 ) -> "Hints":
-    from gputui.importing.reading import Hints
+    from gputui.importing.reading import Hints, mapping_of
     from gputui.tables.dates import zone_named
 
     if day_first and month_first:
@@ -96,14 +96,8 @@ def _hints(
         raise InputError(
             f"--timezone is {clean(timezone, 40)!r}, which is no zone. Write it as Europe/Paris."
         )
-    mapped = {}
-    for pair in maps:
-        column, _, header = (part.strip() for part in pair.partition("="))
-        if not (column and header):
-            raise InputError(f"--map is {clean(pair, 40)!r}. Write COLUMN=HEADER, as node=Asset.")
-        mapped[column.lower()] = header
     return Hints(
-        mapped=mapped,
+        mapped=mapping_of(maps),
         order="day-first" if day_first else "month-first" if month_first else None,
         zone=zone,
         **rest,

@@ -13,6 +13,7 @@ from gputui.tables.cells import CellError, is_blank
 from gputui.tables.dates import Dates, Order
 from gputui.tables.headers import listed
 from gputui.tables.table import Table
+from gputui.text import clean
 
 T = TypeVar("T")
 Kind = Literal["failures", "inventory", "kernel-log"]
@@ -50,6 +51,17 @@ class Hints:
     sheet: str | None = None
     node: str | None = None
     year: int | None = None
+
+
+def mapping_of(pairs: Sequence[str]) -> dict[str, str]:
+    """From each --map."""
+    mapped = {}
+    for pair in pairs:
+        column, _, header = (part.strip() for part in pair.partition("="))
+        if not (column and header):
+            raise InputError(f"--map is {clean(pair, 40)!r}. Write COLUMN=HEADER, as node=Asset.")
+        mapped[column.lower()] = header
+    return mapped
 
 
 class TableReader:

@@ -46,8 +46,8 @@ def assemble(
     wanted = settings.plan
     if wanted.gpu_hours is None:
         raise NoPlanError(
-            "No run is planned. Give gpu_hours under [plan] in the config, with its [[tranches]], "
-            "or try `gputui plan --gpu-hours 1500000 --tranche 4:128 --tranche 10:256`."
+            "Say what the run needs: gpu_hours under [plan] in the config, with its [[tranches]], "
+            "or `gputui plan --gpu-hours 1500000 --tranche 4:128 --tranche 10:256`."
         )
     today = datetime.datetime.fromtimestamp(now, datetime.UTC).date()
     assumed = Reliability(
@@ -74,6 +74,15 @@ def assemble(
     outages = (o for t in plan.tranches for o in _outages(t, plan, standing, drained or ()))
     plan = plan.but(outages=tuple(outages))
     return plan.but(inputs=tuple(_inputs(plan, settings, standing, drained)))
+
+
+def on_paper(settings: config.Config, now: float) -> Plan:
+    """Outside time: nothing on record bears on it, and no date is overdue."""
+    wanted = settings.plan.model_copy(update={"done": None})
+    plan = assemble(settings.model_copy(update={"plan": wanted}), Standing(), None, now)
+    behind_the_band = ("start", "efficiency", "failures", "checkpoint stall", "restart")
+    inputs = (structs.replace(i, source="") for i in plan.inputs if i.name in behind_the_band)
+    return plan.but(today=None, inputs=tuple(inputs))
 
 
 def _dates(settings: config.Config) -> Iterator[datetime.date]:

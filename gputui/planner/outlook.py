@@ -60,7 +60,7 @@ class Outlook:
         self._row_of = {tranche.name: row for row, tranche in enumerate(plan.tranches)}
         self._gpus = np.array([tranche.gpus for tranche in plan.tranches], dtype=float)
         self._speed = np.array([tranche.speed for tranche in plan.tranches], dtype=float)
-        self._nodes = max(1.0, self._gpus.sum() / plan.gpus_per_node)
+        self._nodes = max(1.0, float(self._gpus.sum()) / plan.gpus_per_node)
         #: The plan's, scaled to the measured failure rate and checkpoint stall.
         self.efficiency = self._efficiency(plan.measured)
         self._case = _Case(
@@ -105,8 +105,8 @@ class Outlook:
         plan, since = self.plan, self._today if self.plan.live else 0
         ahead = self._course(self._case, since) if since else self.course
         node_days = 7 * ahead.gpu_weeks(training=True) / plan.gpus_per_node
-        at_the_end = ahead.gpus[ahead.weeks < self.finish].max(initial=0) / plan.gpus_per_node
-        early, late = band.shifts(node_days, at_the_end, plan.measured)
+        most_gpus = float(ahead.gpus[ahead.weeks < self.finish].max(initial=0))
+        early, late = band.shifts(node_days, most_gpus / plan.gpus_per_node, plan.measured)
         return max(min(since, self.finish), self.finish + early), self.finish + late
 
     @cached_property

@@ -120,10 +120,18 @@ class Plan(Struct, frozen=True, kw_only=True):
         """What if that stage were due then."""
 
         def moved(each: Tranche) -> Tranche:
-            stages = (structs.replace(s, week=week) if s.name == stage else s for s in each.stages)
-            return structs.replace(each, stages=tuple(stages))
+            stages = {s.name: s for s in each.stages}
+            stages[stage] = structs.replace(stages.get(stage, Stage(stage, None, 0)), week=week)
+            return structs.replace(each, stages=tuple(stages.values()))
 
         return self.but(tranches=tuple(moved(t) if t.name == tranche else t for t in self.tranches))
+
+    def with_slip(self, tranche: str, stage: str, weeks: float) -> "Plan":
+        """What if that stage came so much later. An overdue one slips from today."""
+        stages = next(each.stages for each in self.tranches if each.name == tranche)
+        due = next((each.week for each in stages if each.name == stage), None) or 0
+        floor = max(0.0, self.today or 0) if self.live else 0
+        return self.with_stage(tranche, stage, max(floor, max(floor, due) + weeks))
 
     def date_of(self, week: float) -> datetime.date | None:
         """None past the calendar's end."""

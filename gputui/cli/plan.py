@@ -1,0 +1,165 @@
+"""`gputui plan`: when the run will finish, and the changes to its stages."""
+
+import sys
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import click
+
+from gputui.cli.options import Options, pass_options, shared_options
+from gputui.cli.output import say_json, warn
+from gputui.errors import ExitCode, GputuiError, InputError
+
+if TYPE_CHECKING:
+    from gputui.planner.plan import Plan
+    from gputui.planner.standing import Standing
+    from gputui.planning import PlanChanges
+    from gputui.site import Site
+
+reason_option = click.option("--reason", default="", metavar="TEXT", help="Why, for the audit log.")
+on_option = click.option("--on", metavar="DATE", help="When it was so. [default: today]")
+
+
+@click.group(invoke_without_command=True)
+@click.option("--gpu-hours", metavar="N", help="What the run needs.")
+@click.option(
+    "--tranche",
+    "tranches",
+    metavar="WEEK:GPUS",
+    multiple=True,
+    help="A delivery, such as 4:128. A date may stand for the week, and :SPEED may follow.",
+)
+@click.option("--schedule", metavar="FILE", help="A vendor's deliveries, as CSV or XLSX.")
+@click.option("--start", metavar="DATE", help="The first day of week 0. [default: today]")
+@click.option("--min-gpus", metavar="N", help="The fewest GPUs to train on. [default: 256]")
+@click.option("--efficiency", metavar="F", help="The share of time that counts. [default: 0.85]")
+@click.option(
+    "--slip",
+    "slips",
+    metavar="TRANCHE[.STAGE]=WEEKS",
+    multiple=True,
+    help="What if it came so much later, or with a minus sooner. Nothing is saved.",
+)
+@click.option("--svg", metavar="FILE", help="Write the timeline here too.")
+@click.option("--map", "mapped", metavar="COLUMN=HEADER", multiple=True, help="For --schedule.")
+@click.option("--sheet", metavar="NAME", help="The schedule's sheet, in a workbook.")
+@click.option("--day-first", "order", flag_value="day-first", help="03/04/2027 is 3 April.")
+@click.option("--month-first", "order", flag_value="month-first", help="03/04/2027 is March 4.")
+@shared_options
+@pass_options
+def plan(options: Options, /, slips: tuple[str, ...], svg: str | None, **flags: Any) -> None:
+    """Project the run's finish from its tranches. It needs no cluster."""
+    if name := click.get_current_context().invoked_subcommand:
+        if slips or svg or any(flags.values()):
+            raise InputError(f"Those flags are for a what-if. `plan {name}` takes none of them.")
+        return
+    from gputui.cli import plan_input
+    from gputui.planner.assembly import assemble, on_paper
+
+    site = options.site()
+    settings = plan_input.overlaid(site.config, **flags)
+    if flags["tranches"] or flags["schedule"]:
+        found = on_paper(settings, time.time())
+    else:
+        standing, drained = _on_record(site)
+        standing = standing._replace(min_gpus=None) if flags["min_gpus"] else standing
+        found = assemble(settings, standing, drained, time.time())
+    _show(options, site, plan_input.slipped(found, slips), svg)
+
+
+@plan.command()
+@click.argument("tranche")
+@click.argument("stage")
+@click.argument("date")
+@reason_option
+@shared_options
+@pass_options
+def move(options: Options, tranche: str, stage: str, date: str, reason: str) -> None:
+    """Give a tranche's stage a new date. The first promise stays on show."""
+    from gputui.cli.plan_input import date_of
+
+    due = date_of(date, "DATE")
+    _change(options, lambda changes: changes.move(tranche, stage, due, reason))
+
+
+@plan.command()
+@click.argument("tranche")
+@click.argument("stage")
+@on_option
+@reason_option
+@shared_options
+@pass_options
+def done(options: Options, tranche: str, stage: str, on: str | None, reason: str) -> None:
+    """Mark a tranche's stage done."""
+    from gputui.cli.plan_input import date_of
+
+    day = None if on is None else date_of(on, "--on")
+    _change(options, lambda changes: changes.finish(tranche, stage, day, reason))
+
+
+@plan.command()
+@click.argument("tranche")
+@on_option
+@reason_option
+@shared_options
+def accept(tranche: str, on: str | None, reason: str) -> None:
+    """Count a tranche without a burn-in: all its stages are done."""
+    click.get_current_context().invoke(done, tranche=tranche, stage="burnin", on=on, reason=reason)
+
+
+@plan.command()
+@click.argument("gpus", type=click.IntRange(1, 10**9))
+@reason_option
+@shared_options
+@pass_options
+def minimum(options: Options, gpus: int, reason: str) -> None:
+    """Change the fewest GPUs that the run trains on."""
+    _change(options, lambda changes: changes.set_minimum(gpus, reason))
+
+
+def _on_record(site: "Site") -> tuple["Standing", set[str] | None]:
+    import asyncio
+
+    from gputui.planner.standing import Standing
+    from gputui.planning import standing
+    from gputui.schedulers.protocol import SchedulerError
+
+    drained = None
+    if any(tranche.nodes for tranche in site.config.tranches) and site.scheduler:
+        try:
+            nodes = asyncio.run(site.scheduler.nodes())
+            drained = {name for name, node in nodes.items() if not node.in_service}
+        except SchedulerError as error:
+            if not site.merely_lacks_scheduler(error):
+                warn(f"Drained nodes are not counted. {error}")
+    return standing(site, time.time()) if site.database_path.exists() else Standing(), drained
+
+
+def _change(options: Options, change: Callable[["PlanChanges"], None]) -> None:
+    from gputui.planner.assembly import assemble
+    from gputui.planning import PlanChanges, standing
+
+    site = options.site()
+    before, drained = _on_record(site)
+    change(PlanChanges(site, assemble(site.config, before, drained, time.time())))
+    _show(options, site, assemble(site.config, standing(site, time.time()), drained, time.time()))
+
+
+def _show(options: Options, site: "Site", found: "Plan", svg: str | None = None) -> None:
+    from gputui.cli.plan_output import print_outlook
+    from gputui.planner import exports, picture
+    from gputui.planner.outlook import Outlook
+
+    outlook = Outlook(found)
+    if svg is not None:
+        try:
+            Path(svg).write_text(picture.svg(outlook, site.config.fleet.name), encoding="utf-8")
+        except OSError as error:
+            raise GputuiError(f"Cannot write {svg}: {error.strerror}. Check --svg.") from None
+    if options.json:
+        say_json(exports.outlook_json(outlook))
+    else:
+        print_outlook(outlook)
+    sys.exit(ExitCode.FAILED if outlook.finish is None else ExitCode.OK)

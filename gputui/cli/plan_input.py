@@ -1,0 +1,123 @@
+"""The flags of `gputui plan`, laid over the config."""
+
+import datetime
+from collections.abc import Sequence
+from typing import Any, TypeVar
+
+from pydantic import ValidationError
+
+from gputui import config
+from gputui.errors import InputError, did_you_mean
+from gputui.importing.reading import Hints, mapping_of
+from gputui.importing.schedule import read_schedule
+from gputui.planner.plan import Plan
+from gputui.planner.readiness import readiness
+from gputui.tables.cells import CellError, number_of
+from gputui.tables.dates import Dates, Order
+from gputui.tables.source import opened
+from gputui.text import clean
+
+S = TypeVar("S", bound=config.Section)
+
+_MOST_WEEKS = 5200
+
+
+def overlaid(
+    settings: config.Config,
+    *,
+    tranches: Sequence[str],
+    schedule: str | None,
+    start: str | None,
+    mapped: Sequence[str],
+    sheet: str | None,
+    order: Order | None,
+    **numbers: str | None,
+) -> config.Config:
+    wanted = settings.plan
+    if start is not None:
+        wanted = wanted.model_copy(update={"start": date_of(start, "--start", order)})
+    for key, text in numbers.items():
+        if text is not None:
+            flag = f"--{key.replace('_', '-')}"
+            checked = _checked(config.PlanSettings, flag, **{key: _number(text, flag)})
+            wanted = wanted.model_copy(update={key: getattr(checked, key)})
+    given = []
+    if schedule is not None:
+        with opened(schedule) as source:
+            given = read_schedule(
+                source, Hints(mapped=mapping_of(mapped), order=order, sheet=sheet)
+            )
+    names = (f"t{n}" for n in range(1, 2 * (len(given) + len(tranches)) + 1))
+    free = (name for name in names if all(name != tranche.name for tranche in given))
+    given = [*given, *(_tranche(text, next(free), order) for text in tranches)]
+    return settings.model_copy(update={"plan": wanted, "tranches": given or settings.tranches})
+
+
+def slipped(plan: Plan, slips: Sequence[str]) -> Plan:
+    """With no stage named, those that bind move."""
+    for slip in slips:
+        target, _, weeks = slip.rpartition("=")
+        tranches = {tranche.name: tranche for tranche in plan.tranches}
+        name, _, stage = (target, "", "") if target in tranches else target.rpartition(".")
+        if name not in tranches:
+            hint = did_you_mean(name or target, tranches) or " Write it as t3.optics=2."
+            raise InputError(f"--slip {clean(slip, 60)} names no tranche.{hint}")
+        by, each = _number(weeks, "--slip"), tranches[name]
+        stages = [s for s in each.stages if s.name == stage]
+        stages = stages if stage else list(readiness(each, plan).binding)
+        if abs(by) > _MOST_WEEKS or not stages or any(s.week is None or s.done for s in stages):
+            open_stages = ", ".join(
+                s.name for s in each.stages if s.week is not None and not s.done
+            )
+            raise InputError(
+                f"--slip {clean(slip, 60)} cannot be tried. Move an open stage of {name} "
+                f"({open_stages or 'it has none'}) by up to {_MOST_WEEKS} weeks."
+            )
+        for moved in stages:
+            plan = plan.with_slip(name, moved.name, by)
+    return plan
+
+
+def date_of(text: str, field: str, order: Order | None = None) -> datetime.date:
+    if text.strip().lower() == "today":
+        return datetime.datetime.now(datetime.UTC).date()
+    try:
+        at = Dates(order=order).read(text.strip())
+    except CellError:
+        raise InputError(
+            f"{field} is {clean(text, 40)!r}, which is no sure date. Write it as 2026-10-05."
+        ) from None
+    return datetime.datetime.fromtimestamp(at, datetime.UTC).date()
+
+
+def _tranche(text: str, name: str, order: Order | None) -> config.Tranche:
+    flag = f"--tranche {clean(text, 40)}"
+    when, *rest = text.split(":")
+    if len(rest) not in (1, 2):
+        raise InputError(f"{flag} should be WEEK:GPUS, such as 4:128.")
+    keys: dict[str, Any] = {
+        key: _number(value, f"{flag}: {key}")
+        for key, value in zip(("gpus", "speed"), rest, strict=False)
+    }
+    if number_of(when.strip()) is None and sum(map(str.isdigit, when)) >= 4:
+        keys["due"] = date_of(when, f"{flag}: the date", order)
+    else:
+        keys["week"] = _number(when, f"{flag}: week")
+    return _checked(config.Tranche, flag, name=name, **keys)
+
+
+def _number(text: str, field: str) -> float:
+    number = number_of(text.strip().replace("_", ""))
+    if number is None or abs(number) == float("inf"):
+        raise InputError(f"{field} is {clean(text, 40)!r}, but should be a finite number.")
+    return int(number) if number.is_integer() else number
+
+
+def _checked(section: type[S], flag: str, **keys: object) -> S:
+    try:
+        return section.model_validate(keys)
+    except ValidationError as failure:
+        error = failure.errors()[0]
+        field = f"{flag}: {error['loc'][0]}" if len(keys) > 1 else flag
+        wanted = error["msg"].removeprefix("Input ").replace("a valid integer", "a whole number")
+        raise InputError(f"{field} is {error['input']:g}, but {wanted}.") from None
