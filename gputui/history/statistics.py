@@ -4,8 +4,8 @@ import math
 from typing import NamedTuple
 
 import numpy as np
-from scipy import special
 
+from gputui.distributions import poisson_at_least, poisson_mean_for
 from gputui.history.columns import Floats
 
 _Z_95 = 1.959964
@@ -33,15 +33,16 @@ class Ratio(NamedTuple):
 def rate(events: float, exposure_days: float) -> Rate | None:
     if exposure_days <= 0:
         return None
-    low = special.gammaincinv(events, 0.025) if events else 0
-    high = special.gammaincinv(events + 1, 0.975)
+    low = poisson_mean_for(int(events), 0.025) if events else 0
+    high = poisson_mean_for(int(events) + 1, 0.975)
     scaled = (float(1000 * count / exposure_days) for count in (events, low, high))
     return Rate(int(events), float(exposure_days), *scaled)
 
 
 def chance_of_at_least(counts: Floats, expected: Floats) -> Floats:
-    """Under Poisson's law."""
-    return np.where(counts > 0, special.gammainc(np.maximum(counts, 1), expected), 1.0)
+    """Under Poisson's law. It is given as 1 where the count is no more than expected."""
+    pairs = zip(counts.astype(int).tolist(), expected.tolist(), strict=True)
+    return np.array([poisson_at_least(n, mean) if n > mean else 1.0 for n, mean in pairs])
 
 
 def holm(p: Floats) -> Floats:
@@ -91,7 +92,7 @@ def chance_of_excess(arms: Arms) -> float:
     if variance > _EXACT_UP_TO_VARIANCE:
         skew = trials @ (share * (1 - share) * (1 - 2 * share)) / variance**1.5
         z = (seen - 0.5 - mean) / math.sqrt(variance)
-        return float(special.ndtr(-(z - skew * (min(z * z, 36) - 1) / 6)))
+        return math.erfc((z - skew * (min(z * z, 36) - 1) / 6) / math.sqrt(2)) / 2
     # The law, from its characteristic function, on a circle too large for its tails to meet.
     reach = 1 << math.ceil(math.log2(8 * math.sqrt(variance) + 24))
     lowest = round(mean) - reach

@@ -1,12 +1,10 @@
 """How far a run of bad or good luck with failures moves the finish."""
 
-import bisect
 import math
 import statistics
 from collections.abc import Sequence
 
-from scipy import special
-
+from gputui.distributions import count_quantile
 from gputui.planner.goodput import best_interval_s, goodput, mean_time_to_failure_s
 from gputui.planner.plan import Reliability
 
@@ -29,7 +27,7 @@ def shifts(node_days: float, nodes: float, reliability: Reliability) -> tuple[fl
         return 0.0, 0.0
     mttf_s = mean_time_to_failure_s(nodes, reliability.failures_per_node_day)
     cost = (reliability.restart_s + best_interval_s(reliability.stall_s, mttf_s) / 2) / _WEEK_S
-    low, high = (_failures(mean, reliability.shape, level) for level in (0.1, 0.9))
+    low, high = (count_quantile(mean, reliability.shape, level) for level in (0.1, 0.9))
     return min(0, low - mean) * cost, max(0, high - mean) * cost
 
 
@@ -37,15 +35,3 @@ def fitted_shape(counts: Sequence[int]) -> float | None:
     """From the failures in equal windows. None if they vary no more than Poisson's would."""
     mean, variance = statistics.mean(counts), statistics.variance(counts)
     return mean**2 / (variance - mean) if variance > mean else None
-
-
-def _failures(mean: float, shape: float | None, level: float) -> int:
-    """The smallest count that is not exceeded with this chance."""
-
-    def at_most(count: int) -> float:
-        if shape is None:
-            return float(special.gammaincc(count + 1, mean))
-        return float(special.betainc(shape, count + 1, shape / (shape + mean)))
-
-    beyond = int(min(mean / (1 - level), 2**62)) + 1  # by Markov's inequality
-    return bisect.bisect_left(range(beyond), level, key=at_most)
