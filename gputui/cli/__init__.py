@@ -1,6 +1,7 @@
 """The command line. Commands import what they need when they run, so that --help is instant."""
 
 import contextlib
+import gc
 import io
 import sys
 
@@ -68,6 +69,7 @@ for _command in (
 
 
 def main() -> None:
+    gc.set_threshold(20_000)  # or the collector walks each library again and again as it loads
     for stream in (sys.stdout, sys.stderr):
         if isinstance(stream, io.TextIOWrapper):
             stream.reconfigure(errors="replace")

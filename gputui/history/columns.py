@@ -18,6 +18,7 @@ Mask = NDArray[np.bool_]
 _SYMPTOMS = {Component.SOFTWARE, Component.DRIVER, Component.CONNECTION, Component.OTHER}
 #: The vagueness from which a fault took no node out.
 MERE_WARNING = 4
+TIME_BITS = 43
 
 NUMBERS = np.dtype(
     [
@@ -25,7 +26,7 @@ NUMBERS = np.dtype(
         ("started_at", "<f8"),
         ("down_until", "<f8"),  # infinite while it lasts
         ("repair_s", "<f4"),  # NaN if unknown
-        ("vagueness", "u1"),
+        ("vagueness", "<i4"),
     ]
 )
 
@@ -44,10 +45,9 @@ class Labels(NamedTuple):
 
     @classmethod
     def joined(cls, parts: Sequence["Labels"]) -> "Labels":
-        joiner = _Joiner()
-        for part in parts:
-            joiner.add(part)
-        return joiner.labels()
+        code_of = defaultdict(itertools.count(1).__next__, {"": 0})
+        codes = [np.fromiter(map(code_of.__getitem__, p.names), np.int32)[p.codes] for p in parts]
+        return cls(np.concatenate(codes), list(code_of))
 
     def take(self, rows: Ints | Mask) -> "Labels":
         return Labels(self.codes[rows], self.names)
@@ -64,19 +64,6 @@ class Labels(NamedTuple):
     def sums(self, weights: Floats | None = None) -> Floats:
         """For each name, its rows' weights, or their count."""
         return np.bincount(self.codes, weights, len(self.names)).astype(np.float64)
-
-
-class _Joiner:
-    def __init__(self) -> None:
-        self._code_of = defaultdict(itertools.count(1).__next__, {"": 0})
-        self._codes = [np.empty(0, np.int32)]
-
-    def add(self, part: Labels) -> None:
-        recoding = np.fromiter(map(self._code_of.__getitem__, part.names), np.int32)
-        self._codes.append(recoding[part.codes])
-
-    def labels(self) -> Labels:
-        return Labels(np.concatenate(self._codes), list(self._code_of))
 
 
 class Row(NamedTuple):
@@ -110,14 +97,11 @@ class FaultColumns(NamedTuple):
         )
 
     @classmethod
-    def joined(cls, parts: Iterable["FaultColumns"]) -> "FaultColumns":
-        """One part at a time, since each repeats most of the others' names."""
-        numbers, joiners = [np.empty(0, NUMBERS)], [_Joiner() for _ in cls._fields[1:]]
-        for part in parts:
-            numbers.append(part.numbers)
-            for joiner, labels in zip(joiners, part[1:], strict=True):
-                joiner.add(labels)
-        return cls(np.concatenate(numbers), *(joiner.labels() for joiner in joiners))
+    def joined(cls, parts: Sequence["FaultColumns"]) -> "FaultColumns":
+        numbers, *labels = zip(*parts, strict=True)
+        # As bytes, since numpy would copy them field by field.
+        joined = np.concatenate([each.view(np.uint8) for each in numbers]).view(NUMBERS)
+        return cls(joined, *map(Labels.joined, labels))
 
 
 def _numbers(fault: Row | Fault) -> tuple[int, float, float, float, int]:
@@ -133,5 +117,9 @@ def _numbers(fault: Row | Fault) -> tuple[int, float, float, float, int]:
 
 def sort_keys(groups: NDArray[np.integer], times: Floats) -> NDArray[np.int64]:
     """One integer that orders by group and then by time, to the millisecond, from 1970 to 2248."""
-    milliseconds = np.rint(np.clip(times * 1000, 0, 2**43 - 1)).astype(np.int64)
-    return (groups.astype(np.int64) << 43) + milliseconds
+    milliseconds = times * 1000
+    milliseconds.clip(0, 2**TIME_BITS - 1, out=milliseconds).round(out=milliseconds)
+    keys = groups.astype(np.int64)
+    keys <<= TIME_BITS
+    keys += milliseconds.astype(np.int64)
+    return keys

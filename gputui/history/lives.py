@@ -7,6 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from gputui.history.blame import ERROR_RATE
+from gputui.history.columns import Floats
 from gputui.history.ledger import Selection
 from gputui.history.records import DAY_S
 from gputui.history.statistics import Rate, chance_of_at_least, holm, rate
@@ -54,11 +55,18 @@ def hazard_by_age(selection: Selection) -> list[AgeBand]:
 
 
 def repairs(selection: Selection) -> Repairs | None:
-    times = selection.repairs_s
+    times = np.sort(selection.repairs_s)
     if len(times) == 0:
         return None
-    median, p90 = np.quantile(times, [0.5, 0.9]).tolist()
+    median, p90 = (_quantile(times, level) for level in (0.5, 0.9))
     return Repairs(len(times), median, float(times.mean()), p90)
+
+
+def _quantile(ordered: Floats, level: float) -> float:
+    """As np.quantile, which takes a tenth of a second to load."""
+    below, rest = divmod(level * (len(ordered) - 1), 1)
+    low, high = ordered[int(below)], ordered[math.ceil(below + rest)]
+    return float(low + rest * (high - low))
 
 
 def repeat_offenders(selection: Selection) -> list[Offender]:

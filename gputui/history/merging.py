@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from gputui.history.columns import FaultColumns, Floats, Ints, Labels, sort_keys
+from gputui.history.columns import TIME_BITS, FaultColumns, Floats, Ints, Labels, sort_keys
 
 SHARED_NODES = 4
 SHARED_WITHIN_S = 300
@@ -41,13 +41,15 @@ def merge(faults: FaultColumns, within_s: float, now: float) -> Merged:
     starts = faults.numbers["started_at"]
     start_keys = sort_keys(faults.node.codes, starts)
     order = np.argsort(start_keys, kind="stable")
-    start_keys, starts, ends = start_keys[order], starts[order], faults.numbers["down_until"][order]
-    ends = np.where(np.isinf(ends), np.maximum(now, starts), ends)
-    reached = np.maximum.accumulate(sort_keys(faults.node.codes[order], ends))
+    start_keys, numbers = start_keys[order], faults.numbers.take(order)
+    starts, ends = numbers["started_at"], numbers["down_until"]
+    lasting = np.isinf(ends)
+    ends[lasting] = np.maximum(now, starts[lasting])
+    reached = np.maximum.accumulate(sort_keys(start_keys >> TIME_BITS, ends))
     reached_before = np.concatenate([[-(2**62)], reached])[:-1]
     first = np.flatnonzero(start_keys - reached_before > within_s * 1000)
     added_ms = reached - np.maximum(start_keys, reached_before)
-    clearest = (faults.numbers["vagueness"][order].astype(np.int64) << 32) + np.arange(len(order))
+    clearest = (numbers["vagueness"].astype(np.int64) << 32) + np.arange(len(order))
     return Merged(
         order=order,
         bounds=np.append(first, len(order)),
@@ -72,7 +74,7 @@ def shared_events(times: Floats, node: Labels, component: Labels, most: int) -> 
         largest = np.argmax(ends - opens)
         begin, end = opens[largest], ends[largest]
         rows = np.flatnonzero((times >= ordered[begin]) & (times <= ordered[end - 1]))
-        nodes = sorted(node.names[code] for code in np.unique(node.codes[rows]))
+        nodes = sorted(node.names[code] for code in set(node.codes[rows].tolist()))
         if len(nodes) >= SHARED_NODES:
             commonest = component.names[component.take(rows).sums().argmax()]
             events.append(

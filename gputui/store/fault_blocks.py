@@ -4,6 +4,8 @@ A block only repeats rows of `incidents`. Triggers drop it when one of them chan
 """
 
 import contextlib
+import itertools
+import json
 
 import msgspec
 import numpy as np
@@ -15,7 +17,7 @@ from gputui.store.database import StoreError
 #: The triggers hold this number too.
 BLOCK_ROWS = 4096
 
-_Packed = tuple[bytes, list[tuple[bytes, list[str]]]]
+_FIELDS = FaultColumns._fields[1:]
 
 
 def read_columns(sql: Connection) -> FaultColumns:
@@ -23,10 +25,16 @@ def read_columns(sql: Connection) -> FaultColumns:
     with contextlib.suppress(StoreError):  # they are only slower to read unpacked
         pack_full_blocks(sql)
     packed = dict(sql.query("SELECT block, columns FROM fault_blocks"))
-    return FaultColumns.joined(
-        _unpacked(packed.pop(block)) if block in packed else _from_rows(sql, block)
-        for block in range(_last_block(sql) + 1)
+    loose = [_from_rows(sql, block) for block in range(_last_block(sql) + 1) if block not in packed]
+    blocks = [msgspec.msgpack.decode(data, type=list[memoryview]) for data in packed.values()]
+    numbers, *codes = (
+        b"".join(block[column] for block in blocks) for column in range(len(FaultColumns._fields))
     )
+    names: dict[str, list[str]] = {field: [""] for field in _FIELDS}
+    for field, name in sql.query("SELECT field, name FROM fault_names ORDER BY field, code"):
+        names[field].append(name)
+    labels = map(Labels, (np.frombuffer(column, "<i4") for column in codes), names.values())
+    return FaultColumns.joined([FaultColumns(np.frombuffer(numbers, NUMBERS), *labels), *loose])
 
 
 def pack_full_blocks(sql: Connection) -> None:
@@ -39,7 +47,7 @@ def pack_full_blocks(sql: Connection) -> None:
         with sql.writing() as db:
             db.execute(
                 "INSERT OR REPLACE INTO fault_blocks VALUES (?, ?)",
-                [block, _packed(_from_rows(sql, block))],
+                [block, _packed(sql, _from_rows(sql, block))],
             )
 
 
@@ -57,14 +65,25 @@ def _from_rows(sql: Connection, block: int) -> FaultColumns:
     return FaultColumns.of([Row(*row) for row in rows])
 
 
-def _packed(columns: FaultColumns) -> bytes:
-    labels = [(codes.astype("<u2").tobytes(), names) for codes, names in columns[1:]]
-    return msgspec.msgpack.encode((columns.numbers.tobytes(), labels))
+def _packed(sql: Connection, columns: FaultColumns) -> bytes:
+    codes = (_stored_codes(sql, *each) for each in zip(_FIELDS, columns[1:], strict=True))
+    return msgspec.msgpack.encode([columns.numbers.tobytes(), *codes])
 
 
-def _unpacked(data: bytes) -> FaultColumns:
-    numbers, labels = msgspec.msgpack.decode(data, type=_Packed)
-    return FaultColumns(
-        np.frombuffer(numbers, NUMBERS),
-        *(Labels(np.frombuffer(codes, "<u2").astype(np.int32), names) for codes, names in labels),
+def _stored_codes(sql: Connection, field: str, labels: Labels) -> bytes:
+    """Inside a write. All blocks share one list of names, which only grows."""
+    code_of = {"": 0} | dict(
+        sql.query(
+            "SELECT name, code FROM json_each(?) CROSS JOIN fault_names"
+            " ON field = ? AND name = value",
+            [json.dumps(labels.names), field],
+        )
     )
+    [(last,)] = sql.query("SELECT max(code) FROM fault_names WHERE field = ?", [field])
+    new = dict(zip((n for n in labels.names if n not in code_of), itertools.count((last or 0) + 1)))
+    sql.db.conn.executemany(
+        "INSERT INTO fault_names (field, name, code) VALUES (?, ?, ?)",
+        [(field, *each) for each in new.items()],
+    )
+    code_of |= new
+    return np.array([code_of[name] for name in labels.names], "<i4")[labels.codes].tobytes()

@@ -219,6 +219,13 @@ def _history(db: Database) -> None:
             PRIMARY KEY (serial, node, started_at)
         ) WITHOUT ROWID""",
         "CREATE TABLE fault_blocks (block INTEGER PRIMARY KEY, columns BLOB NOT NULL)",
+        """CREATE TABLE fault_names (
+            field TEXT NOT NULL,
+            code INTEGER NOT NULL,  -- what stands for it in a block, counting from 1
+            name TEXT NOT NULL,
+            PRIMARY KEY (field, code),
+            UNIQUE (field, name)
+        ) WITHOUT ROWID""",
         """CREATE TRIGGER changed_fault AFTER UPDATE ON incidents
             BEGIN DELETE FROM fault_blocks WHERE block = old.id / 4096; END""",
         """CREATE TRIGGER deleted_fault AFTER DELETE ON incidents

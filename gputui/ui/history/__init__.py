@@ -1,1 +1,1 @@
-"""The History screens. They need scipy, so nothing imports them before they are asked for."""
+"""The History screens. Nothing imports them before they are asked for."""
