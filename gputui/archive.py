@@ -23,7 +23,11 @@ class Archive:
 
     def __init__(self, site: Site, merge_within_s: float = MERGE_WITHIN_S) -> None:
         self._store = site.store
-        self.ledger = Ledger(site.store.faults.columns(), _stays(site), time.time(), merge_within_s)
+        seen = site.store.inventory.seen()
+        first_seen = {s.node: s.started_at for s in sorted(seen, key=lambda s: -s.started_at)}
+        self.ledger = Ledger(
+            site.store.faults.columns(), _stays(site, seen), time.time(), merge_within_s, first_seen
+        )
 
     def select(self, scope: Scope) -> Selection:
         return Selection(self.ledger, scope)
@@ -33,6 +37,13 @@ class Archive:
         numbers = iter(self.select(scope).newest(most))
         while some := list(itertools.islice(numbers, _READ_AT_ONCE)):
             yield from self._read(self.ledger, some)
+
+    def incidents_of(self, serial: str) -> list[Incident]:
+        """Newest first, with those in which another part of the node failed first."""
+        faults = self.ledger.faults
+        codes = set(faults.node.codes[faults.serial.among([serial])].tolist())
+        there = self.incidents(Scope(nodes=frozenset(faults.node.names[code] for code in codes)))
+        return [own for each in there if (own := each.led_by(serial)).lead.serial == serial]
 
     def dismissed(self) -> list[Incident]:
         """Newest first."""
@@ -70,9 +81,10 @@ class Archive:
                 "that have failed."
             )
         nodes = {stay.node for stay in self.ledger.stays if stay.serial == serial}
-        nodes |= {incident.lead.node for incident in self.incidents(Scope(serial=serial))}
+        nodes |= {incident.lead.node for incident in self.incidents_of(serial)}
         stays = [s for s in self.ledger.stays if s.serial == serial or (s.node and s.node in nodes)]
-        return part_history(serial, stays, self.incidents(Scope(nodes=frozenset(nodes))))
+        there = self.incidents(Scope(nodes=frozenset(nodes)))
+        return part_history(serial, stays, (incident.led_by(serial) for incident in there))
 
     def _dismissed(self) -> Ledger:
         faults, ledger = FaultColumns.of(self._store.faults.dismissed()), self.ledger
@@ -92,7 +104,7 @@ class Archive:
         ]
 
 
-def _stays(site: Site) -> list[Stay]:
+def _stays(site: Site, seen: Sequence[Stay]) -> list[Stay]:
     """What the inventory does not say, the config may: the rack, and the tranche for a batch."""
     rack_of = site.config.rack_by_node()
     tranche_of = {node: tranche.name for tranche in site.config.tranches for node in tranche.nodes}
@@ -103,5 +115,5 @@ def _stays(site: Site) -> list[Stay]:
             batch=stay.batch or tranche_of.get(stay.node, ""),
             rack=stay.rack or rack_of.get(stay.node, ""),
         )
-        for stay in reconciled(site.store.inventory.told(), site.store.inventory.seen())
+        for stay in reconciled(site.store.inventory.told(), seen)
     ]

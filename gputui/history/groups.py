@@ -62,7 +62,12 @@ def groups(selection: Selection, by: By, most: int | None = None) -> list[Group]
     days_lately = _exposure(
         selection, by, labels, np.clip(lately, selection.stay_since, selection.stay_until)
     )
-    failures_lately = labels.take(selection.times >= lately).sums()
+    rated, recent = (days > 0) & selection.rated, selection.times >= lately
+    # Set against exposure, a trend can take only the incidents that befell it.
+    trending = np.where(rated, exposed, failures)
+    trending_lately = np.where(
+        rated, labels.take(recent & selection.exposed).sums(), labels.take(recent).sums()
+    )
 
     listed = np.flatnonzero((failures > 0) | ((days > 0) & (by in ("batch", "rack"))))
     codes = sorted(listed.tolist(), key=lambda code: (-failures[code], labels.names[code]))[:most]
@@ -73,12 +78,12 @@ def groups(selection: Selection, by: By, most: int | None = None) -> list[Group]
         Group(
             key=labels.names[code],
             failures=int(failures[code]),
-            rate=rate(exposed[code], days[code]),
+            rate=rate(exposed[code], days[code]) if rated[code] else None,
             over_time=over_time[row].tolist(),
             trend=_trend(
-                failures_lately[code],
-                failures[code],
-                days_lately[code] / days[code] if days[code] else _RECENT_SHARE,
+                trending_lately[code],
+                trending[code],
+                days_lately[code] / days[code] if rated[code] else _RECENT_SHARE,
             ),
         )
         for row, code in enumerate(codes)

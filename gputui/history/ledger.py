@@ -1,7 +1,7 @@
 """Every incident, joined to the stay that it befell; and the part of that which a scope selects."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from functools import cached_property
 
 import numpy as np
@@ -11,6 +11,9 @@ from gputui.history.merging import merge
 from gputui.history.records import DAY_S, MERGE_WITHIN_S, Scope, Stay
 from gputui.history.service import Service
 
+# The rules take up to this long to notice all that is wrong with a node that is new to them.
+_FIRST_LOOK_S = 120
+
 
 class Ledger:
     def __init__(
@@ -19,7 +22,9 @@ class Ledger:
         stays: Sequence[Stay],
         now: float,
         merge_within_s: float = MERGE_WITHIN_S,
+        first_seen: Mapping[str, float] | None = None,
     ) -> None:
+        """`first_seen` is when a monitor first looked at each node."""
         self.faults, self.stays, self.now = faults, stays, now
         self.merge_within_s = merge_within_s
         self.merged = merge(faults, merge_within_s, now)
@@ -31,6 +36,7 @@ class Ledger:
         self.stay = self.service.stays_at(self.merged.started_at, self.serial, self.node)
         self.batch = self._as_in_inventory(self.service.batch, batch)
         self.rack = self._as_in_inventory(self.service.rack, rack)
+        self.first_seen = first_seen or {}
 
     def incident_with(self, fault_id: int) -> int | None:
         found = np.flatnonzero(self.faults.numbers["id"][self.merged.order] == fault_id)
@@ -93,6 +99,19 @@ class Selection:
     def exposed(self) -> Mask:
         """Which incidents befell something whose exposure is known. Only they count in rates."""
         return np.append(self.stay_days > 0, False)[self.stay]
+
+    @property
+    def rated(self) -> bool:
+        """If there are incidents and none fits the inventory, a rate of 0 would be a lie."""
+        return len(self) == 0 or bool(self.exposed.any())
+
+    @property
+    def onset_known(self) -> Mask:
+        """What a monitor finds at its first look at a node may have stood for months."""
+        nodes, first_seen = self.labels("node"), self.ledger.first_seen
+        looked_at = np.array([first_seen.get(name, math.inf) for name in nodes.names])
+        known: Mask = np.abs(self.times - looked_at[nodes.codes]) > _FIRST_LOOK_S
+        return known
 
     @property
     def disabling(self) -> Mask:

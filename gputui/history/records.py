@@ -85,6 +85,11 @@ class Incident(Struct, frozen=True):
         notes = {note for fault in self.faults for note in fault.notes}
         return sorted(notes, key=lambda note: note.at)
 
+    def led_by(self, serial: str) -> "Incident":
+        """As it bears on this part, if any of its faults is the part's."""
+        own = (fault for fault in (self.lead, *self.faults) if fault.serial == serial)
+        return structs.replace(self, lead=next(own, self.lead))
+
 
 class Stay(NamedTuple):
     """A part, or a whole node, in service in one place. It has a serial, a node or both."""

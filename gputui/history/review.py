@@ -37,6 +37,8 @@ class Review(NamedTuple):
     merge_within_s: float
     period: tuple[float, float] | None
     first_incident_at: float | None
+    last_incident_at: float | None
+    exposure_days: float
     #: What rates are over: node, or part if the inventory names no node.
     unit: str
     incident_rate: Rate | None
@@ -55,25 +57,31 @@ def review(selection: Selection) -> Review:
     ledger, exposed, times = selection.ledger, selection.exposed, selection.times
     faults = np.diff(ledger.merged.bounds)[selection.rows]
     days, calendar = float(selection.host_days.sum()), Calendar.of(selection)
-    verdict = _blame(selection)
+    verdict, timed = _blame(selection), selection.onset_known
+    rated_days = days if selection.rated else 0
     return Review(
         incidents=len(selection),
         faults=int(faults.sum()),
         merge_within_s=ledger.merge_within_s,
         period=selection.period,
         first_incident_at=float(times.min()) if len(times) else None,
+        last_incident_at=float(times.max()) if len(times) else None,
+        exposure_days=days,
         unit="node" if selection.service.names_nodes else "part",
-        incident_rate=rate(exposed.sum(), days),
-        fault_rate=rate(faults[exposed].sum(), days),
+        incident_rate=rate(exposed.sum(), rated_days),
+        fault_rate=rate(faults[exposed].sum(), rated_days),
         calendar=calendar,
         over_time=calendar.counts(times, np.zeros(len(times), np.intp), 1)[0].tolist(),
         repairs=repairs(selection),
-        by_age=hazard_by_age(selection),
+        by_age=hazard_by_age(selection) if selection.rated else [],
         offenders=repeat_offenders(selection),
         blame=verdict,
         lemons=_lemons(selection, verdict),
         shared_events=shared_events(
-            times, selection.labels("node"), selection.labels("component"), _MOST_SHARED_EVENTS
+            times[timed],
+            selection.labels("node").take(timed),
+            selection.labels("component").take(timed),
+            _MOST_SHARED_EVENTS,
         ),
     )
 

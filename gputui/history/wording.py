@@ -99,9 +99,15 @@ def _nothing(review: Review) -> Statement:
 
 def _verdict(review: Review) -> Statement:
     blame = review.blame
-    if review.incident_rate is None:
+    if not review.exposure_days:
         return Statement(
             "Verdict", "No evidence: with no inventory, exposure is unknown.", _IMPORT_INVENTORY
+        )
+    if blame.cause == "no-evidence" and review.incident_rate is None:
+        return Statement(
+            "Verdict",
+            "No evidence: no incident fits the inventory, so their exposure is unknown.",
+            "Import one that has the log's nodes or serials, and covers its dates.",
         )
     if blame.cause == "no-evidence":
         return Statement("Verdict", *_no_evidence(blame))
@@ -189,11 +195,18 @@ def _rate(review: Review) -> Statement:
     if rate is None or faults is None or review.period is None:
         return Statement("Rate", f"{merged}; exposure is unknown, so there is no rate.")
     since, until = review.period
-    first, action = review.first_incident_at or since, ""
+    first, last = review.first_incident_at or since, review.last_incident_at or until
+    action = ""
     if outside := review.incidents - rate.events:
+        merged += f", of which {rate.events:,}"
         action = f"Left out of the rates: {outside:,} that fit nothing in the inventory's dates."
     elif rate.events >= 20 and first - since > (until - since) / 4:
         action = f"None came before {day(first)}: if the records begin then, count from that day."
+    elif rate.events >= 20 and until - last > (until - since) / 4:
+        action = (
+            f"None came after {day(last)}: if the records end then, count until that day, "
+            "or rates, trends and ages will mislead."
+        )
     return Statement(
         "Rate",
         f"{merged} in {figure(rate.exposure_days)} {review.unit}-days is {interval(rate)} per "

@@ -82,6 +82,31 @@ def test_a_log_that_begins_long_after_the_inventory_is_pointed_out():
     )
 
 
+def test_a_log_that_ends_long_before_the_inventory_is_pointed_out():
+    found = selection([fault(f"n{n}", n) for n in range(30)], FLEET)
+    assert "None came after 2024-01-30" in said(found)["Rate"]
+
+
+def test_a_log_that_fits_nothing_in_the_inventory_has_no_rate_rather_than_zero():
+    parts = [stay(f"S{n}", "", batch=f"b{n % 2}") for n in range(40)]
+    found = selection([fault(f"n{n}", 2.5 * n) for n in range(40)], parts)
+    assert (review(found).incident_rate, review(found).by_age) == (None, [])
+    assert [group.rate for group in groups(found, "component")] == [None]
+    assert "no incident fits the inventory" in said(found)["Verdict"]
+
+
+def test_incidents_from_before_the_inventory_make_no_falling_trend():
+    faults = [fault(f"n{n}", day + 2.5 * n) for n in range(40) for day in (-200, -102, 0)]
+    assert [group.trend for group in groups(selection(faults, FLEET), "component")] == ["steady"]
+
+
+def test_what_a_monitor_finds_at_its_first_look_is_no_shared_event():
+    found = selection([fault(f"n{n}", 20 + n / 86_400) for n in range(6)], FLEET)
+    for looked_at, events in ((on(20), 0), (on(19), 1)):
+        found.ledger.first_seen = {f"n{n}": looked_at for n in range(6)}
+        assert len(review(found).shared_events) == events
+
+
 def test_a_lemon_is_an_offender_and_is_named_before_its_rack():
     usual = [fault(f"n{n}", n + 0.5) for n in range(0, 40, 3)]
     assert review(selection(usual, FLEET)).offenders == []
