@@ -21,6 +21,7 @@ from gputui.reports import claim as claim_report
 from gputui.reports.account import DEMO_FLEET
 from gputui.site import Site
 from gputui.text import clean, timestamp
+from gputui.vitals import vitals_at
 
 _MOST_VERDICTS = 50
 
@@ -74,14 +75,10 @@ def _kind(site: Site, archive: Archive, subject: str, batch: bool) -> Kind:
 
 def _claim(site: Site, archive: Archive, kind: Kind, subject: str) -> Claim:
     store, ledger = site.store, archive.ledger
-    field, scope = {
-        "part": ("serial", Scope(serial=subject)),
-        "node": ("node", Scope(nodes=frozenset([subject]))),
-        "batch": ("batch", Scope(batch=subject)),
-    }[kind]
+    field = "serial" if kind == "part" else kind
     stays = [stay for stay in ledger.stays if getattr(stay, field) == subject]
     stays.sort(key=lambda stay: stay.started_at)
-    incidents = list(archive.incidents(scope))[::-1]
+    incidents = _incidents(archive, kind, subject)[::-1]
     spans = {subject: (-math.inf, math.inf)} if kind == "node" else _spans(kind, stays, incidents)
 
     def concerns(node: str, at: float) -> bool:
@@ -107,10 +104,18 @@ def _claim(site: Site, archive: Archive, kind: Kind, subject: str) -> Claim:
         repairs=[r for r in store.repairs.of(spans) if concerns(r.node, r.started_at)],
         checks=[c for c in store.runs.results_on(spans) if concerns(c.result.node, c.at)],
         exhibits=exhibits,
+        vitals=[each for incident in incidents for each in vitals_at(store.footage, incident)],
         parts=[archive.part(serial) for serial in worst],
         readings={s: each for s, each in readings.items() if kind == "node" or s in serials},
         batch=_batch_figures(archive, subject) if kind == "batch" else None,
     )
+
+
+def _incidents(archive: Archive, kind: Kind, subject: str) -> list[Incident]:
+    if kind == "part":
+        return archive.incidents_of(subject)
+    scope = Scope(nodes=frozenset([subject])) if kind == "node" else Scope(batch=subject)
+    return list(archive.incidents(scope))
 
 
 def _spans(

@@ -1,5 +1,6 @@
 """What a warranty claim has, which of the vendor's criteria it meets, and what it lacks."""
 
+import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
@@ -8,7 +9,7 @@ from gputui import hostlist
 from gputui.history.blame import Suspect
 from gputui.history.exhibits import BUG_REPORT, CHASSIS_SERIAL, GPU_QUERY, GPU_SLOTS, Exhibit
 from gputui.history.parts import PartHistory, Swap
-from gputui.history.records import Incident, Stay
+from gputui.history.records import Fault, Incident, Stay
 from gputui.history.wording import minute
 from gputui.repair_loop import Repair
 from gputui.results import DatedResult
@@ -18,6 +19,7 @@ Kind = Literal["part", "node", "batch"]
 
 _REMAP, _SRAM = "row-remapping failure", "SRAM errors past the threshold"
 _CRITERION_OF_RULE = {"remap-failed": _REMAP, "xid-64": _REMAP, "sram-worn-out": _SRAM}
+_XID_64 = re.compile(r"\bxid(?: \(PCI:[^)]*\))?[ :#=-]*64\b", re.IGNORECASE)
 _CRITERION_OF_FLAG = {"Remapping Failure Occurred": _REMAP, "SRAM Threshold Exceeded": _SRAM}
 _WANTED = {
     BUG_REPORT: "nvidia-bug-report.sh's output",
@@ -41,6 +43,20 @@ class Reading(NamedTuple):
     fields: dict[str, str]
 
 
+class Vitals(NamedTuple):
+    """One GPU's readings as an incident began. Of a minute or an hour, they are its highest."""
+
+    incident: int
+    at: float
+    resolution: str
+    node: str
+    gpu: int
+    serial: str
+    temperature_c: float | None
+    memory_temperature_c: float | None
+    power_w: float | None
+
+
 class BatchFigures(NamedTuple):
     #: None if the inventory gives it no days in service.
     suspect: Suspect | None
@@ -62,6 +78,7 @@ class Claim:
     repairs: list[Repair]
     checks: list[DatedResult]
     exhibits: list[Exhibit]
+    vitals: list[Vitals]
     #: The parts that failed most.
     parts: list[PartHistory]
     #: The newest of each serial.
@@ -87,13 +104,20 @@ def criteria_met(claim: Claim) -> list[Criterion]:
     for fault in (fault for incident in claim.incidents for fault in incident.faults):
         part = fault.serial or f"{fault.node} {fault.part}".strip()
         anothers = claim.kind == "part" and part != claim.subject
-        if (criterion := _CRITERION_OF_RULE.get(fault.rule)) and not anothers:
+        if (criterion := _criterion_of(fault)) and not anothers:
             met.setdefault((part, criterion), f"{minute(fault.started_at)} UTC: {fault.summary}")
     for serial, reading in claim.readings.items():
         for flag, criterion in _CRITERION_OF_FLAG.items():
             if reading.fields.get(flag) == "Yes":
                 met[serial, criterion] = f"{minute(reading.at)} UTC: nvidia-smi says {flag}: Yes"
     return [Criterion(*key, evidence) for key, evidence in met.items()]
+
+
+def _criterion_of(fault: Fault) -> str | None:
+    """A row of a site's own log has no rule, only its words."""
+    if fault.rule:
+        return _CRITERION_OF_RULE.get(fault.rule)
+    return _REMAP if _XID_64.search(fault.summary) else None
 
 
 def conclusion(claim: Claim) -> str:
@@ -118,9 +142,11 @@ def gaps(claim: Claim) -> list[Gap]:
     if claim.batch and not (claim.batch.suspect and claim.batch.suspect.against_rest):
         why = "It takes an inventory with this batch and another: `gputui history import FILE`."
         found.append(Gap("The ratio against other batches", why))
+    if unrecorded := len(claim.incidents) - len({each.incident for each in claim.vitals}):
+        why = f"Not recorded, or no longer kept, for {counted(unrecorded, 'incident')}."
+        found.append(Gap("Temperature and power at the time", why))
     return [
         *found,
-        Gap("Temperature and power at the time", "See `gputui replay`, if they were recorded."),
         Gap("The field diagnostic's log", "The vendor supplies that tool; gputui cannot run it."),
     ]
 

@@ -121,6 +121,17 @@ def _tables(claim: Claim) -> dict[str, Table]:
                 for i in claim.incidents
             ),
         ),
+        "telemetry": _table(
+            "Temperature and power at the time (of a minute or an hour, the highest)",
+            "Incident,Time,Resolution,Node,GPU,Serial,GPU °C,HBM °C,Power W",
+            (
+                (
+                    *(v.incident, timestamp(v.at), v.resolution, v.node, v.gpu, v.serial),
+                    *map(_whole, (v.temperature_c, v.memory_temperature_c, v.power_w)),
+                )
+                for v in claim.vitals
+            ),
+        ),
         "parts": _table(
             "Parts",
             "Serial,Failures,Days in service,Model,Part number,Batch,Delivered,Warranty ends",
@@ -201,6 +212,10 @@ def _parts(claim: Claim) -> list[tuple[object, ...]]:
 def _table(title: str, heading: str, rows: Iterable[Iterable[object]]) -> Table:
     cells = [tuple("" if cell is None else str(cell) for cell in row) for row in rows]
     return Table(title, tuple(heading.split(",")), cells)
+
+
+def _whole(reading: float | None) -> int | None:
+    return None if reading is None else round(reading)
 
 
 def _time(at: float | None) -> str:

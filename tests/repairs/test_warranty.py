@@ -9,6 +9,8 @@ import pytest
 from gputui.history.exhibits import Exhibit
 from gputui.model import KernelEvent, KernelMessage
 from gputui.store.records import Observations
+from gputui.warranty import write_bundle
+from tests.support.footage import XID_79, finish, started
 from tests.support.histories import fault, on, stay, store
 
 XID = "NVRM: Xid (PCI:0000:18:00): 64, remapping failed"
@@ -65,8 +67,42 @@ def test_a_parts_bundle_follows_it_from_node_to_node(invoke):
     assert [files[name] for name in files if "collected/" in name] == ["day 10.1", "day 55"]
     missing = {gap["item"]: gap["why"] for gap in claim["missing"]}
     assert "before the last incident" in missing["nvidia-bug-report.sh's output, from n2"]
-    assert {"The delivery date", "The field diagnostic's log"} <= missing.keys()
+    assert {
+        "The delivery date",
+        "Temperature and power at the time",
+        "The field diagnostic's log",
+    } <= missing.keys()
     assert missing.keys().isdisjoint({"The part number", "The warranty's end"})
+
+
+async def test_the_bundle_has_the_failed_gpus_last_readings(make_fleet, tmp_path):
+    fleet = started(make_fleet("m1"))
+    fleet["m1"].read(0, power_w=655, temperature_c=81)
+    await fleet.run_for(5)
+    fleet["m1"].log(XID_79)
+    await fleet.run_for(3)
+    await finish(fleet)
+    bundle = write_bundle(fleet.site, "m1-0", False, tmp_path)
+    with zipfile.ZipFile(bundle.path) as files:
+        [row] = csv.DictReader(io.StringIO(files.read("telemetry.csv").decode()))
+        assert "Temperature" not in files.read("missing.csv").decode()
+    assert [row[n] for n in ("Serial", "GPU °C", "Power W")] == ["m1-0", "81", "655"]
+
+
+@pytest.mark.parametrize(
+    ("detail", "met"),
+    [("XID 64 again", True), ("Xid (PCI:0:1:0): 64, x", True), ("Xid 640", False)],
+)
+def test_an_imported_row_that_tells_of_xid_64_meets_a_criterion(invoke, site, detail, met):
+    store(site, [fault("n9", 5, serial="009", summary=detail)])
+    assert invoke("history", "warranty", "009", "--json").json["rma_candidate"] is met
+
+
+def test_a_part_that_failed_just_after_its_neighbour_still_has_its_incident(invoke, site):
+    store(site, [fault("n1", 10.01, None, "hbm", serial="009", rule="xid-64")])
+    claim = invoke("history", "warranty", "009", "--json").json
+    assert (claim["incidents"], [met["part"] for met in claim["criteria"]]) == (1, ["009"])
+    assert "failed in n1 alone" in claim["parts"][0]["verdict"]
 
 
 def test_other_faults_make_no_rma_candidate(invoke):

@@ -1,0 +1,49 @@
+"""A GPU's temperatures and power as an incident began, from the telemetry that replay keeps."""
+
+import math
+from collections.abc import Sequence
+
+from gputui.history.claims import Vitals
+from gputui.history.records import Incident
+from gputui.node.wire import GpuMetric
+from gputui.replay.frames import MOST, Condition, Frame, Resolution
+from gputui.store.footage import Footage
+
+# A GPU that is lost reads nothing, so its last reading may be a little older than its fault.
+_LOOK_BACK_S = 120
+
+_METRICS = [GpuMetric.TEMPERATURE_C, GpuMetric.MEMORY_TEMPERATURE_C, GpuMetric.POWER_W]
+
+
+def vitals_at(footage: Footage, incident: Incident) -> list[Vitals]:
+    """At the finest resolution that is still stored."""
+    node, at = incident.lead.node, incident.started_at
+    for resolution in Resolution:
+        if found := _last_in(footage.frames(node, resolution, at - _LOOK_BACK_S, at), incident):
+            return found
+    return []
+
+
+def _last_in(frames: Sequence[Frame], incident: Incident) -> list[Vitals]:
+    """From the last frame that has any: of the GPU that failed, or of each if it names none."""
+    lead = incident.lead
+    for frame in reversed(frames):
+        inventory = Condition.unpacked(frame.condition).inventory
+        serials = [gpu.serial or gpu.uuid or "" for gpu in inventory.gpus] if inventory else []
+        found = []
+        for gpu, readings in enumerate(frame.gpus[MOST][:, _METRICS].tolist()):
+            serial = serials[gpu] if gpu < len(serials) else ""
+            known = [None if math.isnan(value) else value for value in readings]
+            if _concerns(incident, gpu, serial, serials) and known != [None] * len(known):
+                when = frame.began_at, frame.resolution
+                found.append(Vitals(lead.id, *when, lead.node, gpu, serial, *known))
+        if found:
+            return found
+    return []
+
+
+def _concerns(incident: Incident, gpu: int, serial: str, serials: Sequence[str]) -> bool:
+    lead = incident.lead
+    if lead.serial and lead.serial in serials:
+        return serial == lead.serial
+    return lead.part == f"gpu{gpu}" or not lead.part.startswith("gpu")
