@@ -29,6 +29,7 @@ class _Kind(Struct, frozen=True):
     summary: str
     lines: list[str]
     of_gpu: bool = False
+    rule: str = ""
 
 
 class _Cause(Struct, frozen=True):
@@ -160,6 +161,7 @@ class _Teller:
             serial=stay.serial if kind.of_gpu else "",
             summary=kind.summary.format(gpu=gpu),
             evidence=tuple(line.format(gpu=gpu, pci=stay.slot[:-2]) for line in kind.lines),
+            rule=kind.rule,
             part=f"gpu{gpu}" if kind.of_gpu else "",
         )
 

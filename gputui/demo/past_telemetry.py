@@ -10,6 +10,7 @@ from gputui.demo.hardware import BUSES, FULL_CLOCK_MHZ, HBM_LIMIT_C, MODEL, PORT
 from gputui.demo.scenario import GPUS
 from gputui.diagnosis import peers
 from gputui.diagnosis.kernel_lines import parse_message
+from gputui.diagnosis.rules.gpus import LOST
 from gputui.history.records import NewFault, Stay
 from gputui.model import Component, Finding, Job, KernelEvent, SchedulerNode, State
 from gputui.node.wire import GpuMetric, Holdback, HostMetric
@@ -46,7 +47,6 @@ _HEALTHY = GpuHealth(
     gpu_links_up=18,
 )
 _HARM = {
-    Component.GPU: GpuHealth("lost"),
     Component.DRIVER: GpuHealth("hung"),
     Component.HBM: replace(_HEALTHY, ecc_uncorrected=1, remapped_rows=1),
     Component.NVLINK: replace(_HEALTHY, gpu_links_up=16),
@@ -107,7 +107,9 @@ def _readings(fault: NewFault, since_s: np.ndarray) -> tuple[Floats, Floats]:
     chance = np.random.default_rng(random.Random(fault.node).getrandbits(32))
     noise = chance.standard_normal((len(since_s), GPUS), dtype=np.float32)
     gpu, struck = _gpu_of(fault), since_s >= 0
-    dead_s = np.maximum(0, since_s - _JOB_DIES_AFTER_S) * (fault.component not in _SLOWS_ONLY)
+    lost = fault.rule == LOST.id
+    fatal = lost or fault.component not in _SLOWS_ONLY
+    dead_s = np.maximum(0, since_s - _JOB_DIES_AFTER_S) * fatal
     busy, warm = (dead_s == 0)[:, None], np.exp(-dead_s / 20)[:, None]
     swell = np.sin(since_s / 7)[:, None]
     core_c = 33 + 31 * warm + chance.uniform(-2, 2, GPUS) + swell * warm + noise / 4
@@ -137,7 +139,7 @@ def _readings(fault: NewFault, since_s: np.ndarray) -> tuple[Floats, Floats]:
 
     if fault.component is Component.POWER:
         hosts[struck], gpus[struck] = np.nan, np.nan
-    elif fault.component in (Component.GPU, Component.DRIVER):
+    elif lost or fault.component is Component.DRIVER:
         gpus[struck, gpu] = np.nan
     elif fault.component is Component.PCIE:
         gpus[struck, gpu, GpuMetric.PCIE_RX_MBS] /= 2
@@ -183,7 +185,7 @@ def _conditions(fault: NewFault, stays: Sequence[Stay]) -> tuple[Condition, Cond
         evidence=fault.evidence,
         gpu=gpu,
     )
-    harmed = _HARM.get(fault.component, _HEALTHY)
+    harmed = GpuHealth("lost") if fault.rule == LOST.id else _HARM.get(fault.component, _HEALTHY)
     return before, replace(
         before,
         state=State(fault.severity),

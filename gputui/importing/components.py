@@ -19,12 +19,12 @@ _WORDS = {
     Component.RAM: "ram|dimms?|ddr\\d?|edac|(?:host|system|cpu|main) (?:memory|dram|ecc)|^memory$",
     Component.HBM: "hbm\\w*|(?:gpu|device|video) (?:mem|memory|dram)|vram|sram|ecc|[ds]be"
     "|double bit|row remap\\w*",
-    Component.PCIE: "pcie?|aer|riser|retimer",
+    Component.PCIE: "pcie?|aer|riser|retimer|otb|off (?:the )?bus|xid 79",
     Component.NIC: "nics?|hca|infiniband|ib|roce|ethernet|network|connectx|mlx5",
     Component.DISK: "disks?|ssd|hdd|nvme|drive|raid|storage",
     Component.CPU: "cpu\\d*|processor|mce",
     Component.SOFTWARE: "software|sw|os|operating system|kernel|nccl|application|file ?system|oom",
-    Component.GPU: "gpu\\d*|gpus|graphics|accelerator|xid|gsp|otb|off (?:the )?bus|[abhv][12]00",
+    Component.GPU: "gpu\\d*|gpus|graphics|accelerator|xid|gsp|[abhv][12]00",
     Component.CONNECTION: "connection|ssh|unreachable",
 }
 _PATTERNS = {component: re.compile(rf"\b(?:{words})\b") for component, words in _WORDS.items()}

@@ -1,6 +1,7 @@
 """What the readers of each kind of file have in common."""
 
 import contextlib
+import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from datetime import UTC, tzinfo
@@ -34,8 +35,9 @@ BATCH = (
     "shipment",
 )
 RACK = ("rack id", "rack name", "rack no", "cabinet", "cage", "hall", "site", "location")
-_NOT_YET = frozenset(
-    ["open", "ongoing", "present", "current", "now", "tbd", "unknown", "9999-12-31"]
+# Asset databases write the last day of 9999 for "no end".
+_NOT_YET = re.compile(
+    r"open|ongoing|present|current|now|tbd|unknown|9999-12-31.*|(?:31.12|12.31).9999.*", re.I
 )
 _DAY_S = 86_400
 
@@ -120,7 +122,7 @@ class TableReader:
 
     def date_if_any(self, column: str) -> float | None:
         cell = self.cell(column)
-        if is_blank(cell) or cell.lower() in _NOT_YET:
+        if is_blank(cell) or _NOT_YET.fullmatch(cell):
             return None
         return self.read(column, self.dates.read)
 

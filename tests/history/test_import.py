@@ -185,6 +185,13 @@ def test_the_columns_tell_the_kind(bring_in, header, kind):
     assert ran.json["kind"] == kind if kind else "--kind" in ran.err
 
 
+@pytest.mark.parametrize("end", ["9999-12-31 23:59:59", "31.12.9999", "Ongoing"])
+def test_an_end_that_means_none_leaves_a_part_in_service(bring_in, end):
+    ran = bring_in(f"serial,service_from,service_until\nS1,2024-01-01,{end}\n")
+    assert (ran.json["added"], ran.json["columns"]["end"]) == (1, "service_until")
+    assert ran.json["preview"][0]["ended_at"] is None
+
+
 def test_what_sites_call_components():
     meant = {
         "hbm": "ECC|DBE|gpu_memory|HBM3",
