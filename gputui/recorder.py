@@ -18,6 +18,7 @@ _CONFIRM_EVERY_S = 30
 # Longer than any rule needs to see a fault that was there all along.
 _SETTLED_AFTER_S = 45
 _MAX_PENDING_EVENTS = 50_000
+_CHECK_IS_NEWS_FOR_S = 60
 
 
 class Recorder:
@@ -26,6 +27,8 @@ class Recorder:
         self._pending = Observations()
         self._in_sight_since: dict[str, float] = {}
         self._confirmed_at = 0.0
+        self._by_name = {node.name: node for node in nodes}
+        self._failed_checks: list[IncidentKey] = []
         self.jobs = JobRecorder(store.jobs)
         keep = Retention(**config.store.model_dump(include=set(Retention._fields)))
         self.telemetry = TelemetryRecorder(
@@ -66,6 +69,9 @@ class Recorder:
         if self.error is not None:
             self._pending = _combined(seen, self._pending)
             self.telemetry.put_back(frames)
+        for name, part, rule in self._failed_checks:
+            if node := self._by_name.get(name):
+                self.telemetry.saw_failed_check(node, (part, rule), now)
         return directives
 
     def _exchange(
@@ -75,6 +81,7 @@ class Recorder:
         try:
             directives = self._store.directives()  # first: a full disk must not hide a pause
             self.jobs.recall(now)
+            self._failed_checks = self._store.failed_checks(now - _CHECK_IS_NEWS_FOR_S)
             if seen:
                 self._store.record(seen, now)
                 seen.clear()  # so that it is not recorded again if the frames fail

@@ -92,9 +92,13 @@ class TelemetryRecorder:
     def saw_review(self, node: Node, new_faults: Sequence[Finding], now: float) -> None:
         for fault in new_faults:
             if now - fault.since <= BEFORE_S:
-                self._capture(node, fault, now)
+                self._capture(node, fault.key, fault.severity, now)
         in_detail = node.index in self._captures
         self._conditions[node.index].note(node, self._slot(now), in_detail=in_detail)
+
+    def saw_failed_check(self, node: Node, key: tuple[str, str], now: float) -> None:
+        """A whole tranche may fail one, so it takes no more room than a warning."""
+        self._capture(node, key, Severity.WARNING, now)
 
     def saw_tick(self, now: float, live: NDArray[np.bool_], groups: NDArray[np.intp]) -> None:
         """Once the window has advanced and the nodes are judged. Peers share a group."""
@@ -156,17 +160,17 @@ class TelemetryRecorder:
             frames = minute.frames(self._groups, [each.before(end) for each in self._conditions])
             self._minutes.extend(zip((node.name for node in self._nodes), frames, strict=True))
 
-    def _capture(self, node: Node, fault: Finding, now: float) -> None:
+    def _capture(self, node: Node, fault: tuple[str, str], severity: Severity, now: float) -> None:
         while self._begun_at and self._begun_at[0] < now - HOUR_S:
             self._begun_at.popleft()
         while self._captured and next(iter(self._captured.values())) < now - HOUR_S:
             self._captured.popitem(last=False)
-        if (key := (node.index, fault.key, fault.severity)) in self._captured:
+        if (key := (node.index, fault, severity)) in self._captured:
             return  # it is flapping
         capture = self._captures.get(node.index)
         # A node's faults come in bursts, and one capture serves them all.
         if capture is None or capture.until < now + AFTER_S - MINUTE_S:
-            critical = fault.severity is Severity.CRITICAL
+            critical = severity is Severity.CRITICAL
             if len(self._begun_at) >= CAPTURES_AN_HOUR // (1 if critical else 2):
                 return
             self._begun_at.append(now)

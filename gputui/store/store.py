@@ -103,6 +103,15 @@ class Store:
         )
         return {IncidentKey(node, part, rule): began for node, part, rule, began in rows}
 
+    def failed_checks(self, since: float) -> list[IncidentKey]:
+        """Those that were filed after `since`, and have not been passed."""
+        rows = self._sql.query(
+            "SELECT node, part, rule FROM incidents"
+            " WHERE ended_at IS NULL AND rule LIKE 'check-%' AND last_seen_at > ?",
+            [since],
+        )
+        return [IncidentKey(*row) for row in rows]
+
     def kernel_events(
         self, nodes: Collection[str], since: float, per_node: int
     ) -> dict[str, list[KernelEvent]]:

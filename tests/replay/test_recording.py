@@ -10,14 +10,14 @@ from hypothesis.extra.numpy import arrays
 
 from gputui import telemetry_recorder
 from gputui.history.records import DAY_S, NewFault
-from gputui.model import Component, KernelEvent, KernelMessage
+from gputui.model import Component, Finding, KernelEvent, KernelMessage, Severity
 from gputui.node.wire import GpuMetric, Holdback, HostMetric
 from gputui.playback import Playback, curves
 from gputui.replay.frames import BANDED, LEAST, MEAN, MOST, Frame, Resolution
 from gputui.replay.packing import pack, unpack
 from gputui.store.database import StoreError
 from gputui.store.footage import Retention
-from gputui.store.records import Observations
+from gputui.store.records import Observations, Sighting
 from tests.support.footage import NOON, XID_79, finish, started
 
 POWER = GpuMetric.POWER_W
@@ -81,6 +81,19 @@ async def test_a_minute_has_its_mean_extremes_flags_and_peers_and_unknown_stays_
     assert np.isnan(silent.frame.gpus).all()
     assert "connection refused" in silent.node.findings[0].summary
     assert stored(fleet, "n1", Resolution.SAMPLE) == []
+
+
+async def test_a_check_that_fails_in_another_process_is_captured(make_fleet):
+    fleet = started(make_fleet("n[1-2]"))
+    await fleet.run_for(5)
+    told = {"rule": "check-stress", "summary": "wrong results", "action": "", "since": fleet.now}
+    finding = Finding(severity=Severity.CRITICAL, component=Component.GPU, gpu=0, **told)
+    sightings = [Sighting(node, None, finding) for node in ("n1", "unwatched")]
+    fleet.site.store.record(Observations(faults={s.key: s for s in sightings}), fleet.now)
+    await fleet.store_now()
+    await fleet.run_for(3)
+    await finish(fleet)
+    assert [len(stored(fleet, node, Resolution.SAMPLE)) for node in ("n1", "n2")] == [8, 0]
 
 
 async def test_a_fault_keeps_each_sample_before_and_after_with_the_node_as_it_stood(
