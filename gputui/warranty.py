@@ -108,6 +108,7 @@ def _claim(site: Site, archive: Archive, kind: Kind, subject: str) -> Claim:
         parts=[archive.part(serial) for serial in worst],
         readings={s: each for s, each in readings.items() if kind == "node" or s in serials},
         batch=_batch_figures(archive, subject) if kind == "batch" else None,
+        unassigned=_unassigned(archive, stays) if kind == "part" else 0,
     )
 
 
@@ -138,6 +139,14 @@ def _spans(
         first, last = spans.get(node, (since, until))
         spans[node] = min(first, since), max(last, until)
     return spans
+
+
+def _unassigned(archive: Archive, stays: list[Stay]) -> int:
+    scopes = (
+        Scope(since=stay.started_at, until=stay.until, nodes=frozenset([stay.node]), serial="")
+        for stay in stays
+    )
+    return sum(len(archive.select(scope)) for scope in scopes)
 
 
 def _readings(exhibits: list[Exhibit], content: Callable[[Exhibit], bytes]) -> dict[str, Reading]:

@@ -84,6 +84,8 @@ class Claim:
     #: The newest of each serial.
     readings: dict[str, Reading]
     batch: BatchFigures | None = None
+    #: Of a part: the incidents on its nodes, while it sat there, that name no part.
+    unassigned: int = 0
 
 
 class Criterion(NamedTuple):
@@ -125,7 +127,8 @@ def conclusion(claim: Claim) -> str:
         who = ", ".join(parts) if len(parts) <= 3 else counted(len(parts), "part")
         return f"RMA candidate: {who}. The vendor's field diagnostic decides."
     if not claim.incidents:
-        return "No incident is on record, and none of the vendor's memory criteria is met."
+        none = "No incident names it" if claim.unassigned else "No incident is on record"
+        return f"{none}, and none of the vendor's memory criteria is met."
     return (
         f"None of the vendor's memory criteria is met. The claim rests on "
         f"{counted(len(claim.incidents), 'incident')} and on the vendor's field diagnostic."
@@ -137,6 +140,10 @@ def gaps(claim: Claim) -> list[Gap]:
     if claim.parts and not any(part.points_to in ("part", "both") for part in claim.parts):
         why = "No fault has followed a part to another slot. Swap it with a healthy one."
         found.append(Gap("Proof that the host is not the cause", why))
+    if claim.unassigned:
+        item = f"The serial in {counted(claim.unassigned, 'incident')} on its node, left out here"
+        why = "Give it with `gputui history reassign ID --serial S`, or claim on the node."
+        found.append(Gap(item, why))
     if not claim.checks:
         found.append(Gap("Check results", "Run `gputui check dcgm -w NODE`."))
     if claim.batch and not (claim.batch.suspect and claim.batch.suspect.against_rest):

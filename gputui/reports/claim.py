@@ -103,7 +103,10 @@ def _tables(claim: Claim) -> dict[str, Table]:
         "verdicts": _table(
             "Part or host",
             "Serial,Points to,Why",
-            ((part.serial, part.points_to, part.verdict) for part in claim.parts),
+            (
+                (part.serial, part.points_to, part.verdict)
+                for part in sorted(claim.parts, key=lambda part: part.points_to == "undecided")
+            ),
         ),
         "incidents": _table(
             "Incidents",

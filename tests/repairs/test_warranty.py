@@ -105,6 +105,13 @@ def test_a_part_that_failed_just_after_its_neighbour_still_has_its_incident(invo
     assert "failed in n1 alone" in claim["parts"][0]["verdict"]
 
 
+def test_incidents_that_name_no_part_are_pointed_out(invoke, site):
+    store(site, [fault("n1", 20), fault("n1", 70), fault("n1", 80)])
+    claim = invoke("history", "warranty", "008", "--json").json
+    assert claim["conclusion"].startswith("No incident names it")
+    assert any("in 2 incidents on its node" in gap["item"] for gap in claim["missing"])
+
+
 def test_other_faults_make_no_rma_candidate(invoke):
     assert "None of the vendor's memory criteria" in invoke("history", "warranty", "n2").out
     assert "No incident is on record" in invoke("history", "warranty", "008").out
