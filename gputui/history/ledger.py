@@ -124,8 +124,9 @@ class Selection:
     def repairs_s(self) -> Floats:
         """How long each critical fault lasted, where its end is known."""
         merged = self.ledger.merged
-        rows = merged.order[np.repeat(self.chosen, np.diff(merged.bounds))]
-        times = self.ledger.faults.numbers["repair_s"][rows]
+        times = self.ledger.faults.numbers["repair_s"]
+        if not self.chosen.all():
+            times = times[merged.order[np.repeat(self.chosen, np.diff(merged.bounds))]]
         known: Floats = times[~np.isnan(times)].astype(float)
         return known
 
