@@ -5,7 +5,7 @@ import contextlib
 import datetime
 import time
 from collections import defaultdict
-from collections.abc import AsyncIterator, Callable, Iterator, Mapping
+from collections.abc import AsyncIterator, Callable, Hashable, Iterator, Mapping
 from dataclasses import replace
 
 import numpy as np
@@ -109,6 +109,11 @@ class Monitor:
         self._obey(site.store.directives())
         for node in self.nodes:
             node.findings = (sight.CONNECTING.finding("connecting", now),)
+
+    @property
+    def revision(self) -> Hashable:
+        """It changes when any operator does something that is audited, and when a run ends."""
+        return self._directives.changes, self._directives.latest
 
     async def run(self) -> None:
         """Until it is cancelled. What it has seen by then is stored."""

@@ -45,7 +45,7 @@ class PlanChanges:
         site.refuse_if_read_only()
         if site.config.plan.start is None:
             raise InputError("The plan has no start, so dates would drift. Set it under [plan].")
-        self._store, self._plan = site.store, plan
+        self._store, self.plan = site.store, plan
 
     def move(self, tranche: str, stage: str, due: datetime.date, reason: str = "") -> None:
         """A stage that was done is then not."""
@@ -63,12 +63,12 @@ class PlanChanges:
     def set_minimum(self, gpus: int, reason: str = "") -> None:
         if gpus < 1:
             raise InputError(f"The minimum is {gpus}, but should be 1 GPU or more.")
-        detail = f"from {self._plan.min_gpus:,} to {gpus:,} GPUs"
+        detail = f"from {self.plan.min_gpus:,} to {gpus:,} GPUs"
         with self._store.audited([_entry("set-minimum", "plan", reason, detail)]):
             self._store.plans.set_minimum(gpus)
 
     def _amend(self, action: str, change: Amendment, reason: str) -> None:
-        plan = self._plan
+        plan = self.plan
         tranches = {tranche.name: tranche for tranche in plan.tranches}
         _refuse_unless_among("tranche", change.tranche, list(tranches))
         stages = {stage.name: stage for stage in tranches[change.tranche].stages}

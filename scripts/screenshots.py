@@ -37,6 +37,9 @@ async def main() -> None:
             await pilot.press("4")
             await pilot.pause(3)
             save(app, "history.svg")
+            await pilot.press("5")
+            await pilot.pause(2)
+            save(app, "timeline.svg")
             await pilot.resize_terminal(160, 30)
             for keys, wait_s in (("3", 1), ("b", 3), ("y", RUN_S)):
                 await pilot.press(*keys)

@@ -1,6 +1,7 @@
 """Commands that change a node: drain, undrain, pause and unpause."""
 
 import sys
+import time
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, NoReturn
 
@@ -14,6 +15,8 @@ from gputui.errors import ExitCode, GputuiError, InputError, did_you_mean
 if TYPE_CHECKING:
     from gputui.drain_policy import Plan
     from gputui.model import Result
+    from gputui.operations import Situation
+    from gputui.site import Site
 
 _nodes_argument = click.argument("targets", metavar="NODES", nargs=-1, required=True)
 
@@ -51,7 +54,7 @@ def drain(
         plan = plan_drain(names, now.nodes, operations.limit_pct, allow)
         if plan.writes:
             warn(briefing.capacity_left(now, plan, operations.limit_pct))
-            for line in briefing.jobs_left_running(now):
+            for line in (*_cost_to_run(site, now, plan.writes), *briefing.jobs_left_running(now)):
                 warn(line)
         _ask(plan, f"Drain {hostlist.compress(plan.writes)}?")
     results = asyncio.run(operations.drain(dict.fromkeys(names, reason), allow, shown))
@@ -175,3 +178,19 @@ def _tell(options: Options, results: Sequence["Result"]) -> ExitCode:
     if not outcomes.isdisjoint(failures):
         return ExitCode.FAILED
     return ExitCode.UNKNOWN if Outcome.UNKNOWN in outcomes else ExitCode.OK
+
+
+def _cost_to_run(site: "Site", situation: "Situation", nodes: Sequence[str]) -> list[str]:
+    if site.config.plan.gpu_hours is None:
+        return []
+    from gputui.planner import wording
+    from gputui.planner.assembly import assemble
+    from gputui.planner.outlook import Outlook
+    from gputui.planning import standing
+
+    now, drained = time.time(), {n for n, node in situation.nodes.items() if not node.in_service}
+    try:
+        outlook = Outlook(assemble(site.config, standing(site, now), drained, now))
+    except GputuiError as error:  # a faulty plan must not stand in a drain's way
+        return [f"What it costs the run is unknown. {error}"]
+    return [cost] if (cost := wording.drain_cost(outlook, nodes)) else []

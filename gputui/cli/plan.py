@@ -78,7 +78,7 @@ def plan(options: Options, /, slips: tuple[str, ...], svg: str | None, **flags: 
 @pass_options
 def move(options: Options, tranche: str, stage: str, date: str, reason: str) -> None:
     """Give a tranche's stage a new date. The first promise stays on show."""
-    from gputui.cli.plan_input import date_of
+    from gputui.planner.dates import date_of
 
     due = date_of(date, "DATE")
     _change(options, lambda changes: changes.move(tranche, stage, due, reason))
@@ -93,7 +93,7 @@ def move(options: Options, tranche: str, stage: str, date: str, reason: str) -> 
 @pass_options
 def done(options: Options, tranche: str, stage: str, on: str | None, reason: str) -> None:
     """Mark a tranche's stage done."""
-    from gputui.cli.plan_input import date_of
+    from gputui.planner.dates import date_of
 
     day = None if on is None else date_of(on, "--on")
     _change(options, lambda changes: changes.finish(tranche, stage, day, reason))
@@ -119,21 +119,27 @@ def minimum(options: Options, gpus: int, reason: str) -> None:
     _change(options, lambda changes: changes.set_minimum(gpus, reason))
 
 
-def _on_record(site: "Site") -> tuple["Standing", set[str] | None]:
+def drained_nodes(site: "Site") -> set[str] | None:
+    """None if the scheduler has no bearing on the plan, or cannot be asked."""
     import asyncio
 
-    from gputui.planner.standing import Standing
-    from gputui.planning import standing
     from gputui.schedulers.protocol import SchedulerError
 
-    drained = None
     if any(tranche.nodes for tranche in site.config.tranches) and site.scheduler:
         try:
             nodes = asyncio.run(site.scheduler.nodes())
-            drained = {name for name, node in nodes.items() if not node.in_service}
+            return {name for name, node in nodes.items() if not node.in_service}
         except SchedulerError as error:
             if not site.merely_lacks_scheduler(error):
                 warn(f"Drained nodes are not counted. {error}")
+    return None
+
+
+def _on_record(site: "Site") -> tuple["Standing", set[str] | None]:
+    from gputui.planner.standing import Standing
+    from gputui.planning import standing
+
+    drained = drained_nodes(site)
     return standing(site, time.time()) if site.database_path.exists() else Standing(), drained
 
 

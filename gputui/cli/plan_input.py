@@ -1,6 +1,5 @@
 """The flags of `gputui plan`, laid over the config."""
 
-import datetime
 from collections.abc import Sequence
 from typing import Any, TypeVar
 
@@ -10,10 +9,11 @@ from gputui import config
 from gputui.errors import InputError, did_you_mean
 from gputui.importing.reading import Hints, mapping_of
 from gputui.importing.schedule import read_schedule
+from gputui.planner.dates import date_of
 from gputui.planner.plan import Plan
 from gputui.planner.readiness import readiness
-from gputui.tables.cells import CellError, number_of
-from gputui.tables.dates import Dates, Order
+from gputui.tables.cells import finite_number, number_of
+from gputui.tables.dates import Order
 from gputui.tables.source import opened
 from gputui.text import clean
 
@@ -39,7 +39,7 @@ def overlaid(
     for key, text in numbers.items():
         if text is not None:
             flag = f"--{key.replace('_', '-')}"
-            checked = _checked(config.PlanSettings, flag, **{key: _number(text, flag)})
+            checked = _checked(config.PlanSettings, flag, **{key: finite_number(text, flag)})
             wanted = wanted.model_copy(update={key: getattr(checked, key)})
     given = []
     if schedule is not None:
@@ -62,9 +62,9 @@ def slipped(plan: Plan, slips: Sequence[str]) -> Plan:
         if name not in tranches:
             hint = did_you_mean(name or target, tranches) or " Write it as t3.optics=2."
             raise InputError(f"--slip {clean(slip, 60)} names no tranche.{hint}")
-        by, each = _number(weeks, "--slip"), tranches[name]
+        by, each = finite_number(weeks, "--slip"), tranches[name]
         stages = [s for s in each.stages if s.name == stage]
-        stages = stages if stage else list(readiness(each, plan).binding)
+        stages = stages if stage else list(readiness(each, plan).awaited)
         if abs(by) > _MOST_WEEKS or not stages or any(s.week is None or s.done for s in stages):
             open_stages = ", ".join(
                 s.name for s in each.stages if s.week is not None and not s.done
@@ -78,39 +78,20 @@ def slipped(plan: Plan, slips: Sequence[str]) -> Plan:
     return plan
 
 
-def date_of(text: str, field: str, order: Order | None = None) -> datetime.date:
-    if text.strip().lower() == "today":
-        return datetime.datetime.now(datetime.UTC).date()
-    try:
-        at = Dates(order=order).read(text.strip())
-    except CellError:
-        raise InputError(
-            f"{field} is {clean(text, 40)!r}, which is no sure date. Write it as 2026-10-05."
-        ) from None
-    return datetime.datetime.fromtimestamp(at, datetime.UTC).date()
-
-
 def _tranche(text: str, name: str, order: Order | None) -> config.Tranche:
     flag = f"--tranche {clean(text, 40)}"
     when, *rest = text.split(":")
     if len(rest) not in (1, 2):
         raise InputError(f"{flag} should be WEEK:GPUS, such as 4:128.")
     keys: dict[str, Any] = {
-        key: _number(value, f"{flag}: {key}")
+        key: finite_number(value, f"{flag}: {key}")
         for key, value in zip(("gpus", "speed"), rest, strict=False)
     }
     if number_of(when.strip()) is None and sum(map(str.isdigit, when)) >= 4:
         keys["due"] = date_of(when, f"{flag}: the date", order)
     else:
-        keys["week"] = _number(when, f"{flag}: week")
+        keys["week"] = finite_number(when, f"{flag}: week")
     return _checked(config.Tranche, flag, name=name, **keys)
-
-
-def _number(text: str, field: str) -> float:
-    number = number_of(text.strip().replace("_", ""))
-    if number is None or abs(number) == float("inf"):
-        raise InputError(f"{field} is {clean(text, 40)!r}, but should be a finite number.")
-    return int(number) if number.is_integer() else number
 
 
 def _checked(section: type[S], flag: str, **keys: object) -> S:

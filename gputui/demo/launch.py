@@ -19,10 +19,10 @@ from gputui.config import (
     FleetSettings,
     SchedulerSettings,
     StoreSettings,
-    Tranche,
 )
 from gputui.demo.past import simulated_past
 from gputui.demo.past_telemetry import record_past
+from gputui.demo.plan import SimulatedPlan, simulated_plan
 from gputui.demo.scenario import GPUS, NodePlan, plan_fleet
 from gputui.errors import GputuiError
 from gputui.jobs.model import Bound
@@ -35,6 +35,7 @@ SERVER_MODULE = "gputui.demo.server"
 @contextlib.contextmanager
 def simulated_site(size: int, *, read_only: bool = False) -> Iterator[Site]:
     fleet = plan_fleet(size)
+    plan = simulated_plan(fleet, time.time())
     with (
         tempfile.TemporaryDirectory(prefix="gputui-demo-", ignore_cleanup_errors=True) as name,
         socket.create_server(("127.0.0.1", 0), backlog=1024) as listener,
@@ -60,9 +61,10 @@ def simulated_site(size: int, *, read_only: bool = False) -> Iterator[Site]:
                 pass_fds=[listener.fileno()],
                 start_new_session=True,
             ),
-            contextlib.closing(Site(_config(folder, fleet), read_only)) as site,
+            contextlib.closing(Site(_config(folder, fleet, plan), read_only)) as site,
         ):
             site.store.jobs.add(_yesterday(fleet))
+            plan.record(site.store)
             stays, faults = simulated_past(fleet, time.time())
             with site.store.audited([]):
                 site.store.inventory.insert(stays)
@@ -78,10 +80,9 @@ def _yesterday(fleet: list[NodePlan]) -> Iterator[Stint]:
             yield Stint(job.id, job.name, job.user, then - 1800, then, gpus, Bound.COMPUTE, step_s)
 
 
-def _config(folder: Path, fleet: list[NodePlan]) -> Config:
-    racks, tranches = defaultdict(list), defaultdict(list)
+def _config(folder: Path, fleet: list[NodePlan], plan: SimulatedPlan) -> Config:
+    racks = defaultdict(list)
     for node in fleet:
-        tranches[node.tranche].append(node.name)
         racks[node.rack].append(node.name)
     return Config(
         fleet=FleetSettings(name="SIMULATED", ssh_config=folder / "ssh_config"),
@@ -89,8 +90,8 @@ def _config(folder: Path, fleet: list[NodePlan]) -> Config:
         store=StoreSettings(path=folder / "gputui.db", minutes_days=365),
         checks=CheckSettings(shared_dir="/simulated"),
         racks=dict(racks),
-        # The newest first, as it is the one to burn in.
-        tranches=[Tranche(name=name, nodes=nodes) for name, nodes in reversed(tranches.items())],
+        plan=plan.settings,
+        tranches=plan.tranches,
     )
 
 

@@ -36,7 +36,7 @@ class Drawing:
     def axis(self) -> list[Cell]:
         row = [_BLANK] * self.width
         for week in ticks(self.weeks, self.width // (len(str(int(self.weeks))) + 3)):
-            at, label = self._column(week), str(week)
+            at, label = self.column(week), str(week)
             if at + len(label) <= self.width:
                 row[at : at + len(label)] = [Cell(char, "faint") for char in label]
         return row
@@ -45,14 +45,14 @@ class Drawing:
         """A stage is its initial: a capital until it is done."""
         row = [_BLANK] * self.width
         for phase, since, until in stretches(each, self.outlook):
-            first = self._column(since)
-            for at in range(first, min(self.width, max(first, self._column(until)) + 1)):
+            first = self.column(since)
+            for at in range(first, min(self.width, max(first, self.column(until)) + 1)):
                 row[at] = Cell(GLYPHS[phase], phase)
         stages = [] if [s.name for s in each.tranche.stages] == [DELIVERY] else each.tranche.stages
         for stage in sorted(stages, key=lambda s: (not s.done, s in each.binding)):
             if stage.week is not None and 0 <= stage.week < self.weeks:
                 initial = stage.name[0] if stage.name[0].isascii() else "*"
-                row[self._column(stage.week)] = Cell(
+                row[self.column(stage.week)] = Cell(
                     initial.lower() if stage.done else initial.upper(),
                     "overdue" if stage in each.overdue else "stage",
                 )
@@ -62,7 +62,7 @@ class Drawing:
         """Today ┃, the promise ┊, and the finish ◆ within its band."""
         outlook, row = self.outlook, [_BLANK] * self.width
         if outlook.band:
-            for at in range(self._column(outlook.band[0]), self._column(outlook.band[1]) + 1):
+            for at in range(self.column(outlook.band[0]), self.column(outlook.band[1]) + 1):
                 row[at : at + 1] = [Cell("━", "finish")] * (at < self.width)
         for week, cell in (
             (outlook.promised, Cell("┊", "promise")),
@@ -70,7 +70,7 @@ class Drawing:
             (outlook.finish, Cell("◆", "finish")),
         ):
             if week is not None and 0 <= week < self.weeks:
-                row[self._column(week)] = cell
+                row[self.column(week)] = cell
         return row
 
     def curve(self, height: int) -> list[list[Cell]]:
@@ -78,7 +78,7 @@ class Drawing:
         outlook, plan = self.outlook, self.outlook.plan
         rows = [[_BLANK] * self.width for _ in range(height)]
         rows[0] = [Cell("╌", "faint")] * self.width
-        last = self.width - 1 if outlook.finish is None else self._column(outlook.finish)
+        last = self.width - 1 if outlook.finish is None else self.column(outlook.finish)
         for at in range(min(last + 1, self.width)):
             week = (at + 1) * self.weeks / self.width
             eighths = round(8 * height * min(1, outlook.done_by(week) / plan.gpu_hours))
@@ -88,5 +88,5 @@ class Drawing:
                     row[at] = Cell(_EIGHTHS[filled], ink)
         return rows
 
-    def _column(self, week: float) -> int:
+    def column(self, week: float) -> int:
         return min(self.width, int(week / self.weeks * self.width + 1e-9))

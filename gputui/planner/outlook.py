@@ -122,7 +122,7 @@ class Outlook:
     def stranded_in(self, each: Readiness) -> float:
         """GPU-hours that this tranche waits for its other stages."""
         end = min((week for week in (each.usable, self.finish) if week is not None), default=0)
-        delivered = math.inf if each.delivered is None else each.delivered
+        delivered = math.inf if each.delivered is None else max(0, each.delivered)
         return each.tranche.gpus * max(0, end - delivered) * HOURS_A_WEEK
 
     def done_by(self, week: float) -> float:
@@ -157,6 +157,14 @@ class Outlook:
                 levers.append(Lever(each.tranche.name, each.binding, pulled, self.finish - sooner))
         useful = (lever for lever in levers if lever.gain_weeks > _NOTHING)
         return sorted(useful, key=lambda lever: -lever.gain_weeks)
+
+    def cost_of_a_day(self, each: Readiness) -> float:
+        """In weeks, if the tranche is usable a day later."""
+        usable = self._case.usable.copy()
+        usable[self._row_of[each.tranche.name]] += 1 / 7
+        return (self._course(self._case._replace(usable=usable)).finish or 0) - (
+            self.course.finish or 0
+        )
 
     def cost_of_draining(self, nodes: Sequence[str]) -> float | None:
         """In weeks, if they are out for as long as a repair takes. None if there is no finish."""
@@ -243,11 +251,14 @@ class Outlook:
 
 
 def _slip(each: Readiness) -> str:
-    stages = " and ".join(stage.title for stage in each.binding)
-    owners = ", ".join(dict.fromkeys(stage.owner for stage in each.binding if stage.owner))
+    stages = " and ".join(stage.title for stage in each.awaited)
+    owners = ", ".join(dict.fromkeys(stage.owner for stage in each.awaited if stage.owner))
     if each.usable is None or each.promised is None:
         how = "has no date"
+    elif each.awaited != each.binding:
+        how = "overdue"
     else:
         days = round(7 * abs(each.usable - each.promised))
-        how = f"{counted(days, 'day')} {'late' if each.usable > each.promised else 'early'}"
+        by = counted(days, "day") if days else "hours"
+        how = f"{by} {'late' if each.usable > each.promised else 'early'}"
     return f"{each.tranche.name}: {stages} {how}{owners and f' ({owners})'}"

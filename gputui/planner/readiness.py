@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from gputui.planner.plan import BURN_IN, VENDOR_STAGES, Plan, Stage, Tranche
+from gputui.planner.plan import BURN_IN, DELIVERY, VENDOR_STAGES, Plan, Stage, Tranche
 
 #: The soonest that nodes which have not passed a burn-in can.
 BURN_IN_WEEKS = 1 / 7
@@ -18,6 +18,13 @@ class Readiness(NamedTuple):
     #: The stages that set the date, or that lack one. Speeding up any other gains nothing.
     binding: tuple[Stage, ...]
     overdue: tuple[Stage, ...]
+
+    @property
+    def awaited(self) -> tuple[Stage, ...]:
+        """The binding stages, unless a burn-in binds only because it follows overdue work."""
+        late = tuple(stage for stage in self.overdue if stage.name not in (DELIVERY, BURN_IN))
+        follows = all(s.name == BURN_IN and s.week != self.usable for s in self.binding)
+        return late if late and follows else self.binding
 
 
 def readiness(tranche: Tranche, plan: Plan) -> Readiness:

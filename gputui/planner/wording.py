@@ -1,5 +1,7 @@
 """An outlook in words."""
 
+from collections.abc import Sequence
+
 from gputui.planner.course import period_of
 from gputui.planner.outlook import Lever, Outlook
 from gputui.planner.plan import BURN_IN, Plan, Stage
@@ -9,6 +11,8 @@ from gputui.text import counted, figure
 
 def length(weeks: float) -> str:
     hours = abs(weeks) * 168
+    if hours < 1 / 60:
+        return f"{hours * 3600:.0f} s"
     if hours < 1:
         return f"{hours * 60:.0f} min"
     return f"{hours:.1f} h" if hours < 48 else f"{hours / 24:,.1f} days"
@@ -89,6 +93,17 @@ def stranded_line(outlook: Outlook) -> str:
     parts = [f"{figure(stages)} waiting for stages"] * (stages >= 1)
     parts += [f"{figure(minimum)} waiting for {outlook.plan.min_gpus:,} GPUs"] * (minimum >= 1)
     return f"Stranded GPU-hours: {', '.join(parts)}." if parts else ""
+
+
+def drain_cost(outlook: Outlook, nodes: Sequence[str]) -> str:
+    """Empty if there is no finish to move."""
+    if (weeks := outlook.cost_of_draining(nodes)) is None or outlook.finish is None:
+        return ""
+    if weeks < 1e-9:
+        return f"The run's finish, in week {outlook.finish_week}, does not move."
+    repair, week = length(outlook.plan.measured.repair_days / 7), period_of(outlook.finish + weeks)
+    lands = f"{'still in' if week == outlook.finish_week else 'into'} week {week}"
+    return f"Delays the run's finish by {length(weeks)}, {lands}, if the repair takes {repair}."
 
 
 def _obstacle(outlook: Outlook) -> str:

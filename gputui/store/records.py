@@ -71,3 +71,5 @@ class Directives(NamedTuple):
     #: Grows with each audited change, and so tells when to read the scheduler again.
     changes: int
     repairs: dict[str, Standing]
+    #: The newest audit entry, and when a run last ended.
+    latest: tuple[int | None, float | None] = (None, None)

@@ -147,7 +147,9 @@ class Store:
             [Outcome.DRAINED, Outcome.UNDRAINED],
         )
         paused = {node: Pause(*rest) for node, *rest in pauses}
-        return Directives(paused, dict(returns), changes, self.repairs.under_way(time.time()))
+        [latest] = self._sql.query("SELECT (SELECT max(rowid) FROM audit), max(ended_at) FROM runs")
+        repairs = self.repairs.under_way(time.time())
+        return Directives(paused, dict(returns), changes, repairs, latest)
 
     def set_pause(
         self, nodes: Sequence[str], pause: Pause | None, audit: Sequence[AuditEntry]

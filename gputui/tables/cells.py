@@ -2,6 +2,7 @@
 
 import re
 
+from gputui.errors import InputError
 from gputui.text import clean
 
 _BLANKS = frozenset(
@@ -38,3 +39,11 @@ def number_of(cell: str) -> float | None:
     if grouped := _GROUPED.fullmatch(cell):
         return float(f"{grouped[1].replace(grouped[2], '')}.{grouped[3] or 0}")
     return float(cell.replace(",", ".")) if _DECIMAL_COMMA.fullmatch(cell) else None
+
+
+def finite_number(text: str, field: str) -> float:
+    """As typed in a flag or a form. A refusal names the `field`."""
+    number = number_of(text.strip().replace("_", ""))
+    if number is None or abs(number) == float("inf"):
+        raise InputError(f"{field} is {clean(text, 40)!r}, but should be a finite number.")
+    return int(number) if number.is_integer() else number

@@ -52,7 +52,8 @@ class Actions:
                 self._app.notify(offer, timeout=_OFFER_SHOWN_S)
             return results
 
-        self._ask(DrainDialog(nodes, self._operations, case), drain, done)
+        forecast = cast("GputuiApp", self._app).forecast
+        self._ask(DrainDialog(nodes, self._operations, case, forecast), drain, done)
 
     def undrain(self, nodes: Sequence[Node], done: Done) -> None:
         async def undrain(decision: Decision) -> list[Result]:

@@ -14,6 +14,7 @@ from textual.app import App
 from textual.binding import Binding, BindingType
 from textual.filter import LineFilter
 
+from gputui.forecast import Forecast
 from gputui.monitor import Monitor
 from gputui.ui.actions import OPERATIONS_GROUP, Actions
 from gputui.ui.base_screen import BaseScreen, KeyedScreen
@@ -69,6 +70,7 @@ class GputuiApp(ThemedApp):
     def __init__(self, monitor: Monitor, *, ascii_only: bool = False) -> None:
         super().__init__(monitor.site.config.ui.theme, ascii_only=ascii_only)
         self.monitor = monitor
+        self.forecast = Forecast(monitor)
         self.actions = None if monitor.site.read_only else Actions(self, monitor)
 
     @functools.cached_property
@@ -84,9 +86,12 @@ class GputuiApp(ThemedApp):
     def on_mount(self) -> None:
         self.monitor.listeners.append(self._redraw)
         self.run_worker(self.monitor.run(), group="monitor")
+        self.forecast.listeners.append(self._redraw)
+        self.call_after_refresh(self.run_worker, self.forecast.run, group="monitor")
 
     def on_unmount(self) -> None:
         self.monitor.listeners.remove(self._redraw)
+        self.forecast.listeners.remove(self._redraw)
 
     def action_go(self, section: str) -> None:
         while len(self.screen_stack) > 1:

@@ -10,6 +10,7 @@ from textual.widget import Widget
 
 from gputui import hostlist
 from gputui.diagnosis.node import Node
+from gputui.forecast import Forecast
 from gputui.jobs import wording
 from gputui.monitor import Monitor
 from gputui.ui import chrome, findings_panel
@@ -60,9 +61,15 @@ class BaseScreen(KeyedScreen):
         super().__init__()
         self.monitor = monitor
 
+    @property
+    def forecast(self) -> Forecast:
+        return cast("GputuiApp", self.app).forecast
+
     def top(self) -> Iterator[Widget]:
         yield Canvas(
-            lambda width, _: [chrome.header(self.monitor, width)], id="header", paper="bar"
+            lambda width, _: [chrome.header(self.monitor, self.forecast, width)],
+            id="header",
+            paper="bar",
         )
         yield Canvas(lambda width, _: chrome.notices(self.monitor.notices, width), id="notices")
 

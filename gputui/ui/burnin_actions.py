@@ -2,7 +2,6 @@
 
 import asyncio
 import functools
-import itertools
 from collections.abc import Awaitable, Callable
 from pathlib import Path
 from typing import Any
@@ -20,10 +19,9 @@ from gputui.ui.base_screen import BaseScreen
 from gputui.ui.burnin_dialog import StartDialog
 from gputui.ui.dialogs import Confirm
 from gputui.ui.drain_dialogs import named
+from gputui.ui.files import PATH_SHOWN_S, write_new
 from gputui.ui.run_screen import RunScreen
 from gputui.ui.run_watch import Digest, RunWatch
-
-_PATH_SHOWN_S = 15
 
 
 class BurninActions:
@@ -91,7 +89,7 @@ class BurninActions:
     def save_report(self, digest: Digest) -> None:
         async def save() -> None:
             path = await asyncio.to_thread(_write_report, digest.record)
-            self._app.notify(f"Wrote {path}", timeout=_PATH_SHOWN_S, markup=False)
+            self._app.notify(f"Wrote {path}", timeout=PATH_SHOWN_S, markup=False)
 
         self._work(save())
 
@@ -145,16 +143,5 @@ class BurninActions:
 
 
 def _write_report(record: RunRecord) -> Path:
-    """In the working folder, and never over another file."""
-    page, stem = reports.render(record, "html"), f"burnin-{record.run.id}"
-    names = itertools.chain([stem], (f"{stem}-{copy}" for copy in itertools.count(2)))
-    try:
-        path = next(path for name in names if not (path := Path(f"{name}.html")).exists())
-        with path.open("x", encoding="utf-8") as file:
-            file.write(page)
-    except OSError as error:
-        raise GputuiError(
-            f"Cannot write the report in this folder: {error.strerror}. "
-            f"Run `gputui burnin report {record.run.id}` in another."
-        ) from None
-    return path.resolve()
+    page, run_id = reports.render(record, "html"), record.run.id
+    return write_new(f"burnin-{run_id}", "html", page, f"burnin report {run_id}")

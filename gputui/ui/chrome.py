@@ -5,16 +5,17 @@ from collections.abc import Sequence
 from textual.binding import Binding
 
 from gputui import views
+from gputui.forecast import Forecast
 from gputui.model import Finding, Severity, State
 from gputui.monitor import Monitor
-from gputui.text import counted
+from gputui.text import UNKNOWN, counted
 from gputui.ui.lines import Line, clipped, joined, spread, width_of
 
 _WARNINGS_SHOWN = 2
 _KEY_NAMES = {"question_mark": "?", "slash": "/", "escape": "esc", "left": "←", "right": "→"}
 
 
-def header(monitor: Monitor, width: int) -> Line:
+def header(monitor: Monitor, forecast: Forecast, width: int) -> Line:
     tally = views.tally(monitor.nodes, monitor.window)
     labels = [monitor.site.config.fleet.name, "read-only" if monitor.site.read_only else None]
     title: Line = [(" gputui ", "accent bold")]
@@ -39,8 +40,19 @@ def header(monitor: Monitor, width: int) -> Line:
         title + counts(" {n:,} {state} "),
         title + counts(" {sign} {n:,} "),
     )
-    left = next((line for line in choices if width_of(line + gpus) < width), choices[-1])
-    return spread(left, gpus, width)
+    right = gpus + _finish(forecast)
+    left = next((line for line in choices if width_of(line + right) < width), choices[-1])
+    return spread(left, right if width_of(left + right) < width else gpus, width)
+
+
+def _finish(forecast: Forecast) -> Line:
+    if not forecast.planned:
+        return []
+    if (outlook := forecast.outlook) is None:
+        return [(f" finish {UNKNOWN} ", "muted")]
+    if outlook.finish_week is None:
+        return [(" finish never ", "critical bold")]
+    return [(" finish ", "muted"), (f"wk {outlook.finish_week:,} ", "text bold")]
 
 
 def notices(found: Sequence[Finding], width: int) -> list[Line]:

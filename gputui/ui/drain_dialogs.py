@@ -19,8 +19,10 @@ from gputui.drain_policy import (
     plan_undrain,
 )
 from gputui.errors import GputuiError
+from gputui.forecast import Forecast
 from gputui.model import Outcome
 from gputui.operations import Nodes, Operations, Situation
+from gputui.planner import wording
 from gputui.text import counted
 from gputui.ui.dialogs import Dialog, Paragraph
 
@@ -126,8 +128,11 @@ class _SchedulerDialog(Dialog[Decision]):
 class DrainDialog(_SchedulerDialog):
     BINDINGS: ClassVar[list[BindingType]] = [Binding("e", "edit"), Binding("l", "beyond_limit")]
 
-    def __init__(self, nodes: Sequence[Node], operations: Operations, case: Case | None) -> None:
+    def __init__(
+        self, nodes: Sequence[Node], operations: Operations, case: Case | None, forecast: Forecast
+    ) -> None:
         super().__init__("drain", nodes, operations)
+        self._forecast = forecast
         self._reasons = {
             node.name: case.reason[:MAX_REASON] if case else views.drain_reason(node)
             for node in nodes
@@ -157,12 +162,15 @@ class DrainDialog(_SchedulerDialog):
             overwritten = [
                 situation.nodes[name] for name in plan.writes if situation.nodes[name].reason
             ]
+            capacity = briefing.capacity_left(situation, plan, self._operations.limit_pct)
+            outlook = self._forecast.outlook
+            cost = wording.drain_cost(outlook, plan.writes) if outlook else ""
             blocks += [
                 [
                     (f"Overwrites {node.name}'s reason: {node.reason}", "warning")
                     for node in overwritten
                 ],
-                [(briefing.capacity_left(situation, plan, self._operations.limit_pct), "")],
+                [(line, "") for line in (capacity, cost) if line],
                 [(line, "") for line in briefing.jobs_left_running(situation)],
             ]
         return [paragraph for block in blocks if block for paragraph in (_GAP, *block)]

@@ -30,7 +30,7 @@ class FleetScreen(ActingScreen):
         Binding(
             "slash", "filter", "filter", tooltip="Filter by word or host range; !word excludes"
         ),
-        *section_bindings("jobs", "runs", "history"),
+        *section_bindings("jobs", "runs", "history", "timeline"),
         Binding("space", "mark", "mark", tooltip="Mark the node; actions then take the marks"),
         Binding("ctrl+a", "mark_all", show=False, tooltip="Mark every node that is listed"),
         Binding("o", "order", "sort", tooltip="Change the order"),

@@ -34,11 +34,18 @@ def _history(monitor: Monitor) -> BaseScreen:
     return HistoryScreen(monitor)
 
 
+def _timeline(monitor: Monitor) -> BaseScreen:
+    from gputui.ui.timeline_screen import TimelineScreen
+
+    return TimelineScreen(monitor)
+
+
 SECTIONS = {
     "fleet": Section("1", "Go to the fleet", None),
     "jobs": Section("2", "Go to jobs: what slows each, and whether a node is to blame", _jobs),
     "runs": Section("3", "Go to burn-in: tranches and runs", _runs),
     "history": Section("4", "Go to the history: what has failed, and what is to blame", _history),
+    "timeline": Section("5", "Go to the timeline: when the run will finish, and why", _timeline),
 }
 
 

@@ -108,3 +108,17 @@ async def test_with_no_scheduler_the_dialog_says_so(fleet):
     async with app.run_test(size=(80, 24), notifications=True) as pilot:
         await pilot.press("d")
         await shows(app, "There is no scheduler here")
+
+
+async def test_the_dialog_says_what_a_drain_costs_the_run(slurm, make_fleet):
+    fleet = make_fleet(
+        "node[01-06]",
+        scheduler={"kind": "slurm"},
+        plan={"gpu_hours": 70_000, "min_gpus": 8},
+        tranches=[{"name": "t1", "nodes": "node[01-06]", "week": 0}],
+    )
+    app = GputuiApp(fleet)
+    async with app.run_test(size=(80, 24)) as pilot:
+        await shows(app, "finish wk 10")  # 70,000 / (48 x 168 x 0.85) = 10.2
+        await pilot.press("d")
+        await shows(app, "Delays the run's finish by 22.0 h, still in week 10")  # 8 x 5.5 days / 48

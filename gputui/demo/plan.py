@@ -1,0 +1,124 @@
+"""The demo's run: its tranches, what operators have said of them, and the work done so far."""
+
+import datetime
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from msgspec import Struct
+
+from gputui import config
+from gputui.demo.scenario import GPUS, NodePlan, read_story
+from gputui.jobs.model import Bound
+from gputui.planner.plan import Terms
+from gputui.planner.standing import Amendment
+from gputui.store.records import Stint
+from gputui.store.store import Store
+
+_DAY_S = 86_400
+
+
+class _Stage(Struct, frozen=True):
+    due: int
+    owner: str | None = None
+    done: int | None = None
+    moved_to: int | None = None
+
+
+class _Tranche(Struct, frozen=True):
+    name: str
+    first: int
+    last: int
+    region: str
+    stages: dict[str, _Stage]
+    terms: Terms = "owned"
+
+
+class _Recorded(Struct, frozen=True):
+    id: str
+    name: str
+    user: str
+    since: int
+    until: int
+    stall_s: float
+
+
+class _Plan(Struct, frozen=True):
+    start: int
+    job: str
+    gpu_hours_a_node: float
+    unrecorded_a_node: float
+    min_nodes: int
+    recorded: _Recorded
+    tranches: list[_Tranche]
+
+
+class _Story(Struct, frozen=True):
+    nodes: int
+    plan: _Plan
+
+
+class SimulatedPlan(NamedTuple):
+    settings: config.PlanSettings
+    tranches: list[config.Tranche]
+    amendments: list[Amendment]
+    work: Stint
+
+    def record(self, store: Store) -> None:
+        with store.audited([]):
+            store.jobs.insert([self.work])
+            for amendment in self.amendments:
+                store.plans.amend(amendment)
+
+
+def simulated_plan(fleet: list[NodePlan], now: float) -> SimulatedPlan:
+    story, size = read_story(_Story), len(fleet)
+    told, recorded = story.plan, story.plan.recorded
+    today, midnight = datetime.datetime.fromtimestamp(now, datetime.UTC).date(), now - now % _DAY_S
+
+    def day(number: int) -> datetime.date:
+        return today + datetime.timedelta(days=number)
+
+    def nodes_up_to(number: int) -> int:
+        return -(-number * size // story.nodes)
+
+    def said_of(tranche: _Tranche) -> Iterator[Amendment]:
+        for name, stage in tranche.stages.items():
+            if (when := stage.moved_to if stage.done is None else stage.done) is not None:
+                done = stage.done is not None
+                yield Amendment(tranche.name, name, day(when), done, day(stage.due))
+
+    tranches, amendments, serving = [], list[Amendment](), 0
+    for each in told.tranches:
+        indexes = range(nodes_up_to(each.first - 1), nodes_up_to(each.last))
+        if not indexes:
+            continue
+        stages = {n: config.Stage(due=day(s.due), owner=s.owner) for n, s in each.stages.items()}
+        tranches.append(
+            config.Tranche(
+                name=each.name,
+                gpus=len(indexes) * GPUS,
+                stages=stages,
+                terms=each.terms,
+                region=each.region,
+            ).model_copy(update={"nodes": [n.name for n in fleet[indexes.start : indexes.stop]]})
+        )
+        amendments += said_of(each)
+        serving += len(indexes) * all(stage.done is not None for stage in each.stages.values())
+    settings = config.PlanSettings(
+        start=day(told.start),
+        gpu_hours=told.gpu_hours_a_node * size,
+        min_gpus=nodes_up_to(told.min_nodes) * GPUS,
+        job=told.job,
+        done=config.WorkDone(gpu_hours=told.unrecorded_a_node * size, by=day(recorded.since - 1)),
+    )
+    work = Stint(
+        recorded.id,
+        recorded.name,
+        recorded.user,
+        began_at=midnight + recorded.since * _DAY_S,
+        ended_at=midnight + recorded.until * _DAY_S,
+        gpus=serving * GPUS,
+        verdict=Bound.COMPUTE,
+        checkpoint_stall_s=recorded.stall_s,
+    )
+    return SimulatedPlan(settings, tranches, amendments, work)

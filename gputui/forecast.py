@@ -1,0 +1,80 @@
+"""The run's outlook, kept up to date beside a monitor."""
+
+import asyncio
+import contextlib
+import time
+from collections.abc import Callable
+
+from gputui.errors import GputuiError
+from gputui.monitor import Monitor
+from gputui.planner.assembly import assemble
+from gputui.planner.outlook import Outlook
+from gputui.planner.standing import Standing
+
+_READ_EVERY_S = 60
+
+
+class Forecast:
+    """It reads the store once a minute, and when the monitor finds that something was changed."""
+
+    def __init__(self, monitor: Monitor) -> None:
+        self._monitor = monitor
+        self.planned = monitor.site.config.plan.gpu_hours is not None
+        #: None with no plan, until it is first read, and while there is an `error`.
+        self.outlook: Outlook | None = None
+        self.error = ""
+        #: Called when either has changed.
+        self.listeners: list[Callable[[], None]] = []
+        self._due = asyncio.Event()
+        self._standing = Standing()
+        self._read_again_at = 0.0
+        self._revision = monitor.revision
+        self._drained: frozenset[str] | None = None
+
+    async def run(self) -> None:
+        """Until it is cancelled, if there is a plan."""
+        if not self.planned:
+            return
+        self._monitor.listeners.append(self._notice)
+        try:
+            self._notice()
+            while True:
+                self._due.clear()
+                await self._update()
+                with contextlib.suppress(TimeoutError):
+                    await asyncio.wait_for(self._due.wait(), self._read_again_at - time.monotonic())
+        finally:
+            self._monitor.listeners.remove(self._notice)
+
+    def refresh(self) -> None:
+        self._read_again_at = 0.0
+        self._due.set()
+
+    def _notice(self) -> None:
+        monitor = self._monitor
+        if monitor.revision != self._revision:
+            self._revision = monitor.revision
+            self.refresh()
+        told = [node.scheduled for node in monitor.nodes if node.scheduled]
+        drained = frozenset(node.name for node in told if not node.in_service) if told else None
+        if drained != self._drained:
+            self._drained = drained
+            self._due.set()
+
+    async def _update(self) -> None:
+        if read := bool(self.error) or time.monotonic() >= self._read_again_at:
+            self._read_again_at = time.monotonic() + _READ_EVERY_S
+        try:
+            self.outlook, self.error = await asyncio.to_thread(self._project, read), ""
+        except GputuiError as error:
+            self.outlook, self.error = None, str(error)
+        for listener in self.listeners:
+            listener()
+
+    def _project(self, read: bool) -> Outlook:
+        from gputui import planning  # here, so that the first paint does not wait for it
+
+        site, now = self._monitor.site, time.time()
+        if read:
+            self._standing = planning.standing(site, now)
+        return Outlook(assemble(site.config, self._standing, self._drained, now))
