@@ -258,7 +258,7 @@ def _slip(each: Readiness) -> str:
     elif each.awaited != each.binding:
         how = "overdue"
     else:
-        days = round(7 * abs(each.usable - each.promised))
-        by = counted(days, "day") if days else "hours"
+        days = 7 * abs(each.usable - each.promised)
+        by = counted(round(days), "day") if days > 0.99 else counted(math.ceil(24 * days), "hour")
         how = f"{by} {'late' if each.usable > each.promised else 'early'}"
     return f"{each.tranche.name}: {stages} {how}{owners and f' ({owners})'}"

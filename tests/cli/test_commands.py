@@ -144,6 +144,13 @@ def test_the_prompt_shows_the_jobs_and_takes_only_a_yes(gputui, slurm, answer, c
     assert (ran.code, len(slurm.reasons())) == (code, 1 - code)
 
 
+def test_the_prompt_says_what_a_drain_costs_the_run(gputui, slurm, tmp_path):
+    tranche = "[[tranches]]\nname = 't1'\nnodes = 'node[01-06]'\nweek = 0"
+    (file := tmp_path / "plan.toml").write_text(f"[plan]\ngpu_hours = 7e4\nmin_gpus = 8\n{tranche}")
+    ran = gputui("--config", file, "drain", "node01", "--reason", "fan", stdin=b"n\n")
+    assert "Delays the run's finish by 22.0 h" in ran.err  # 8 GPUs of 48, for 5.5 days
+
+
 @pytest.mark.parametrize("command", ["drain --reason x", "undrain", "pause", "unpause", "trust"])
 def test_read_only_refuses_every_write(gputui, slurm, command):
     ran = gputui("--read-only", *command.split(), "node01", "--yes")
