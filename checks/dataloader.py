@@ -64,6 +64,7 @@ def judge(
     summary = f"{rate}; a GPU at {figure(settings.samples_per_gpu_s)} needs {figure(needed)} cores"
     if gpus := _gpus(probe):
         # Too few cores is how the node was ordered, and no fault in it.
+        metrics["cores_per_gpu"] = probe.cores / gpus
         metrics["fed_share"] = min(1.0, probe.cores / gpus / needed)
         summary += f" and has {figure(probe.cores / gpus)}"
         if metrics["fed_share"] < 1:

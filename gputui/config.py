@@ -194,6 +194,28 @@ class Tranche(Section):
         return gpus.due
 
 
+Amount = Annotated[float, Field(ge=1e-6, le=1e6)]
+
+
+class PoolSettings(Section):
+    price: Amount | None = None
+    bandwidth_tbs: float | None = Field(default=None, ge=1e-6, le=1e4)
+    memory_gb: Amount | None = None
+    format: Literal["fp16", "bf16", "fp8", "fp4"] | None = None
+
+
+class CapacitySettings(Section):
+    """What is left out is shown as an example."""
+
+    on_demand_price: Amount | None = None
+    committed_price: Amount | None = None
+    purchase_price: float | None = Field(default=None, ge=1e-6, le=1e9)
+    running_price: float | None = Field(default=None, ge=0, le=1e6)
+    years: float | None = Field(default=None, ge=1e-6, le=100)
+    contract_end: Week | None = None
+    pools: dict[Text, PoolSettings] = {}
+
+
 class Config(Section):
     fleet: FleetSettings = FleetSettings()
     scheduler: SchedulerSettings = SchedulerSettings()
@@ -201,6 +223,7 @@ class Config(Section):
     ui: UiSettings = UiSettings()
     checks: CheckSettings = CheckSettings()
     plan: PlanSettings = PlanSettings()
+    capacity: CapacitySettings = CapacitySettings()
     racks: dict[Text, Nodes] = {}
     tranches: list[Tranche] = []
 

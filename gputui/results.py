@@ -75,6 +75,11 @@ class DatedResult(Struct, frozen=True):
     result: CheckResult
 
 
+class Measurement(DatedResult, frozen=True):
+    #: The node's, as the run found them.
+    gpus: tuple[GpuIdentity, ...]
+
+
 class GpuLoad(Struct, frozen=True):
     """What NVML showed of one GPU while a command ran. None is unknown."""
 

@@ -86,7 +86,9 @@ def test_every_rule_is_documented_with_its_severity():
         assert f"| `{rule.id}` | {state} | {rule.component} |" in doc("findings.md")
 
 
-@pytest.mark.parametrize("section", ["fleet", "scheduler", "store", "ui", "checks", "plan"])
+@pytest.mark.parametrize(
+    "section", ["fleet", "scheduler", "store", "ui", "checks", "plan", "capacity"]
+)
 def test_every_setting_is_documented(section):
     for key in type(getattr(config.Config(), section)).model_fields:
         assert f"`{key}`" in doc("config.md")

@@ -8,11 +8,13 @@ import sys
 import click
 
 from gputui.cli import (
+    capacity,
     changes,
     explain,
     history,
     jobs,
     plan,
+    record,
     repairs,
     replay,
     reports,
@@ -47,6 +49,7 @@ for _command in (
     jobs.jobs,
     explain.explain,
     reports.audit,
+    record.record,
     changes.drain,
     changes.undrain,
     changes.pause,
@@ -58,6 +61,7 @@ for _command in (
     history.history,
     replay.replay,
     plan.plan,
+    capacity.capacity,
     timing.run,
     timing.hook,
     setup.init,

@@ -21,6 +21,7 @@ from gputui.config import (
     StoreSettings,
 )
 from gputui.demo.past import simulated_past
+from gputui.demo.past_checks import CAPACITY, record_checks
 from gputui.demo.past_telemetry import record_past
 from gputui.demo.plan import SimulatedPlan, simulated_plan
 from gputui.demo.scenario import GPUS, NodePlan, plan_fleet
@@ -70,6 +71,7 @@ def simulated_site(size: int, *, read_only: bool = False) -> Iterator[Site]:
                 site.store.inventory.insert(stays)
                 site.store.faults.insert(faults, "import")
             record_past(site.store, stays, faults, time.time())
+            record_checks(site.store, fleet, time.time())
             yield site
 
 
@@ -89,6 +91,7 @@ def _config(folder: Path, fleet: list[NodePlan], plan: SimulatedPlan) -> Config:
         scheduler=SchedulerSettings(kind="slurm", bin_dir=folder / "bin"),
         store=StoreSettings(path=folder / "gputui.db", minutes_days=365),
         checks=CheckSettings(shared_dir="/simulated"),
+        capacity=CAPACITY,
         racks=dict(racks),
         plan=plan.settings,
         tranches=plan.tranches,

@@ -30,7 +30,7 @@ from gputui.text import counted, figure
 
 _WEEK_S = 7 * 86_400
 _A_DAY = 1 / 7
-_LEAST_NODE_DAYS = 1000
+LEAST_NODE_DAYS = 1000
 _LEAST_WEEKS = 8
 _LEAST_INCIDENTS_FOR_SHAPE = 20
 
@@ -186,7 +186,7 @@ def _unit_model(tranches: Collection[Tranche], settings: config.Config) -> str |
 def _measured(assumed: Reliability, standing: Standing) -> Reliability:
     measured = structs.replace(assumed, stall_s=standing.stall_s or assumed.stall_s)
     failures = standing.failures
-    if failures is None or failures.node_days < _LEAST_NODE_DAYS:
+    if failures is None or failures.node_days < LEAST_NODE_DAYS:
         return measured
     fits = len(failures.weekly) >= _LEAST_WEEKS and failures.incidents >= _LEAST_INCIDENTS_FOR_SHAPE
     repair_s = failures.mean_repair_s
@@ -256,14 +256,14 @@ def _inputs(
         why = f"no job named {wanted.job} has been seen" if wanted.job else "[plan] names no job"
         yield Input("work done", "as scheduled", False, why)
     yield Input("efficiency", f"{plan.efficiency:g}", False, "at the assumed failures and stall")
-    enough = failures if failures and failures.node_days >= _LEAST_NODE_DAYS else None
+    enough = failures if failures and failures.node_days >= LEAST_NODE_DAYS else None
     yield Input(
         "failures",
         f"{figure(measured.failures_per_node_day * 1000)} per 1,000 node-days",
         bool(enough),
         f"{counted(enough.incidents, 'incident')} in {enough.node_days:,.0f} node-days"
         if enough
-        else f"under {_LEAST_NODE_DAYS:,} node-days are on record",
+        else f"under {LEAST_NODE_DAYS:,} node-days are on record",
     )
     repaired = bool(enough and enough.mean_repair_s is not None)
     source = "the mean of recent repairs" if repaired else "too few repairs are on record"

@@ -16,6 +16,7 @@ from gputui.results import (
     DatedResult,
     Execution,
     Fault,
+    Measurement,
     Pair,
     Run,
     RunPlan,
@@ -77,6 +78,23 @@ class RunStore:
                 [(run_id, n, s.name, s.check, s.expected_s) for n, s in enumerate(run.steps)],
             )
         return run_id
+
+    def add_finished(
+        self,
+        run: Run,
+        plan: RunPlan,
+        results: Sequence[CheckResult],
+        gpus: Mapping[str, tuple[GpuIdentity, ...]],
+        ended_at: float,
+    ) -> None:
+        """A run of one step that is over, with the times that it had."""
+        run_id, step = self.create(run, plan), run.steps[0].name
+        self.note_gpus(run_id, gpus)
+        self.add_results(run_id, step, results, ends_step=True)
+        self.update_step(run_id, step, started_at=run.started_at, ended_at=ended_at)
+        with self._sql.writing() as db:
+            db.execute("UPDATE results SET at = ? WHERE run = ?", [ended_at, run_id])
+            db.table("runs").update(run_id, {"ended_at": ended_at})
 
     def reopen(self, run_id: int, *, retry: bool) -> None:
         """With `retry`, as a new attempt in which what did not pass is to do again."""
@@ -250,6 +268,20 @@ class RunStore:
             [json.dumps(list(nodes))],
         )
         return [DatedResult(run, at, _decode_result(result)) for run, at, result in rows]
+
+    def latest(self, checks: Collection[str]) -> list[Measurement]:
+        """Each node's last clear verdict in each of these checks, oldest first."""
+        rows = self._sql.query(
+            "SELECT run, max(at), result, gpus FROM results JOIN run_nodes USING (run, node)"
+            " WHERE check_name IN (SELECT value FROM json_each(?)) AND verdict IN ('pass', 'fail')"
+            " GROUP BY node, check_name ORDER BY 2",
+            [json.dumps(list(checks))],
+        )
+        decode_gpus = msgspec.json.Decoder(tuple[GpuIdentity, ...]).decode
+        return [
+            Measurement(run, at, _decode_result(result), decode_gpus(gpus))
+            for run, at, result, gpus in rows
+        ]
 
     def pairs(self, run_id: int) -> dict[str, list[Pair]]:
         pairs = defaultdict(list)

@@ -40,12 +40,19 @@ def _timeline(monitor: Monitor) -> BaseScreen:
     return TimelineScreen(monitor)
 
 
+def _capacity(monitor: Monitor) -> BaseScreen:
+    from gputui.ui.capacity_screen import CapacityScreen
+
+    return CapacityScreen(monitor)
+
+
 SECTIONS = {
     "fleet": Section("1", "Go to the fleet", None),
     "jobs": Section("2", "Go to jobs: what slows each, and whether a node is to blame", _jobs),
     "runs": Section("3", "Go to burn-in: tranches and runs", _runs),
     "history": Section("4", "Go to the history: what has failed, and what is to blame", _history),
     "timeline": Section("5", "Go to the timeline: when the run will finish, and why", _timeline),
+    "capacity": Section("6", "Go to capacity: pools, checkpoints and contracts", _capacity),
 }
 
 

@@ -1,0 +1,1 @@
+"""What a fleet can hold, feed and afford. It is pure: `gputui.sizing` brings it the evidence."""
