@@ -174,6 +174,22 @@ class Pause(Struct, frozen=True):
     reason: str
 
 
+class Ack(Struct, frozen=True):
+    """An operator's word that a finding needs nobody else, for a while."""
+
+    #: The finding's, at the time.
+    severity: Severity
+    operator: str
+    at: float
+    until: float
+    reason: str
+    #: It holds also if the finding ends and comes back.
+    silence: bool
+
+    def covers(self, severity: Severity, now: float) -> bool:
+        return now < self.until and severity.rank >= self.severity.rank
+
+
 class Outcome(StrEnum):
     DRAINED = "drained"
     UNDRAINED = "undrained"

@@ -55,7 +55,7 @@ async def _in_slices(work: Iterator[None]) -> None:
 
 
 class Monitor:
-    def __init__(self, site: Site, hosts: Mapping[str, str]) -> None:
+    def __init__(self, site: Site, hosts: Mapping[str, str], unattended: bool = False) -> None:
         config, now = site.config, time.time()
         rack_of = config.rack_by_node()
         undelivered = config.undelivered(datetime.date.today())
@@ -83,7 +83,7 @@ class Monitor:
 
         self._ticks = 0
         self._ticked = asyncio.Event()
-        self._recorder = Recorder(site.store, config, self.nodes, self.window)
+        self._recorder = Recorder(site.store, config, self.nodes, self.window, unattended)
         self._exchange_due = asyncio.Event()
         self._scheduler_due = asyncio.Event()
         self._scheduler_error: SchedulerError | None = None

@@ -4,6 +4,7 @@ import asyncio
 from collections.abc import Sequence
 
 from gputui.config import Config
+from gputui.coverage_recorder import CoverageRecorder
 from gputui.diagnosis.node import Node
 from gputui.diagnosis.window import Window
 from gputui.errors import GputuiError
@@ -16,19 +17,27 @@ from gputui.telemetry_recorder import Named, TelemetryRecorder
 
 _CONFIRM_EVERY_S = 30
 # Longer than any rule needs to see a fault that was there all along.
-_SETTLED_AFTER_S = 45
+SETTLED_AFTER_S = 45
 _MAX_PENDING_EVENTS = 50_000
 _CHECK_IS_NEWS_FOR_S = 60
 
 
 class Recorder:
-    def __init__(self, store: Store, config: Config, nodes: Sequence[Node], window: Window) -> None:
+    def __init__(
+        self,
+        store: Store,
+        config: Config,
+        nodes: Sequence[Node],
+        window: Window,
+        unattended: bool = False,
+    ) -> None:
         self._store = store
         self._pending = Observations()
         self._in_sight_since: dict[str, float] = {}
         self._confirmed_at = 0.0
         self._by_name = {node.name: node for node in nodes}
         self._failed_checks: list[IncidentKey] = []
+        self._coverage = CoverageRecorder(store.coverage, len(nodes), unattended)
         self.jobs = JobRecorder(store.jobs)
         keep = Retention(**config.store.model_dump(include=set(Retention._fields)))
         self.telemetry = TelemetryRecorder(
@@ -65,7 +74,7 @@ class Recorder:
             self._confirm(nodes, now)
         seen, self._pending = self._pending, Observations()
         frames = self.telemetry.take(now, last=last)
-        self.error, directives = await asyncio.to_thread(self._exchange, seen, frames, now)
+        self.error, directives = await asyncio.to_thread(self._exchange, seen, frames, now, last)
         if self.error is not None:
             self._pending = _combined(seen, self._pending)
             self.telemetry.put_back(frames)
@@ -75,7 +84,7 @@ class Recorder:
         return directives
 
     def _exchange(
-        self, seen: Observations, frames: Sequence[Named], now: float
+        self, seen: Observations, frames: Sequence[Named], now: float, last: bool
     ) -> tuple[GputuiError | None, Directives | None]:
         directives = None
         try:
@@ -85,6 +94,7 @@ class Recorder:
             if seen:
                 self._store.record(seen, now)
                 seen.clear()  # so that it is not recorded again if the frames fail
+            self._coverage.write(now, any(node.live for node in self._by_name.values()), last)
             self.telemetry.write(frames, now)
         except GputuiError as error:
             return error, directives
@@ -102,7 +112,7 @@ class Recorder:
             if node.live and node.findings:
                 self._sight(node, [finding for finding in node.findings if finding.is_fault])
         self._pending.settled = {
-            name for name, since in self._in_sight_since.items() if now - since >= _SETTLED_AFTER_S
+            name for name, since in self._in_sight_since.items() if now - since >= SETTLED_AFTER_S
         }
 
 

@@ -34,6 +34,10 @@ class StoreError(GputuiError):
         super().__init__(f"Cannot use the database {path}: {cause}. {mend}")
 
 
+class UnavailableError(InputError):
+    """The file cannot be opened now, though it may be later."""
+
+
 def open_database(path: Path) -> Database:
     try:
         _create_if_absent(path)
@@ -46,7 +50,7 @@ def open_database(path: Path) -> Database:
             db.close()
             raise
     except (OSError, sqlite3.Error) as error:
-        raise InputError(str(StoreError(path, error))) from None
+        raise UnavailableError(str(StoreError(path, error))) from None
     return db
 
 

@@ -1,9 +1,10 @@
 """What the monitor hands the store, and what it reads back."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from gputui.model import Finding, KernelEvent, Pause
+from gputui.model import Ack, Finding, KernelEvent, Pause
 from gputui.repair_loop import Standing
 from gputui.telemetry import GpuIdentity
 
@@ -73,3 +74,4 @@ class Directives(NamedTuple):
     repairs: dict[str, Standing]
     #: The newest audit entry, and when a run last ended.
     latest: tuple[int | None, float | None] = (None, None)
+    acks: Mapping[IncidentKey, Ack] = {}

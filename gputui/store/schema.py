@@ -294,3 +294,39 @@ def _plan(db: Database) -> None:
         "CREATE TABLE minimum_changes (id INTEGER PRIMARY KEY, min_gpus INTEGER NOT NULL)",
     ):
         db.execute(statement)
+
+
+@migrations(name="008_recording")
+def _recording(db: Database) -> None:
+    for statement in (
+        """CREATE TABLE coverage (
+            id INTEGER PRIMARY KEY,
+            began_at REAL NOT NULL,
+            ended_at REAL NOT NULL,  -- it grows while its monitor hears nodes
+            nodes INTEGER NOT NULL,
+            unattended INTEGER NOT NULL  -- by `gputui record`
+        )""",
+        """CREATE TABLE recorders (
+            host TEXT NOT NULL,
+            pid INTEGER NOT NULL,
+            operator TEXT NOT NULL,
+            began_at REAL NOT NULL,
+            seen_at REAL NOT NULL,
+            PRIMARY KEY (host, pid)
+        )""",
+        """CREATE TABLE acks (
+            node TEXT NOT NULL,  -- empty for a notice about the fleet
+            part TEXT NOT NULL,
+            rule TEXT NOT NULL,
+            severity TEXT NOT NULL,  -- the worst that it covers
+            operator TEXT NOT NULL,
+            at REAL NOT NULL,
+            until REAL NOT NULL,
+            reason TEXT NOT NULL,
+            silence INTEGER NOT NULL,  -- it outlasts the incident
+            PRIMARY KEY (node, part, rule)
+        )""",
+        "CREATE TABLE looks (operator TEXT PRIMARY KEY, at REAL NOT NULL)",
+        "CREATE INDEX witnessed_ends ON incidents (ended_at) WHERE source != 'import'",
+    ):
+        db.execute(statement)

@@ -9,8 +9,10 @@ from pathlib import Path
 import msgspec
 
 from gputui.model import ECHO_WITHIN_S, AuditEntry, KernelEvent, KernelMessage, Outcome, Pause
+from gputui.store.acks import Acks
 from gputui.store.collected import Collected
 from gputui.store.connection import Connection
+from gputui.store.coverage import Coverage
 from gputui.store.database import StoreError, file_lock
 from gputui.store.faults import Faults
 from gputui.store.footage import Footage
@@ -45,6 +47,8 @@ class Store:
         self.repairs = Repairs(self._sql)
         self.collected = Collected(self._sql)
         self.plans = Plans(self._sql)
+        self.acks = Acks(self._sql)
+        self.coverage = Coverage(self._sql)
 
     def close(self) -> None:
         self._sql.close()
@@ -148,8 +152,8 @@ class Store:
         )
         paused = {node: Pause(*rest) for node, *rest in pauses}
         [latest] = self._sql.query("SELECT (SELECT max(rowid) FROM audit), max(ended_at) FROM runs")
-        repairs = self.repairs.under_way(time.time())
-        return Directives(paused, dict(returns), changes, repairs, latest)
+        repairs, acks = self.repairs.under_way(time.time()), self.acks.in_force(time.time())
+        return Directives(paused, dict(returns), changes, repairs, latest, acks)
 
     def set_pause(
         self, nodes: Sequence[str], pause: Pause | None, audit: Sequence[AuditEntry]

@@ -1,0 +1,59 @@
+"""The monitor with no screen."""
+
+import contextlib
+import json
+from typing import TYPE_CHECKING
+
+import click
+
+from gputui.cli.options import Options, pass_options, shared_options
+from gputui.cli.output import say
+from gputui.text import timestamp
+
+if TYPE_CHECKING:
+    from gputui.logbook import Entry
+
+
+@click.command()
+@shared_options
+@pass_options
+def record(options: Options) -> None:
+    """Keep recording the fleet, with no screen.
+
+    It prints a line when a finding begins or ends, and runs until SIGTERM or SIGINT. It waits for
+    a scheduler or a database that is down, and follows nodes that join the scheduler.
+    """
+    import asyncio
+    import signal
+
+    from gputui.logbook import Logbook
+    from gputui.recording import keep_recording
+
+    site = options.site()
+    log = Logbook(lambda entry: _print(entry, options.json))
+
+    async def until_signalled() -> None:
+        task = asyncio.create_task(keep_recording(site, log))
+
+        def stop() -> None:
+            if not task.cancelling():  # a second signal must not cut the last write short
+                task.cancel()
+
+        for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
+            if number is not signal.SIGHUP or signal.getsignal(number) is not signal.SIG_IGN:
+                asyncio.get_running_loop().add_signal_handler(number, stop)
+        with contextlib.suppress(asyncio.CancelledError):
+            await task
+
+    asyncio.run(until_signalled())
+    log.note("stopped", "on a signal")
+
+
+def _print(entry: "Entry", as_json: bool) -> None:
+    at = timestamp(entry.at)
+    about = f"{entry.node or 'fleet'} {entry.severity} {entry.rule}: " if entry.rule else ""
+    with contextlib.suppress(OSError):  # a log that is full or closed must not end the recording
+        if as_json:
+            click.echo(json.dumps(entry._asdict() | {"at": at}))
+        else:
+            say(f"{at} {entry.event} {about}{entry.text}")

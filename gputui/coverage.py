@@ -1,0 +1,53 @@
+"""When the fleet was watched, and so when it was not. All pure."""
+
+from collections.abc import Iterable
+from typing import NamedTuple
+
+from gputui.text import duration, timestamp
+
+#: Monitors report in three times as often. A shorter silence, such as a restart, is no gap.
+SHORTEST_GAP_S = 90
+_GLANCE_S = 60
+
+
+class Stretch(NamedTuple):
+    """A time through which one monitor heard nodes."""
+
+    began_at: float
+    ended_at: float
+    nodes: int
+    unattended: bool
+
+
+class Gap(NamedTuple):
+    began_at: float
+    ended_at: float
+
+    def __str__(self) -> str:
+        began, ended = (timestamp(at)[:16].replace("T", " ") for at in self)
+        ended = ended.removeprefix(began[:11])
+        return f"{began} to {ended} UTC ({duration(self.ended_at - self.began_at)})"
+
+    def as_json(self) -> dict[str, str]:
+        return {"began_at": timestamp(self.began_at), "ended_at": timestamp(self.ended_at)}
+
+
+def gaps(stretches: Iterable[Stretch], since: float, until: float) -> list[Gap]:
+    """From the first stretch on: before that, gputui promised nothing.
+
+    A glance, as by `status`, fills no gap. Nor does a look at a small part of the recorded fleet.
+    """
+    found: list[Gap] = []
+    covered_to, fleet = None, 0
+    for each in sorted(stretches):
+        if each.unattended:
+            fleet = each.nodes
+        elif each.ended_at - each.began_at < _GLANCE_S or 2 * each.nodes < fleet:
+            continue
+        if covered_to is not None:
+            found.append(Gap(covered_to, each.began_at))
+        covered_to = max(covered_to or 0.0, each.ended_at)
+    if covered_to is not None:
+        found.append(Gap(covered_to, until))
+    within = (Gap(max(gap.began_at, since), min(gap.ended_at, until)) for gap in found)
+    return [gap for gap in within if gap.ended_at - gap.began_at >= SHORTEST_GAP_S]

@@ -1,0 +1,36 @@
+"""Keeps on record that this monitor is watching."""
+
+import os
+import socket
+import time
+
+from gputui.coverage import SHORTEST_GAP_S, Stretch
+from gputui.site import operator_name
+from gputui.store.coverage import Coverage, RecorderProcess
+
+_REPORT_EVERY_S = SHORTEST_GAP_S / 3
+
+
+class CoverageRecorder:
+    def __init__(self, coverage: Coverage, nodes: int, unattended: bool) -> None:
+        self._coverage = coverage
+        self._stretch = Stretch(0.0, 0.0, nodes, unattended)
+        self._stretch_id: int | None = None
+        self._process = RecorderProcess(
+            socket.gethostname(), os.getpid(), operator_name(), time.time()
+        )
+        self._reported_at = 0.0
+
+    def write(self, now: float, hearing: bool, last: bool) -> None:
+        """Once what was seen is stored. A time with no node heard, or no write, is a gap."""
+        broken = abs(now - self._stretch.ended_at) >= SHORTEST_GAP_S
+        if not (last or (hearing and broken) or abs(now - self._reported_at) >= _REPORT_EVERY_S):
+            return
+        if hearing:
+            stretch = self._stretch._replace(began_at=now) if broken else self._stretch
+            stretch = stretch._replace(ended_at=now)
+            self._stretch_id = self._coverage.extend(None if broken else self._stretch_id, stretch)
+            self._stretch = stretch
+        if self._stretch.unattended:
+            self._coverage.report_in(self._process, now, leaving=last)
+        self._reported_at = now

@@ -1,0 +1,58 @@
+"""A recorder's log: one entry when a finding begins, worsens or ends."""
+
+import time
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+from gputui.diagnosis.node import Node
+from gputui.model import Finding, Severity
+from gputui.recorder import SETTLED_AFTER_S
+from gputui.store.records import IncidentKey
+
+
+class Entry(NamedTuple):
+    at: float
+    event: str
+    text: str
+    node: str | None = None
+    severity: str | None = None
+    rule: str | None = None
+
+
+class Logbook:
+    def __init__(self, write: Callable[[Entry], None]) -> None:
+        self._write = write
+        self._standing: dict[IncidentKey, Finding] = {}
+        self._inherited: set[IncidentKey] = set()
+        self._settled_at = 0.0
+
+    def note(self, event: str, text: str) -> None:
+        self._write(Entry(time.time(), event, text))
+
+    def start_over(self, now: float) -> None:
+        """A new monitor needs a while to see what the last one saw: that has not ended."""
+        self._inherited, self._settled_at = set(self._standing), now + SETTLED_AFTER_S
+
+    def review(self, nodes: Sequence[Node], notices: Sequence[Finding], now: float) -> None:
+        found = [(node.name, finding) for node in nodes for finding in node.findings]
+        standing = {
+            IncidentKey(name, *finding.key): finding
+            for name, finding in (*found, *(("", notice) for notice in notices))
+            if finding.severity is not Severity.INFO
+        }
+        self._inherited = self._inherited - standing.keys() if now < self._settled_at else set()
+        standing |= {key: self._standing[key] for key in self._inherited}
+        for key, finding in standing.items():
+            if (before := self._standing.get(key)) is None:
+                self._enter(now, "began", key, finding)
+            elif finding.severity.rank < before.severity.rank:
+                self._enter(now, "worsened", key, finding)
+        for key, finding in self._standing.items():
+            if key not in standing:
+                self._enter(now, "ended", key, finding)
+        self._standing = standing
+
+    def _enter(self, now: float, event: str, key: IncidentKey, finding: Finding) -> None:
+        self._write(
+            Entry(now, event, finding.summary, key.node or None, finding.severity, key.rule)
+        )

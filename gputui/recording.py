@@ -1,0 +1,74 @@
+"""The monitor with no screen, for months: it waits out what is down, and follows the fleet."""
+
+import asyncio
+import time
+from collections.abc import Callable, Coroutine, Mapping, Sequence
+from typing import Any
+
+from gputui import hostlist
+from gputui.errors import GputuiError, InputError
+from gputui.forecast import Forecast
+from gputui.logbook import Logbook
+from gputui.monitor import Monitor
+from gputui.site import Site
+from gputui.store.database import UnavailableError
+from gputui.text import counted
+
+#: It runs beside a monitor until it is cancelled. When the fleet changes, it gets a new monitor.
+Companion = Callable[[Monitor, Forecast], Coroutine[Any, Any, None]]
+
+_RETRY_S = (1, 2, 5, 10, 30)
+_LIST_NODES_EVERY_S = 60
+
+
+async def keep_recording(site: Site, log: Logbook, companions: Sequence[Companion] = ()) -> None:
+    """Until it is cancelled."""
+    while True:
+        await _record(await _patiently_started(site, log), log, companions)
+
+
+async def _patiently_started(site: Site, log: Logbook) -> Monitor:
+    """What time may mend is tried again. A mistake in the config is not."""
+    told, delays = "", iter(_RETRY_S)
+    while True:
+        try:
+            hosts = await site.hosts()
+            await asyncio.to_thread(lambda: site.store)  # it may wait long for a lock
+            return Monitor(site, hosts, unattended=True)
+        except GputuiError as error:
+            if isinstance(error, InputError) and not isinstance(error, UnavailableError):
+                raise
+            if told != str(error):
+                log.note("waiting", told := str(error))
+        await asyncio.sleep(next(delays, _RETRY_S[-1]))
+
+
+async def _record(monitor: Monitor, log: Logbook, companions: Sequence[Companion]) -> None:
+    """Until the fleet is another."""
+    site, forecast = monitor.site, Forecast(monitor)
+    log.note("recording", f"{counted(len(monitor.nodes), 'node')} into {site.database_path}")
+    log.start_over(time.time())
+    monitor.listeners.append(lambda: log.review(monitor.nodes, monitor.notices, time.time()))
+    async with monitor.running(), asyncio.TaskGroup() as tasks:
+        beside = [forecast.run(), *(companion(monitor, forecast) for companion in companions)]
+        running = [tasks.create_task(each) for each in beside]
+        hosts = await _next_fleet(site, monitor.hosts)
+        for task in running:
+            task.cancel()
+    for event, names in (
+        ("joined", hosts.keys() - monitor.hosts.keys()),
+        ("left", monitor.hosts.keys() - hosts.keys()),
+    ):
+        if names:
+            log.note(event, hostlist.compress(sorted(names)))
+
+
+async def _next_fleet(site: Site, hosts: Mapping[str, str]) -> Mapping[str, str]:
+    while True:
+        await asyncio.sleep(_LIST_NODES_EVERY_S)
+        try:
+            listed = await site.hosts()
+        except GputuiError:
+            continue  # the monitor has a notice of its own for that
+        if listed != hosts:
+            return listed
