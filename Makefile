@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test lint bench bench-history bench-planner bench-runs bench-telemetry bench-timings screenshots tools
+.PHONY: demo test lint bench bench-history bench-planner bench-runs bench-telemetry bench-timings reference screenshots tools
 
 demo: .venv/.installed
 	@scripts/install-tools demo
@@ -18,7 +18,7 @@ lint: .venv/.dev-installed
 	$(BIN)/lint-imports --no-logo
 
 bench: .venv/.dev-installed
-	@scripts/install-tools demo
+	@scripts/install-tools bench
 	@$(BIN)/python bench/fleet.py $(ARGS)
 
 bench-history: .venv/.dev-installed
@@ -35,6 +35,9 @@ bench-timings: .venv/.dev-installed
 
 bench-planner: .venv/.dev-installed
 	@$(BIN)/python bench/planner.py
+
+reference: .venv/.installed
+	$(BIN)/python scripts/reference.py > docs/reference.md
 
 screenshots: .venv/.dev-installed
 	$(BIN)/python scripts/screenshots.py

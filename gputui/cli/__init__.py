@@ -10,6 +10,7 @@ import click
 from gputui.cli import (
     capacity,
     changes,
+    completion,
     explain,
     history,
     jobs,
@@ -68,6 +69,7 @@ for _command in (
     setup.doctor,
     setup.trust,
     screens.demo,
+    completion.completion,
 ):
     gputui.add_command(_command)
 

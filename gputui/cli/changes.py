@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, NoReturn
 
 import click
 
+from gputui.cli import completion
 from gputui.cli.options import Options, pass_options, shared_options, yes_option
 from gputui.cli.output import aligned, confirm, say, say_json, warn
 from gputui.cli.repairs import offer_burn_in, offer_collect
@@ -18,7 +19,9 @@ if TYPE_CHECKING:
     from gputui.operations import Situation
     from gputui.site import Site
 
-_nodes_argument = click.argument("targets", metavar="NODES", nargs=-1, required=True)
+_nodes_argument = click.argument(
+    "targets", metavar="NODES", nargs=-1, required=True, shell_complete=completion.nodes
+)
 
 
 @click.command()

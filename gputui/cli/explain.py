@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
+from gputui.cli import completion
 from gputui.cli.options import Options, pass_options, shared_options
 from gputui.cli.output import aligned, say, say_json, warn
 from gputui.cli.reports import print_finding
@@ -22,7 +23,7 @@ _DCGM_ADVICE = {
 
 
 @click.command()
-@click.argument("file")
+@click.argument("file", shell_complete=completion.files)
 @shared_options
 @pass_options
 def explain(options: Options, file: str) -> None:

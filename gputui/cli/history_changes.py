@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING
 
 import click
 
+from gputui.cli import completion
 from gputui.cli.options import Options, pass_options, shared_options
 from gputui.cli.output import say_json
 from gputui.errors import InputError, did_you_mean
@@ -20,7 +21,7 @@ id_argument = click.argument("incident_id", metavar="ID", type=int)
 
 
 @click.command()
-@click.argument("node")
+@click.argument("node", shell_complete=completion.nodes)
 @click.option("--component", metavar="NAME", required=True, help="What failed.")
 @click.option("--detail", metavar="TEXT", required=True, help="What happened.")
 @click.option("--time", "began", metavar="TIME", default="now", help="When. [default: now]")

@@ -4,6 +4,7 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
+from gputui.cli import completion
 from gputui.cli.options import Options, pass_options, shared_options
 from gputui.cli.output import aligned, say, say_json
 from gputui.errors import InputError
@@ -28,7 +29,7 @@ _TITLES = {"started_at": "start", "ended_at": "end", "summary": "detail"}
 
 
 @click.command("import")
-@click.argument("file")
+@click.argument("file", shell_complete=completion.files)
 @click.option("--dry-run", is_flag=True, help="Show how it reads, and change nothing.")
 @click.option(
     "--map",

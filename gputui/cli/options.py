@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 
 import click
 
+from gputui.cli import completion
 from gputui.errors import InputError
 
 if TYPE_CHECKING:
@@ -67,15 +68,16 @@ def _remember(context: click.Context, option: click.Parameter, value: object) ->
 
 
 def shared_options(command: F) -> F:
+    file = {"metavar": "FILE", "shell_complete": completion.files}
     options: list[tuple[str, str, dict[str, Any]]] = [
         (
             "-w --nodes",
             "The nodes to watch, such as 'gpu[001-112]', or a tranche. [default: the scheduler's]",
-            {"metavar": "RANGE", "multiple": True},
+            {"metavar": "RANGE", "multiple": True, "shell_complete": completion.nodes},
         ),
-        ("-F --ssh-config", "Use this in place of ~/.ssh/config.", {"metavar": "FILE"}),
-        ("--config", "gputui's config. [env: GPUTUI_CONFIG]", {"metavar": "FILE"}),
-        ("--db", "The database. [env: GPUTUI_DB]", {"metavar": "FILE"}),
+        ("-F --ssh-config", "Use this in place of ~/.ssh/config.", file),
+        ("--config", "gputui's config. [env: GPUTUI_CONFIG]", file),
+        ("--db", "The database. [env: GPUTUI_DB]", file),
         ("--read-only", "Refuse every action that changes something.", {"is_flag": True}),
         ("--json", "Print JSON.", {"is_flag": True}),
         (

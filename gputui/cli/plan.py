@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
+from gputui.cli import completion
 from gputui.cli.options import Options, pass_options, shared_options
 from gputui.cli.output import say_json, warn
 from gputui.errors import ExitCode, GputuiError, InputError
@@ -31,7 +32,12 @@ on_option = click.option("--on", metavar="DATE", help="When it was so. [default:
     multiple=True,
     help="A delivery, such as 4:128. A date may stand for the week, and :SPEED may follow.",
 )
-@click.option("--schedule", metavar="FILE", help="A vendor's deliveries, as CSV or XLSX.")
+@click.option(
+    "--schedule",
+    metavar="FILE",
+    help="A vendor's deliveries, as CSV or XLSX.",
+    shell_complete=completion.files,
+)
 @click.option("--start", metavar="DATE", help="The first day of week 0. [default: today]")
 @click.option("--min-gpus", metavar="N", help="The fewest GPUs to train on. [default: 256]")
 @click.option("--efficiency", metavar="F", help="The share of time that counts. [default: 0.85]")
@@ -70,7 +76,7 @@ def plan(options: Options, /, slips: tuple[str, ...], svg: str | None, **flags: 
 
 
 @plan.command()
-@click.argument("tranche")
+@click.argument("tranche", shell_complete=completion.tranches)
 @click.argument("stage")
 @click.argument("date")
 @reason_option
@@ -85,7 +91,7 @@ def move(options: Options, tranche: str, stage: str, date: str, reason: str) -> 
 
 
 @plan.command()
-@click.argument("tranche")
+@click.argument("tranche", shell_complete=completion.tranches)
 @click.argument("stage")
 @on_option
 @reason_option
@@ -100,7 +106,7 @@ def done(options: Options, tranche: str, stage: str, on: str | None, reason: str
 
 
 @plan.command()
-@click.argument("tranche")
+@click.argument("tranche", shell_complete=completion.tranches)
 @on_option
 @reason_option
 @shared_options

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING
 
 import click
 
+from gputui.cli import completion
 from gputui.cli.options import Options, pass_options, shared_options
 from gputui.cli.output import agrees, aligned, say, say_json, warn
 from gputui.errors import ExitCode, GputuiError
@@ -16,7 +17,9 @@ if TYPE_CHECKING:
     from gputui.collecting import Haul
     from gputui.site import Site
 
-_nodes_argument = click.argument("targets", metavar="NODES", nargs=-1, required=True)
+_nodes_argument = click.argument(
+    "targets", metavar="NODES", nargs=-1, required=True, shell_complete=completion.nodes
+)
 _no_question = click.option("-y", "--yes", is_flag=True, expose_value=False, hidden=True)
 
 

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING
 
 import click
 
+from gputui.cli import completion
 from gputui.cli.options import Options, pass_options, shared_options
 from gputui.cli.output import say_json
 from gputui.cli.screens import need_terminal
@@ -22,7 +23,7 @@ _MOST_FRAMES = 2000
 
 
 @click.command()
-@click.argument("target", metavar="[NODE_OR_ID]", required=False)
+@click.argument("target", metavar="[NODE_OR_ID]", required=False, shell_complete=completion.nodes)
 @click.option("--incident", metavar="ID", help="Open at the start of this incident.")
 @click.option("--at", metavar="TIME", help="Such as '2026-10-05 03:00' or 90m. [default: the last]")
 @click.option("--since", metavar="TIME", help="With --json. [default: 5 minutes before]")

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING
 
 import click
 
+from gputui.cli import completion
 from gputui.cli.changes import finish
 from gputui.cli.options import Options, pass_options, shared_options, yes_option
 from gputui.cli.output import aligned, confirm, say, say_json, warn
@@ -23,7 +24,7 @@ _SUFFIXES = {".md": "md", ".csv": "csv", ".xml": "junit", ".html": "html", ".htm
 
 
 @click.command()
-@click.argument("name", required=False)
+@click.argument("name", required=False, shell_complete=completion.checks)
 @click.option("--set", "assignments", multiple=True, metavar="KEY=VALUE", help="Change a setting.")
 @click.option("--list", "listing", is_flag=True, help="Show the checks and their settings.")
 @_busy_option
@@ -75,7 +76,7 @@ def burnin() -> None:
 
 
 @burnin.command()
-@click.argument("target", metavar="TRANCHE_OR_NODES")
+@click.argument("target", metavar="TRANCHE_OR_NODES", shell_complete=completion.nodes)
 @click.option("--suite", default="quick", show_default=True, metavar="NAME", help="Or a file.")
 @_wait_option
 @yes_option

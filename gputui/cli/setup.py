@@ -5,6 +5,7 @@ from collections.abc import Sequence
 
 import click
 
+from gputui.cli import completion
 from gputui.cli.changes import finish
 from gputui.cli.options import Options, pass_options, shared_options, yes_option
 from gputui.cli.output import aligned, confirm, say, say_json, warn
@@ -62,7 +63,7 @@ def doctor(options: Options) -> None:
 
 
 @click.command()
-@click.argument("targets", metavar="[TRANCHE_OR_NODES]", nargs=-1)
+@click.argument("targets", metavar="[TRANCHE_OR_NODES]", nargs=-1, shell_complete=completion.nodes)
 @yes_option
 @shared_options
 @pass_options
