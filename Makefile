@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test lint bench bench-history bench-planner bench-runs bench-telemetry bench-timings reference screenshots tools
+.PHONY: demo test lint bench bench-diagnosis bench-history bench-planner bench-runs bench-telemetry bench-timings reference screenshots tools
 
 demo: .venv/.installed
 	@scripts/install-tools demo
@@ -20,6 +20,9 @@ lint: .venv/.dev-installed
 bench: .venv/.dev-installed
 	@scripts/install-tools bench
 	@$(BIN)/python bench/fleet.py $(ARGS)
+
+bench-diagnosis: .venv/.dev-installed
+	@$(BIN)/python bench/diagnosis.py $(ARGS)
 
 bench-history: .venv/.dev-installed
 	@$(BIN)/python bench/history.py

@@ -29,7 +29,7 @@ class Trial(NamedTuple):
     kinds: Sequence[Kind] = ()
 
 
-QUICK = [Trial(160, 600, kinds=KINDS)]
+QUICK = [Trial(96, 500, kinds=KINDS)]
 FULL = [*[Trial(256, 780, kinds=KINDS)] * 10, Trial(1024, 3600), Trial(1024, 4 * 3600, 5)]
 
 
@@ -39,7 +39,6 @@ class Fault:
     nodes: range
     part: str
     at: float
-    strength: float
     found_after_s: float | None = None
 
     def is_named_by(self, finding: Finding) -> bool:
@@ -63,8 +62,15 @@ class Tally:
     false_warnings: Counter[str] = field(default_factory=Counter)
     mistaken: Counter[str] = field(default_factory=Counter)
 
-    def count_false(self, finding: Finding) -> None:
-        (self.false_drains if finding.advises_drain else self.false_warnings)[finding.rule] += 1
+    def take(self, finding: Finding, fault: Fault | None, now: float) -> None:
+        """A new finding, and the fault that its node has or will have."""
+        if fault is None or now < fault.at:
+            (self.false_drains if finding.advises_drain else self.false_warnings)[finding.rule] += 1
+        elif fault.is_named_by(finding):
+            if fault.found_after_s is None and now - fault.at <= _FIND_WITHIN_S:
+                fault.found_after_s = now - fault.at
+        elif fault.is_mistaken_by(finding):
+            self.mistaken[finding.rule] += 1
 
 
 def plant(world: World, trial: Trial) -> Iterator[Fault]:
@@ -83,7 +89,7 @@ def plant(world: World, trial: Trial) -> Iterator[Fault]:
         names = {"gpu": f"gpu{owner}", "port": f"mlx5_{owner}/1", "rack": str(agent.node.rack)}
         after_s, strength = rng.uniform(_SETTLE_S, trial.seconds - _FIND_WITHIN_S), rng.random()
         world.start(kind.breakage(agent, owner, strength), after_s)
-        yield Fault(kind, nodes, names.get(kind.part, kind.part), world.now + after_s, strength)
+        yield Fault(kind, nodes, names.get(kind.part, kind.part), world.now + after_s)
 
 
 def run(trial: Trial, seed: list[int], tally: Tally) -> None:
@@ -99,21 +105,12 @@ def run(trial: Trial, seed: list[int], tally: Tally) -> None:
         before, standing[owner] = standing.get(owner, set()), set(now)
         return [finding for key, finding in now.items() if key not in before]
 
-    def judge(finding: Finding, fault: Fault | None) -> None:
-        if fault is None or world.now < fault.at:
-            tally.count_false(finding)
-        elif fault.is_named_by(finding):
-            if fault.found_after_s is None and world.now - fault.at <= _FIND_WITHIN_S:
-                fault.found_after_s = world.now - fault.at
-        elif fault.is_mistaken_by(finding):
-            tally.mistaken[finding.rule] += 1
-
     for _ in range(trial.seconds // trial.interval_s):
         for node in world.tick():
             for finding in new_among(node.findings, node.index):
-                judge(finding, fault_on.get(node.index))
+                tally.take(finding, fault_on.get(node.index), world.now)
         for notice in new_among(world.diagnostician.notices, None):
-            judge(notice, rack_faults.get(notice.part))
+            tally.take(notice, rack_faults.get(notice.part), world.now)
     healthy_s = trial.nodes * trial.seconds - sum(world.now - f.at for f in fault_on.values())
     days = tally.healthy_node_days
     days[trial.interval_s] = days.get(trial.interval_s, 0) + healthy_s / 86400
@@ -133,11 +130,10 @@ def _found(faults: Sequence[Fault]) -> dict[str, Any]:
 def _false(by_rule: Counter[str], node_days: float) -> dict[str, Any]:
     measured = rate(by_rule.total(), node_days)
     assert measured is not None
-    _, _, per_1000, _, high = measured
     return {
         "count": by_rule.total(),
-        "per_1000_node_days": round(per_1000, 1),
-        "upper_bound": round(high, 1),
+        "per_1000_node_days": round(measured.per_1000_days, 1),
+        "upper_bound": round(measured.high, 1),
         "by_rule": dict(by_rule),
     }
 

@@ -1,5 +1,6 @@
 """What a line of the kernel log says, whichever tool printed it and with whatever prefix."""
 
+import functools
 import re
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
@@ -76,6 +77,7 @@ def read_log(lines: Iterable[str]) -> Iterator[LogEntry]:
             yield LogEntry(first, first + len(group) - 1, message)
 
 
+@functools.lru_cache(maxsize=1024)
 def slot_of(pci: str | None) -> tuple[int, ...] | None:
     """Domain, bus and device as numbers, since each tool pads and spells an address its own way."""
     if pci is None or not re.fullmatch(_ADDRESS, pci):
