@@ -20,6 +20,7 @@ from gputui.fleet.feed import Feed
 from gputui.fleet.messages import Batch, Garbled, LinkDown, LinkUp, Reported, Start
 from gputui.jobs.board import JobBoard
 from gputui.model import Component, Finding, Job, Severity
+from gputui.pacing import Pacer
 from gputui.recorder import Recorder
 from gputui.schedulers.protocol import Scheduler, SchedulerError
 from gputui.site import Site
@@ -81,6 +82,8 @@ class Monitor:
         #: Called after each tick, and when the scheduler has news.
         self.listeners: list[Callable[[], None]] = []
 
+        self._pacer = Pacer(self.interval_s)
+        self._collector_busy_s = 0.0
         self._ticks = 0
         self._ticked = asyncio.Event()
         self._recorder = Recorder(site.store, config, self.nodes, self.window, unattended)
@@ -162,6 +165,7 @@ class Monitor:
         self._feed.retry_now()
 
     def receive(self, batch: Batch) -> None:
+        self._collector_busy_s += batch.busy_s
         for samples in batch.samples:
             self.window.put(samples.nodes, samples.gpus, samples.rows, batch.at)
         for event in batch.events:
@@ -200,6 +204,17 @@ class Monitor:
         self._ticked.set()
         self._ticked.clear()
         self._tell_listeners()
+
+    def keep_pace(self, tick_took_s: float) -> None:
+        """Samples less often while the ticks or the collector fill the interval."""
+        busy_s, self._collector_busy_s = max(tick_took_s, self._collector_busy_s), 0.0
+        # The first handshakes take all the time there is, and then they are over.
+        if not any(f.rule == sight.CONNECTING.id for node in self.nodes for f in node.findings):
+            self._pacer.note(busy_s)
+        if self._pacer.interval_s != self.interval_s:
+            self.interval_s = self._pacer.interval_s
+            for follower in (self._feed, self.jobs, self._recorder.telemetry):
+                follower.set_interval(self.interval_s)
 
     async def settle_jobs(self, now: float) -> None:
         """Brings the jobs' reports up to this moment, with what the store knows of their past."""
@@ -246,7 +261,7 @@ class Monitor:
                 self._recorder.saw_events(node, node.take_xids(report, at))
 
     def _own_notices(self, now: float) -> list[Finding]:
-        notices = []
+        notices = self._pacer.notices(now)
         if error := self._scheduler_error:
             rule = NO_SCHEDULER if self.site.merely_lacks_scheduler(error) else SCHEDULER_DOWN
             notices.append(replace(rule, action=error.mend).finding(error.cause, now))
@@ -261,7 +276,9 @@ class Monitor:
             await asyncio.sleep(
                 (_TICK_PHASE * self.interval_s - time.time()) % self.interval_s + 0.002
             )
+            began = time.monotonic()
             await self.tick(time.time())
+            self.keep_pace(time.monotonic() - began)
 
     async def _keep_recording(self) -> None:
         while await self._exchange_due.wait():

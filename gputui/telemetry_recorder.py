@@ -89,6 +89,9 @@ class TelemetryRecorder:
         self._samples: list[Named] = []
         self._tidy_at = self._sweep_at = 0.0
 
+    def set_interval(self, step_s: float) -> None:
+        self._step_s = step_s
+
     def saw_review(self, node: Node, new_faults: Sequence[Finding], now: float) -> None:
         for fault in new_faults:
             if now - fault.since <= BEFORE_S:

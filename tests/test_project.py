@@ -12,7 +12,7 @@ import zipfile
 
 import pytest
 
-from gputui import config, monitor
+from gputui import config, monitor, pacing
 from gputui.burnin import catalogue
 from gputui.cli import gputui as command
 from gputui.diagnosis import rules
@@ -76,7 +76,7 @@ def test_every_rule_is_documented_with_its_severity():
     ]
     found = {
         rule
-        for module in (*modules, monitor, hangs)
+        for module in (*modules, monitor, pacing, hangs)
         for rule in vars(module).values()
         if isinstance(rule, Rule)
     }

@@ -27,7 +27,7 @@ from gputui.demo.scenario import NodePlan, plan_fleet
 from gputui.demo.steps import SimulatedSteps
 from gputui.fleet.collector import raise_open_files_limit
 from gputui.node.agent import until_next_tick_s
-from gputui.node.wire import MARKER, PAUSE
+from gputui.node.wire import MARKER, PAUSE, RUN, interval_in
 from gputui.telemetry import Timings
 
 Process = asyncssh.SSHServerProcess[bytes]
@@ -96,6 +96,7 @@ class _Fleet:
     def __init__(self, folder: Path, size: int) -> None:
         self._folder = folder
         self._began = time.monotonic()
+        self._interval_s = 1.0
         self._sources: dict[tuple[str, bool], _Source] = {}
         self._steps = SimulatedSteps(folder, self._began)
         self._plans = {plan.name: plan for plan in plan_fleet(size)}
@@ -129,7 +130,7 @@ class _Fleet:
 
     async def keep_sampling(self) -> None:
         while True:
-            await asyncio.sleep(until_next_tick_s(1.0))
+            await asyncio.sleep(until_next_tick_s(self._interval_s))
             for source in [source for source in self._sources.values() if source.listeners]:
                 source.broadcast(source.sample(time.monotonic() - self._began))
                 await asyncio.sleep(0)
@@ -144,7 +145,8 @@ class _Fleet:
         source.join(process, self._plans[name])
         try:
             while word := await process.stdin.readline():
-                if (word == PAUSE) != paused:
+                self._interval_s = interval_in(word, self._interval_s)
+                if word == (RUN if paused else PAUSE):
                     return not paused
             return None
         finally:

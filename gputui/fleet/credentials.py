@@ -24,7 +24,7 @@ class Credentials:
             for key in self._load(path, route.certificate_files)
         ]
         in_agent = await self._agent_keys(route.agent_socket) if route.agent_socket else []
-        if route.identities_only:
+        if in_agent and route.identities_only:
             wanted = {data for path in route.identity_files for data in _public_halves(path)}
             in_agent = [key for key in in_agent if key.key_public_data in wanted]
         return [*in_files, *in_agent]

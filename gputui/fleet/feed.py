@@ -15,6 +15,7 @@ from gputui.fleet.messages import (
     Event,
     LinkDown,
     RetryNow,
+    SetInterval,
     SetPaused,
     Start,
     frame,
@@ -38,6 +39,10 @@ class Feed:
         if nodes != self._settings.paused:
             self._settings = msgspec.structs.replace(self._settings, paused=nodes)
             self._send(SetPaused(nodes))
+
+    def set_interval(self, interval_s: float) -> None:
+        self._settings = msgspec.structs.replace(self._settings, interval_s=interval_s)
+        self._send(SetInterval(interval_s))
 
     def retry_now(self) -> None:
         self._send(RetryNow())

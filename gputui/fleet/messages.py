@@ -1,6 +1,7 @@
 """What passes between the monitor and its collector process, as length-prefixed MessagePack."""
 
 import asyncio
+from typing import Literal
 
 import msgspec
 from msgspec import Struct
@@ -13,6 +14,7 @@ class SshSettings(Struct, frozen=True):
     config_file: str | None
     #: Where accepted keys go when ssh_config names no usable known_hosts.
     own_known_hosts: str
+    transport: Literal["asyncssh", "ssh"] = "asyncssh"
 
 
 class Start(Struct, frozen=True, tag=True):
@@ -33,11 +35,15 @@ class SetPaused(Struct, frozen=True, tag=True):
     nodes: frozenset[int]
 
 
+class SetInterval(Struct, frozen=True, tag=True):
+    interval_s: float
+
+
 class RetryNow(Struct, frozen=True, tag=True):
     pass
 
 
-Command = Start | SetPaused | RetryNow
+Command = Start | SetPaused | SetInterval | RetryNow
 
 
 class LinkUp(Struct, frozen=True, tag=True, array_like=True):
@@ -75,6 +81,8 @@ class Batch(Struct, frozen=True, array_like=True):
     at: float
     events: list[Event]
     samples: list[Samples]
+    #: For how long the collector has had work since its last batch.
+    busy_s: float = 0.0
 
 
 def frame(message: Command | Batch) -> bytes:

@@ -34,7 +34,7 @@ class JobBoard:
     def __init__(self, nodes: Sequence[Node], window: Window, interval_s: float) -> None:
         #: A large fleet's ranks are heard and judged less often, so that the cost stays level.
         self.every_ticks = max(1, len(nodes) // _NODES_PER_TICK)
-        self.trace_interval_s = self.every_ticks * interval_s
+        self.set_interval(interval_s)
         #: Hung jobs first, then by waste, and those that are over last.
         self.reports: tuple[JobReport, ...] = ()
         self._nodes = nodes
@@ -44,6 +44,9 @@ class JobBoard:
         self._node_points = np.full((len(nodes), len(Trace)), np.nan, dtype=np.float32)
         self._node_traces = traces.Traces(len(nodes))
         self._pasts: defaultdict[JobKey, _Past] = defaultdict(_Past)
+
+    def set_interval(self, interval_s: float) -> None:
+        self.trace_interval_s = self.every_ticks * interval_s
 
     @property
     def hangs(self) -> list[Finding]:

@@ -16,7 +16,7 @@ from .infiniband import Fabric, Infiniband
 from .kernel_log import KernelLog
 from .sampler import Sampler
 from .timings import TimingsFeed
-from .wire import MARKER, PAUSE, GpuMetric, HostMetric
+from .wire import MARKER, PAUSE, GpuMetric, HostMetric, interval_in
 
 _ADAPTER_HUNG_AFTER_S = 30.0
 
@@ -126,7 +126,7 @@ def _serve(agent: Agent, interval_s: float, lease_s: float, paused: bool) -> Non
             words = os.read(0, 4096)
             if not words:
                 return
-            paused = words.endswith(PAUSE)
+            paused, interval_s = words.endswith(PAUSE), interval_in(words, interval_s)
             lease_ends = time.monotonic() + lease_s
 
 

@@ -5,6 +5,7 @@ each GPU's, in the order of the enums below. An object is a report, told by its 
 """
 
 import enum
+import re
 
 MARKER = b"GPUTUI-AGENT-1\n"
 MAX_GPUS = 64
@@ -27,6 +28,17 @@ WORKLOADS = "workloads"
 # The bastion's only two words. Either renews the lease.
 RUN = b"run\n"
 PAUSE = b"pause\n"
+_EVERY = re.compile(rb"^every (\d+(?:\.\d+)?)\n", re.M)
+
+
+def every(interval_s: float) -> bytes:
+    """It goes ahead of either word, and tells how often to sample from then on."""
+    return b"every %.3f\n" % interval_s
+
+
+def interval_in(words: bytes, otherwise_s: float) -> float:
+    told = _EVERY.findall(words)
+    return float(told[-1]) if told else otherwise_s
 
 
 class HostMetric(enum.IntEnum):

@@ -5,6 +5,7 @@ import json
 import os
 import signal
 import subprocess
+import time
 from ctypes.util import find_library
 
 import pytest
@@ -12,7 +13,7 @@ import pytest
 from gputui.fleet import payload
 from gputui.fleet.stream import Sample, StreamDecoder
 from gputui.node import bootstrap
-from gputui.node.wire import PAUSE, RUN, GpuMetric, Holdback, HostMetric
+from gputui.node.wire import PAUSE, RUN, GpuMetric, Holdback, HostMetric, every
 from gputui.telemetry import Health, Inventory, KernelLines, Xids
 from tests.support.needs import ROOT, need_path, need_program
 from tests.support.waiting import until
@@ -303,6 +304,15 @@ def test_a_pause_closes_every_handle_until_it_is_lifted(hardware, start):
     assert not hardware.holders
     agent.tell(RUN)
     agent.read_until(lambda: agent.states == ["ok"] * 8)
+
+
+def test_it_keeps_the_interval_that_it_is_told(start):
+    agent = start(paused=True).read_until(lambda: True)
+    began = time.monotonic()
+    agent.tell(every(0.25) + RUN)
+    ticks = agent.read_until(lambda: agent.health.driver != "paused").samples
+    agent.read_until(lambda: agent.samples == ticks + 6)
+    assert time.monotonic() - began >= 5 * 0.25
 
 
 def test_an_agent_that_starts_paused_never_opens_nvml(hardware, start):

@@ -1,0 +1,55 @@
+"""How often to sample: as configured, and less often while this host cannot keep up."""
+
+import math
+import statistics
+from collections import deque
+
+from gputui.diagnosis.rule import Rule
+from gputui.model import Component, Finding, Severity
+
+SAMPLING_SLOWED = Rule(
+    "sampling-slowed",
+    Severity.WARNING,
+    Component.CONNECTION,
+    "Faults show later. Watch fewer nodes with -w, or free this host's cores.",
+)
+
+_LONGEST_S = 10.0
+# A load is the share of a tick for which the busier of gputui's two processes had work.
+_OVERLOADED, _OVERLOADED_TICKS = 0.85, 10
+# Halving the interval doubles the load, which must still leave room.
+_AT_EASE, _AT_EASE_S = 0.3, 60
+
+
+class Pacer:
+    def __init__(self, configured_s: float) -> None:
+        self._configured_s = configured_s
+        self._keep_to(configured_s)
+
+    def note(self, busy_s: float) -> None:
+        """Once a tick. Medians, so that one stall, such as a suspended UI, changes nothing."""
+        loads = self._loads
+        loads.append(busy_s / self.interval_s)
+        if len(loads) < _OVERLOADED_TICKS:
+            return
+        if statistics.median(list(loads)[-_OVERLOADED_TICKS:]) > _OVERLOADED:
+            if 2 * self.interval_s <= _LONGEST_S:
+                self._keep_to(2 * self.interval_s)
+        elif self.slowed and len(loads) == loads.maxlen and statistics.median(loads) < _AT_EASE:
+            self._keep_to(self.interval_s / 2)
+
+    @property
+    def slowed(self) -> bool:
+        return self.interval_s > self._configured_s
+
+    def notices(self, now: float) -> list[Finding]:
+        summary = (
+            f"this host cannot keep up: sampling every {self.interval_s:g} s, "
+            f"not {self._configured_s:g}"
+        )
+        return [SAMPLING_SLOWED.finding(summary, now)] if self.slowed else []
+
+    def _keep_to(self, interval_s: float) -> None:
+        self.interval_s = interval_s
+        ticks = max(_OVERLOADED_TICKS, math.ceil(_AT_EASE_S / interval_s))
+        self._loads: deque[float] = deque(maxlen=ticks)
