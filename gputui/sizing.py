@@ -14,7 +14,8 @@ from gputui.history.records import DAY_S
 from gputui.model import State
 from gputui.monitor import Monitor
 from gputui.node.wire import GpuMetric
-from gputui.planner.assembly import LEAST_NODE_DAYS, NoPlanError, assemble
+from gputui.planner.assembly import NoPlanError, assemble
+from gputui.planner.measures import LEAST_NODE_DAYS
 from gputui.planner.outlook import Outlook
 from gputui.planner.plan import Plan
 from gputui.planner.standing import Standing

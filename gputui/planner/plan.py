@@ -145,3 +145,7 @@ class Plan(Struct, frozen=True, kw_only=True):
 
     def week_of(self, date: datetime.date) -> float:
         return (date - self.start).days / 7
+
+    def week_at(self, epoch_s: float) -> float:
+        midnight = datetime.datetime.combine(self.start, datetime.time(), datetime.UTC)
+        return (epoch_s - midnight.timestamp()) / (7 * 86_400)

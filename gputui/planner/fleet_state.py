@@ -1,0 +1,60 @@
+"""Where the run stands today: the work that is done, and the nodes that are out."""
+
+import statistics
+from collections import defaultdict
+from collections.abc import Collection, Iterator
+
+from gputui import config
+from gputui.planner.outlook import Outlook
+from gputui.planner.plan import (
+    BURN_IN,
+    Outage,
+    OutageCause,
+    Plan,
+    Tranche,
+)
+from gputui.planner.readiness import BURN_IN_WEEKS
+from gputui.planner.standing import Standing
+
+_A_DAY = 1 / 7
+
+
+def progress(
+    plan: Plan, wanted: config.PlanSettings, standing: Standing
+) -> tuple[tuple[float, float], ...]:
+    if plan.today is None or not (wanted.done or standing.work):
+        return ()
+    first_day = min([plan.today, *(plan.week_at(w.until) - _A_DAY for w in standing.work[:1])])
+    points = [(first_day, 0.0)]
+    if wanted.done:
+        week = min(plan.today, plan.week_of(wanted.done.by) + _A_DAY)
+        began = Outlook(plan).first_trains
+        points = [(min(week, began or 0), 0.0), (week, wanted.done.gpu_hours)]
+    counting = [tranche for tranche in plan.tranches if tranche.accepted] or plan.tranches
+    speeds, gpus = [t.speed for t in counting], [t.gpus for t in counting]
+    speed = statistics.fmean(speeds, gpus) if counting else 1
+    for work in standing.work:
+        kept = work.gpu_hours * speed * plan.efficiency
+        points.append((min(plan.today, plan.week_at(work.until)), points[-1][1] + kept))
+    return (*points, (plan.today, points[-1][1]))
+
+
+def outages_in(
+    tranche: Tranche, plan: Plan, standing: Standing, drained: Collection[str]
+) -> Iterator[Outage]:
+    today = max(0.0, plan.today or 0)
+    said = (each for each in reversed(standing.amendments) if each[:2] == (tranche.name, BURN_IN))
+    signed_off = next((each.done for each in said), False)
+    out: defaultdict[OutageCause, list[str]] = defaultdict(list)
+    for node in tranche.nodes:
+        run = standing.burn_ins.get(node)
+        if run and run.verdict == "fail" and standing.returned_at.get(node, 0) < run.at:
+            out["failed burn-in"].append(node)
+        elif tranche.accepted and not (run or signed_off):
+            out["awaiting burn-in"].append(node)
+        elif node in drained and plan.counts(tranche):
+            out["drained"].append(node)
+    for cause, nodes in out.items():
+        weeks = BURN_IN_WEEKS if cause == "awaiting burn-in" else plan.measured.repair_days / 7
+        gpus = tranche.gpus * len(nodes) // len(tranche.nodes)
+        yield Outage(tranche.name, cause, tuple(nodes), gpus, today + weeks)
