@@ -7,6 +7,7 @@ import tomllib
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self, get_args
+from urllib.parse import urlsplit
 
 import platformdirs
 from pydantic import (
@@ -15,6 +16,7 @@ from pydantic import (
     BeforeValidator,
     ConfigDict,
     Field,
+    SecretStr,
     ValidationError,
     ValidationInfo,
     model_validator,
@@ -27,6 +29,8 @@ from gputui.model import Component
 from gputui.text import clean, encoding_of
 
 _MAX_BYTES = 1 << 20
+# It may be a webhook's, in the wrong place.
+_WEB_ADDRESS = re.compile(r"(https?:/|hooks\.)[^\s'\"]+", re.IGNORECASE)
 
 
 def site_file() -> Path:
@@ -74,10 +78,17 @@ def _printable(value: str) -> str:
     return value
 
 
+def _fixed_program(command: list[str]) -> list[str]:
+    if command and "/" in command[0] and not command[0].startswith("/"):
+        raise ValueError("write the program's whole path, or its bare name and set bin_dir")
+    return command
+
+
 Nodes = Annotated[list[str], BeforeValidator(_node_names)]
 LocalPath = Annotated[Path, BeforeValidator(_path_beside_file)]
 Program = Annotated[str, AfterValidator(_plain_program)]
 Text = Annotated[str, AfterValidator(_printable)]
+Command = Annotated[list[Text], AfterValidator(_fixed_program)]
 
 
 class Section(BaseModel):
@@ -89,6 +100,7 @@ class FleetSettings(Section):
     nodes: Nodes | None = None
     gpus_per_node: int | None = Field(default=None, ge=1, le=64)
     ssh_config: LocalPath | None = None
+    transport: Literal["asyncssh", "ssh"] = "asyncssh"
     connect_by: Literal["name", "hostname", "address"] = "name"
     python: Program | None = None
     interval_s: float = Field(default=1.0, ge=0.1, le=10)
@@ -98,11 +110,19 @@ class FleetSettings(Section):
 
 
 class SchedulerSettings(Section):
-    kind: Literal["auto", "slurm", "none"] = "auto"
+    kind: Literal["auto", "slurm", "kubernetes", "command", "none"] = "auto"
     bin_dir: LocalPath | None = None
     write_prefix: list[Text] = []
     drain_limit_pct: float = Field(default=10.0, ge=0, le=100)
     poll_s: float = Field(default=30.0, ge=1, le=3600)
+    timeout_s: float = Field(default=30.0, ge=0.1, le=3600)
+    kubeconfig: LocalPath | None = None
+    context: Text | None = None
+    nodes_command: Command = []
+    jobs_command: Command = []
+    drain_command: Command = []
+    undrain_command: Command = []
+    rights_command: Command = []
 
 
 class StoreSettings(Section):
@@ -216,6 +236,42 @@ class CapacitySettings(Section):
     pools: dict[Text, PoolSettings] = {}
 
 
+def checked_address(text: str) -> str:
+    try:
+        parts = urlsplit(text)
+        whole = parts.scheme in ("http", "https") and parts.hostname and parts.port != 0
+    except ValueError:  # whose words would show it
+        whole = False
+    if not whole or not re.fullmatch(r"[!-~]+", text):
+        raise ValueError("write one whole http or https address, in ASCII and with no spaces")
+    return text
+
+
+def _secret_address(value: object) -> SecretStr:
+    return SecretStr(checked_address(value.strip() if isinstance(value, str) else ""))
+
+
+class Webhook(Section):
+    kind: Literal["slack", "alertmanager", "json"]
+    #: The database knows it by this.
+    name: str = Field(pattern=r"^[A-Za-z0-9][\w-]{0,39}$")
+    url: Annotated[SecretStr, BeforeValidator(_secret_address)] | None = None
+    url_env: str | None = Field(default=None, pattern=r"^[A-Za-z_]\w*$")
+    url_file: LocalPath | None = Field(default=None, repr=False)
+    severity: Literal["critical", "warning"] = "warning"
+
+    @model_validator(mode="before")
+    @classmethod
+    def _named_for_its_kind(cls, given: Any) -> Any:
+        return {"name": given.get("kind")} | given if isinstance(given, dict) else given
+
+    @model_validator(mode="after")
+    def _one_address(self) -> Self:
+        if [self.url, self.url_env, self.url_file].count(None) != 2:
+            raise ValueError("give exactly one of url, url_env and url_file")
+        return self
+
+
 class Config(Section):
     fleet: FleetSettings = FleetSettings()
     scheduler: SchedulerSettings = SchedulerSettings()
@@ -226,6 +282,15 @@ class Config(Section):
     capacity: CapacitySettings = CapacitySettings()
     racks: dict[Text, Nodes] = {}
     tranches: list[Tranche] = []
+    #: Left out of every dump, such as the one that a burn-in stores: addresses are secrets.
+    webhooks: list[Webhook] = Field(default=[], exclude=True)
+
+    @model_validator(mode="after")
+    def _one_webhook_a_name(self) -> Self:
+        names = [webhook.name for webhook in self.webhooks]
+        if twice := next((name for name in names if names.count(name) > 1), None):
+            raise ValueError(f"webhooks: two are named {twice}. Give each its own name")
+        return self
 
     @model_validator(mode="after")
     def _one_rack_a_node(self) -> Self:
@@ -327,7 +392,8 @@ def _read(path: Path) -> Config:
             parse_toml(read_text(path, "config"), path), context=path.absolute().parent
         )
     except ValidationError as error:
-        raise InputError(f"{path}: {_explain(error.errors()[0])}") from None
+        advice = _WEB_ADDRESS.sub("…", _explain(error.errors()[0]))
+        raise InputError(f"{path}: {advice}") from None
 
 
 def _syntax_advice(error: tomllib.TOMLDecodeError, text: str) -> str:
@@ -342,6 +408,10 @@ def _syntax_advice(error: tomllib.TOMLDecodeError, text: str) -> str:
         mend = "Give each key and each [section] once."
     else:
         mend = 'Write key = "text", with text in straight quotes and numbers bare.'
+    above = lines[: int(found[1])] if found else lines
+    section = next((each for each in reversed(above) if each.lstrip().startswith("[")), "")
+    if "webhook" in section + line or _WEB_ADDRESS.search(line):
+        return f"{error}. {mend}"  # the line may hold a secret
     return f"{error}, in {clean(line.strip(), 80)!r}. {mend}"
 
 
@@ -362,8 +432,13 @@ def _explain(error: ErrorDetails) -> str:
         "float_type": "should be a number without quotes",
         "int_type": "should be a whole number without quotes",
         "bool_type": "should be true or false, without quotes",
+        "list_type": 'should be a list, like ["first", "second"]',
         "string_type": "should be text in quotes",
     }.get(error["type"], error["msg"].removeprefix("Input "))
+    if location[:1] == ("webhooks",):  # the value may be a secret
+        if error["type"] == "string_pattern_mismatch":
+            wanted = "should be a plain name, and no address"
+        return f"{key} {wanted if location[2:] else 'should be under [[webhooks]]'}."
     return f"{key} is {repr(error['input'])[:60]}, but {wanted}."
 
 

@@ -2,6 +2,7 @@
 
 import asyncio
 import shutil
+import time
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -9,19 +10,32 @@ from typing import Literal, NamedTuple
 
 from gputui import hostlist
 from gputui.config import site_file
+from gputui.coverage import summary
 from gputui.diagnosis.node import Node
 from gputui.diagnosis.rules import gpus, sight, site
 from gputui.errors import GputuiError
+from gputui.fleet.transport_advice import why_ssh_is_needed
 from gputui.model import Component
 from gputui.monitor import Monitor
-from gputui.schedulers.protocol import SchedulerError
+from gputui.schedulers.protocol import NotConfiguredError, SchedulerError
 from gputui.site import Site
-from gputui.text import counted
+from gputui.text import counted, duration
 
 Verdict = Literal["ok", "note", "broken"]
 
+_GAPS_WITHIN_DAYS = 7
 _LINK_OF_STAGE = {"python": "python", "stream": "agent", "host-key": "host key"}
-_ORDER = ("ssh", "host key", "python", "agent", "nvml", "kernel log", "infiniband", "scheduler")
+_ORDER = (
+    "ssh",
+    "transport",
+    "host key",
+    "python",
+    "agent",
+    "nvml",
+    "kernel log",
+    "infiniband",
+    "scheduler",
+)
 
 
 class Step(NamedTuple):
@@ -36,6 +50,8 @@ async def examine(place: Site, config_files: Sequence[Path]) -> list[Step]:
     files = ", ".join(map(str, config_files)) or "none; the defaults apply"
     database = await asyncio.to_thread(_database, place)
     steps = [Step("config", "ok", files), database]
+    if database.verdict != "broken":
+        steps += await asyncio.to_thread(_recording, place, time.time())
     return [*steps, *await _nodes(place, database), *await _scheduler(place)]
 
 
@@ -49,6 +65,25 @@ def _database(place: Site) -> Step:
         return Step("database", "ok", detail)
     mend = f"To share pauses and the audit log with a team, set `path` in [store] of {site_file()}."
     return Step("database", "note", f"{detail} is yours alone", mend)
+
+
+def _recording(place: Site, now: float) -> list[Step]:
+    coverage = place.store.coverage
+    steps = [
+        Step(
+            "recorder",
+            "ok",
+            f"process {process.pid} of {process.operator} on {process.host}, "
+            f"up {duration(now - process.began_at)}, heard {duration(now - seen_at)} ago",
+        )
+        for process, seen_at in coverage.recorders(now).items()
+    ]
+    if not steps:
+        mend = "Run `gputui record` as a service, or history has a gap whenever no UI is open."
+        steps.append(Step("recorder", "note", "none runs", mend))
+    if gaps := coverage.gaps(now - _GAPS_WITHIN_DAYS * 86_400, now):
+        steps.append(Step("recorder", "note", f"in {_GAPS_WITHIN_DAYS} days, {summary(gaps)}"))
+    return steps
 
 
 async def _nodes(place: Site, database: Step) -> list[Step]:
@@ -72,6 +107,12 @@ async def _nodes(place: Site, database: Step) -> list[Step]:
             alike[Step("scheduler", "note", "the scheduler lists no such node", mend)].append(
                 node.name
             )
+    if place.ssh.transport == "asyncssh":
+        failed = {hosts[node.name]: node.problem for node in monitor.nodes if node.problem}
+        advice = await why_ssh_is_needed(failed, place.ssh)
+        for name, host in hosts.items():
+            if host in advice:
+                alike[Step("transport", "note", *advice[host])].append(name)
     steps = [step._replace(nodes=hostlist.compress(names)) for step, names in alike.items()]
     return sorted(steps, key=lambda step: (_ORDER.index(step.link), step.verdict != "ok"))
 
@@ -115,7 +156,7 @@ def _nvml(node: Node) -> Step:
 async def _scheduler(place: Site) -> list[Step]:
     scheduler = place.scheduler
     if scheduler is None:
-        mend = "To drain, run gputui where `sinfo` works, or set bin_dir under [scheduler]."
+        mend = 'To drain, set kind under [scheduler] to "slurm", "kubernetes" or "command".'
         return [Step("scheduler", "note", "none", mend)]
     try:
         nodes, jobs = await scheduler.nodes(), await scheduler.jobs()
@@ -131,5 +172,6 @@ async def _scheduler(place: Site) -> list[Step]:
     try:
         await scheduler.check_rights()
     except SchedulerError as error:
-        return [*steps, Step("drain", "broken", error.cause, error.mend)]
+        verdict = "note" if isinstance(error, NotConfiguredError) else "broken"
+        return [*steps, Step("drain", verdict, error.cause, error.mend)]
     return [*steps, Step("drain", "ok", "you may drain nodes")]

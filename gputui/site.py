@@ -11,6 +11,7 @@ from gputui.errors import GputuiError, InputError
 from gputui.fleet.messages import SshSettings
 from gputui.schedulers import scheduler_for
 from gputui.schedulers.protocol import NotConfiguredError, Scheduler, SchedulerError, gpu_nodes
+from gputui.schedulers.slurm import Slurm
 from gputui.store.store import Store
 from gputui.text import clean
 
@@ -47,7 +48,10 @@ class Site:
         file = self.config.fleet.ssh_config
         if file is not None and not (os.access(file, os.R_OK) and not file.is_dir()):
             raise InputError(f"Cannot read the SSH config {file}. Check the path given to -F.")
-        return SshSettings(str(file) if file else None, str(user_data_dir() / "known_hosts"))
+        own_known_hosts = str(user_data_dir() / "known_hosts")
+        return SshSettings(
+            str(file) if file else None, own_known_hosts, self.config.fleet.transport
+        )
 
     def refuse_if_read_only(self) -> None:
         if self.read_only:
@@ -55,7 +59,8 @@ class Site:
 
     def merely_lacks_scheduler(self, error: SchedulerError) -> bool:
         """Its commands were found, but nobody has set them up or asked for them."""
-        return isinstance(error, NotConfiguredError) and self.config.scheduler.kind == "auto"
+        found = self.config.scheduler.kind == "auto" and isinstance(self.scheduler, Slurm)
+        return found and isinstance(error, NotConfiguredError)
 
     async def hosts(self) -> dict[str, str]:
         """Each node of the fleet, and the name by which ssh reaches it."""

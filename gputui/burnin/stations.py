@@ -53,7 +53,7 @@ class Stations:
             return (
                 "127.0.0.1"
                 if host == THIS_HOST
-                else (await self._caller.connector.route(host)).hostname
+                else (await self._caller.transport.routes.to(host)).hostname
             )
         except LinkError:
             return host

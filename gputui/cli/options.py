@@ -23,6 +23,7 @@ class Options:
     db: str | None = None
     nodes: tuple[str, ...] = ()
     ssh_config: str | None = None
+    transport: str | None = None
     read_only: bool = False
     json: bool = False
     ascii: bool = False
@@ -46,6 +47,8 @@ class Options:
             fleet["nodes"] = settings.nodes_named(*self.nodes)
         if ssh_config := _path(self.ssh_config, "--ssh-config"):
             fleet["ssh_config"] = ssh_config
+        if self.transport:
+            fleet["transport"] = self.transport
         store = settings.store.model_copy(update={"path": self.database or settings.store.path})
         changes = {"fleet": settings.fleet.model_copy(update=fleet), "store": store}
         site = Site(settings.model_copy(update=changes), self.read_only)
@@ -76,6 +79,11 @@ def shared_options(command: F) -> F:
             {"metavar": "RANGE", "multiple": True, "shell_complete": completion.nodes},
         ),
         ("-F --ssh-config", "Use this in place of ~/.ssh/config.", file),
+        (
+            "--transport",
+            "The built-in SSH client, or the system's for Kerberos and second factors.",
+            {"type": click.Choice(["asyncssh", "ssh"])},
+        ),
         ("--config", "gputui's config. [env: GPUTUI_CONFIG]", file),
         ("--db", "The database. [env: GPUTUI_DB]", file),
         ("--read-only", "Refuse every action that changes something.", {"is_flag": True}),

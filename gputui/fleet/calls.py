@@ -1,13 +1,12 @@
-"""One request to a node's step runner and its answer, over a connection that is kept."""
+"""One request to a node's step runner and its answer."""
 
 import asyncio
 import json
-from collections import defaultdict
 from typing import Any
 
 from gputui.fleet import payload, problems, transports
-from gputui.fleet.connector import Connection, Connector
 from gputui.fleet.messages import SshSettings
+from gputui.fleet.reach import transport_for
 from gputui.hostlist import THIS_HOST
 from gputui.node.wire import MARKER
 
@@ -34,10 +33,8 @@ class _Answer:
 
 class Caller:
     def __init__(self, settings: SshSettings, python: str | None) -> None:
-        self.connector = Connector(settings)
+        self.transport = transport_for(settings)
         self._python = python
-        self._connections: dict[str, Connection] = {}
-        self._connecting: defaultdict[str, asyncio.Lock] = defaultdict(asyncio.Lock)
 
     async def call(self, host: str, request: dict[str, Any], within_s: float) -> bytes:
         """Raises LinkError if there is no answer."""
@@ -45,15 +42,14 @@ class Caller:
         launch = (
             transports.locally(self._python, answer, "steps")
             if host == THIS_HOST
-            else transports.in_session(await self._connection(host), self._python, answer, "steps")
+            else self.transport.launch(host, self._python, answer, "steps")
         )
         try:
-            async with asyncio.timeout(within_s), launch as write:
+            async with launch as write, asyncio.timeout(within_s):
                 write(payload.steps_program() + json.dumps(request).encode() + b"\n")
                 status = await answer.status
         except TimeoutError:
-            if connection := self._connections.pop(host, None):
-                connection.abort()
+            self.transport.forget(host)
             raise problems.LinkError(problems.TIMED_OUT) from None
         noise, marker, body = bytes(answer.output).partition(MARKER)
         if status is None:
@@ -64,14 +60,4 @@ class Caller:
         return body
 
     def close(self) -> None:
-        for connection in self._connections.values():
-            connection.abort()
-        self.connector.close()
-
-    async def _connection(self, host: str) -> Connection:
-        async with self._connecting[host]:
-            if host not in self._connections or self._connections[host].is_closed():
-                self._connections[host] = await self.connector.connect(
-                    await self.connector.route(host)
-                )
-            return self._connections[host]
+        self.transport.close()

@@ -8,11 +8,11 @@ import resource
 import sys
 import time
 from collections import defaultdict
+from pathlib import Path
 
 import msgspec
 import uvloop
 
-from gputui.fleet.connector import Connector
 from gputui.fleet.link import Link
 from gputui.fleet.messages import (
     Batch,
@@ -20,17 +20,28 @@ from gputui.fleet.messages import (
     Event,
     RetryNow,
     Samples,
+    SetInterval,
     SetPaused,
     Start,
     frame,
     read_frame,
 )
+from gputui.fleet.reach import transport_for
 from gputui.fleet.stream import Sample
 
 _BATCH_S = 0.1
 # When the monitor stops reading, first samples are dropped, and at last the collector gives up.
 _DROP_SAMPLES_BYTES = 4 << 20
 _GIVE_UP_BYTES = 64 << 20
+
+
+def _busy_s() -> float:
+    """For how long this thread has run, or has waited for a core."""
+    try:
+        ran_ns, waited_ns, _ = Path("/proc/thread-self/schedstat").read_bytes().split()
+    except OSError:
+        return time.thread_time()
+    return (int(ran_ns) + int(waited_ns)) / 1e9
 
 
 class Outbox:
@@ -41,6 +52,7 @@ class Outbox:
         self._events: list[Event] = []
         self._rows: defaultdict[int, dict[int, bytes]] = defaultdict(dict)
         self._flush_due = False
+        self._busy_s = _busy_s()
 
     def event(self, event: Event) -> None:
         self._events.append(event)
@@ -64,7 +76,8 @@ class Outbox:
             for gpus, rows in self._rows.items()
             if unread < _DROP_SAMPLES_BYTES
         ]
-        self._pipe.write(frame(Batch(time.time(), self._events, samples)))
+        before_s, self._busy_s = self._busy_s, _busy_s()
+        self._pipe.write(frame(Batch(time.time(), self._events, samples, self._busy_s - before_s)))
         self._events, self._flush_due = [], False
         self._rows.clear()
 
@@ -80,15 +93,18 @@ async def _collect() -> None:
         while (body := await read_frame(commands)) is not None:
             match msgspec.msgpack.decode(body, type=Command):
                 case Start() as settings:
-                    connector = Connector(settings.ssh)
+                    transport = transport_for(settings.ssh)
                     links = [
-                        Link(n, settings, connector, outbox) for n in range(len(settings.hosts))
+                        Link(n, settings, transport, outbox) for n in range(len(settings.hosts))
                     ]
                     for link in links:
                         tasks.create_task(link.run())
                 case SetPaused(nodes):
                     for node, link in enumerate(links):
                         link.set_paused(node in nodes)
+                case SetInterval(interval_s):
+                    for link in links:
+                        link.set_interval(interval_s)
                 case RetryNow():
                     for link in links:
                         link.retry_now()

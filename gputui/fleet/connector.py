@@ -1,19 +1,17 @@
 """Opens verified SSH connections, a bounded number at a time, through one tunnel per jump host."""
 
 import asyncio
-import contextlib
 import time
 from collections import defaultdict
-from collections.abc import AsyncIterator
 
 import asyncssh
 
-from gputui.fleet import ssh_config
 from gputui.fleet.credentials import Credentials
 from gputui.fleet.host_keys import KnownHosts
 from gputui.fleet.messages import SshSettings
 from gputui.fleet.problems import LinkError, connection_problem
-from gputui.fleet.ssh_config import Route
+from gputui.fleet.ssh_config import MAX_HOPS, Route, Routes, going_round
+from gputui.fleet.turns import Turns
 from gputui.model import LinkProblem
 
 Connection = asyncssh.SSHClientConnection
@@ -21,13 +19,11 @@ _Hops = tuple[str, ...]
 
 CONNECT_WITHIN_S = 10
 _KEEPALIVE_S = 10
-_MAX_HOPS = 8
-_RESOLVERS = 8
 _HANDSHAKES = 32
 _TURN_S = 0.5
 # sshd's default MaxStartups begins to drop logins at 10 unauthenticated connections.
-_HANDSHAKES_PER_SERVER = 8
-_TUNNEL_RETRY_S = 2.0
+HANDSHAKES_PER_SERVER = 8
+TUNNEL_RETRY_S = 2.0
 # AES-GCM is the cheapest per packet, and packets are what a stream costs.
 _CIPHERS = "^aes128-gcm@openssh.com,aes256-gcm@openssh.com"
 
@@ -51,30 +47,21 @@ class _Witness(asyncssh.SSHClient):
 
 class Connector:
     def __init__(self, settings: SshSettings) -> None:
-        self._config_file = settings.config_file
+        self.routes = Routes(settings.config_file)
         self._known_hosts = KnownHosts(settings.own_known_hosts)
         self._credentials = Credentials()
-        self._routes: dict[tuple[str, _Hops], Route] = {}
-        self._resolvers = asyncio.Semaphore(_RESOLVERS)
-        self._handshakes = asyncio.Semaphore(_HANDSHAKES)
+        self._handshakes = Turns(_HANDSHAKES, _TURN_S)
         self._per_server: defaultdict[tuple[object, ...], asyncio.Semaphore] = defaultdict(
-            lambda: asyncio.Semaphore(_HANDSHAKES_PER_SERVER)
+            lambda: asyncio.Semaphore(HANDSHAKES_PER_SERVER)
         )
         self._tunnels: dict[_Hops, Connection] = {}
         self._tunnel_locks: defaultdict[_Hops, asyncio.Lock] = defaultdict(asyncio.Lock)
         self._tunnel_failures: dict[_Hops, tuple[float, LinkProblem]] = {}
 
-    async def route(self, host: str, via: _Hops = ()) -> Route:
-        if (host, via) not in self._routes:
-            async with self._resolvers:
-                self._routes[host, via] = await ssh_config.resolve(host, self._config_file, via)
-        return self._routes[host, via]
-
     async def connect(self, route: Route, on_the_way_to: tuple[_Hops, ...] = ()) -> Connection:
         """Raises LinkError, and nothing else, for a host that cannot be reached."""
         tunnel = await self._tunnel(route.jumps, on_the_way_to) if route.jumps else None
-        server = route.jumps, route.proxy_command, route.hostname, route.port
-        async with self._per_server[server], self._turn():
+        async with self._per_server[route.server], self._handshakes.take():
             return await self._handshake(route, tunnel)
 
     def close(self) -> None:
@@ -82,21 +69,9 @@ class Connector:
         for tunnel in self._tunnels.values():
             tunnel.close()
 
-    @contextlib.asynccontextmanager
-    async def _turn(self) -> AsyncIterator[None]:
-        """A turn lapses, so that hosts which never answer cannot hold up those that do."""
-        await self._handshakes.acquire()
-        turn = contextlib.ExitStack()
-        turn.callback(self._handshakes.release)
-        lapse = asyncio.get_running_loop().call_later(_TURN_S, turn.close)
-        with turn:
-            turn.callback(lapse.cancel)
-            yield
-
     async def _tunnel(self, hops: _Hops, on_the_way_to: tuple[_Hops, ...]) -> Connection:
-        if hops in on_the_way_to or len(on_the_way_to) > _MAX_HOPS:
-            mend = f"Give {hops[-1]} `ProxyJump none` in ssh_config."
-            raise LinkError(LinkProblem("ssh-config", "ProxyJump goes round in a loop", mend))
+        if hops in on_the_way_to or len(on_the_way_to) > MAX_HOPS:
+            raise going_round(hops[-1])
         async with self._tunnel_locks[hops]:
             if hops in self._tunnels and not self._tunnels[hops].is_closed():
                 return self._tunnels[hops]
@@ -105,11 +80,11 @@ class Connector:
             if problem and time.monotonic() < retry_at:
                 raise LinkError(problem)
             try:
-                route = await self.route(hops[-1], via=hops[:-1])
+                route = await self.routes.to(hops[-1], via=hops[:-1])
                 self._tunnels[hops] = await self.connect(route, (*on_the_way_to, hops))
             except LinkError as error:
                 named = error.at_jump_host(hops[-1])
-                self._tunnel_failures[hops] = time.monotonic() + _TUNNEL_RETRY_S, named.problem
+                self._tunnel_failures[hops] = time.monotonic() + TUNNEL_RETRY_S, named.problem
                 raise named from None
             return self._tunnels[hops]
 

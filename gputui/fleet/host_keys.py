@@ -11,6 +11,7 @@ from typing import NamedTuple
 
 import asyncssh
 
+from gputui.fleet.problems import REVOKED
 from gputui.fleet.ssh_config import Route
 from gputui.model import HostKeyOffer, LinkProblem
 
@@ -62,11 +63,7 @@ class KnownHosts:
     def problem_with(self, route: Route, key: asyncssh.SSHKey | None) -> LinkProblem:
         """Why `key` was not accepted. None stands for a revoked key or a bad certificate."""
         if key is None:
-            return LinkProblem(
-                "host-key",
-                "the host key is revoked, or its certificate is not valid",
-                "Ask whoever signs this site's host keys; `ssh -v` shows the certificate.",
-            )
+            return REVOKED
         fingerprint = key.get_fingerprint()
         if listed_in := self.trusted_for(route).listed_in:
             forget = shlex.join(["ssh-keygen", "-R", route.known_as, "-f", listed_in])

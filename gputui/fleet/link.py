@@ -8,12 +8,12 @@ from collections.abc import Callable
 from typing import Protocol
 
 from gputui.fleet import payload, problems, transports
-from gputui.fleet.connector import Connector
 from gputui.fleet.messages import Event, Garbled, LinkDown, LinkUp, Reported, Start
+from gputui.fleet.reach import Transport
 from gputui.fleet.stream import MAX_LINE_BYTES, Sample, StreamDecoder
 from gputui.hostlist import THIS_HOST
 from gputui.model import LinkProblem
-from gputui.node.wire import PAUSE, RUN
+from gputui.node.wire import PAUSE, RUN, every
 from gputui.text import clean
 
 _LEASE_S = 60.0
@@ -95,12 +95,13 @@ class _Session:
 
 
 class Link:
-    def __init__(self, node: int, settings: Start, connector: Connector, sink: Sink) -> None:
+    def __init__(self, node: int, settings: Start, transport: Transport, sink: Sink) -> None:
         self._node = node
         self._settings = settings
-        self._connector = connector
+        self._transport = transport
         self._sink = sink
         self._paused = node in settings.paused
+        self._interval_s = settings.interval_s
         self._session: _Session | None = None
         self._retry_now = asyncio.Event()
 
@@ -108,6 +109,11 @@ class Link:
         if paused != self._paused and self._session is not None:
             self._session.changed.set()
         self._paused = paused
+
+    def set_interval(self, interval_s: float) -> None:
+        self._interval_s = interval_s
+        if self._session is not None:
+            self._session.changed.set()
 
     def retry_now(self) -> None:
         self._retry_now.set()
@@ -123,6 +129,7 @@ class Link:
                 problem = error.problem
             except Exception as error:  # whatever befalls one link, the others carry on
                 problem = problems.connection_problem(error)
+            self._transport.forget(self._settings.hosts[self._node])
             failures = 1 if session.samples > 10 else failures + 1
             may_pass = (
                 problem.stage == "network"
@@ -142,14 +149,14 @@ class Link:
         launch = (
             transports.locally(settings.python, session)
             if host == THIS_HOST
-            else transports.over_ssh(self._connector, host, settings.python, session)
+            else self._transport.launch(host, settings.python, session, "agent")
         )
         async with launch as write:
             session.heard_at = time.monotonic()
             write(
                 payload.program()
                 + payload.settings_line(
-                    interval_s=settings.interval_s,
+                    interval_s=self._interval_s,
                     lease_s=_LEASE_S,
                     paused=self._paused,
                     ignored_adapters=settings.ignored_adapters,
@@ -160,10 +167,10 @@ class Link:
             while session.problem is None:
                 await _wait(session.changed, _RENEW_EVERY_S)
                 session.changed.clear()
-                if time.monotonic() - session.heard_at > _STALLED_AFTER_S + settings.interval_s:
+                if time.monotonic() - session.heard_at > _STALLED_AFTER_S + self._interval_s:
                     session.give_up()
                 elif session.decoder.started:  # any earlier, and the loader would swallow it
-                    write(PAUSE if self._paused else RUN)
+                    write(every(self._interval_s) + (PAUSE if self._paused else RUN))
             return session.problem
 
 

@@ -4,6 +4,7 @@ import errno
 import os
 import re
 import socket
+from collections.abc import Sequence
 
 import asyncssh
 import msgspec
@@ -20,6 +21,26 @@ _SET_PYTHON = (
     "(RHEL 8 has /usr/libexec/platform-python)."
 )
 
+OPEN_A_MASTER = (
+    "For a second factor, give the host a ControlPath in ssh_config and log in once by hand with "
+    "`ssh -fNM HOST`."
+)
+
+UNRESOLVED = LinkProblem(
+    "network",
+    "the name does not resolve",
+    "Check the name, give it a HostName in ssh_config, or set `connect_by` in [fleet].",
+)
+REVOKED = LinkProblem(
+    "host-key",
+    "the host key is revoked, or its certificate is not valid",
+    "Ask whoever signs this site's host keys; `ssh -v` shows the certificate.",
+)
+NO_JOB_HERE = LinkProblem(
+    "login",
+    "pam_slurm_adopt admits only users with a job here",
+    "The node is not down. Have operators exempted from pam_slurm_adopt with pam_access.",
+)
 TIMED_OUT = LinkProblem("network", "timed out", _CHECK_THE_NODE)
 STALLED = LinkProblem("stream", "the stream stalled", _CHECK_THE_NODE)
 GARBLED = LinkProblem(
@@ -35,7 +56,7 @@ class LinkError(Exception):
         self.problem = problem
 
     def at_jump_host(self, name: str) -> "LinkError":
-        if self.problem.cause.startswith("jump host "):
+        if is_at_jump_host(self.problem):
             return self
         return LinkError(
             msgspec.structs.replace(
@@ -46,27 +67,41 @@ class LinkError(Exception):
         )
 
 
-def connection_problem(error: Exception, user: str = "", banner: str = "") -> LinkProblem:
-    if "pam_slurm_adopt" in banner:
+def is_at_jump_host(problem: LinkProblem) -> bool:
+    return problem.cause.startswith("jump host ")
+
+
+def network_problem(cause: str) -> LinkProblem:
+    return LinkProblem("network", clean(cause, 120), _CHECK_THE_NODE)
+
+
+def login_problem(user: str, offered: Sequence[str] = ()) -> LinkProblem:
+    """`offered` are the methods that the server would still take, where those are known."""
+    cause = f"login refused for {user}"
+    if offered and "publickey" not in offered:
+        kerberos = any(method.startswith("gssapi") for method in offered)
         return LinkProblem(
             "login",
-            "pam_slurm_adopt admits only users with a job here",
-            "The node is not down. Have operators exempted from pam_slurm_adopt with pam_access.",
+            f"{cause}: the server asks for {clean(' or '.join(offered), 120)}",
+            "For Kerberos, run `kinit` and set GSSAPIAuthentication in ssh_config. " * kerberos
+            + OPEN_A_MASTER,
         )
+    return LinkProblem(
+        "login",
+        cause,
+        "Load your key with ssh-add, or set User and IdentityFile in ssh_config. "
+        "gputui never asks for a password or a passphrase.",
+    )
+
+
+def connection_problem(error: Exception, user: str = "", banner: str = "") -> LinkProblem:
+    if "pam_slurm_adopt" in banner:
+        return NO_JOB_HERE
     match error:
         case asyncssh.PermissionDenied():
-            return LinkProblem(
-                "login",
-                f"login refused for {user}",
-                "Load your key with ssh-add, or set User and IdentityFile in ssh_config. "
-                "gputui never asks for a password or a passphrase.",
-            )
+            return login_problem(user)
         case socket.gaierror():
-            return LinkProblem(
-                "network",
-                "the name does not resolve",
-                "Check the name, give it a HostName in ssh_config, or set `connect_by` in [fleet].",
-            )
+            return UNRESOLVED
         case TimeoutError():
             return TIMED_OUT
         case OSError(errno=errno.EMFILE):
@@ -74,10 +109,10 @@ def connection_problem(error: Exception, user: str = "", banner: str = "") -> Li
                 "network", "out of open files on this host", "Raise `ulimit -Hn` on this host."
             )
         case OSError(errno=int(code)):
-            return LinkProblem("network", os.strerror(code).lower(), _CHECK_THE_NODE)
+            return network_problem(os.strerror(code).lower())
         case asyncssh.Error():
-            return LinkProblem("network", clean(error.reason, 120).lower(), _CHECK_THE_NODE)
-    return LinkProblem("network", clean(str(error) or type(error).__name__, 120), _CHECK_THE_NODE)
+            return network_problem(error.reason.lower())
+    return network_problem(str(error) or type(error).__name__)
 
 
 def launch_problem(python: str | None, status: int | None, output: bytes) -> LinkProblem:

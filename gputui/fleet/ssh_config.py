@@ -7,8 +7,10 @@ import hashlib
 import os
 import re
 import socket
+import subprocess
 from collections import defaultdict
 from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -17,6 +19,9 @@ from gputui.model import LinkProblem
 from gputui.text import last_line
 
 _RESOLVE_WITHIN_S = 20
+MAX_HOPS = 8
+
+_resolvers = ThreadPoolExecutor(8)
 
 
 @dataclass(frozen=True, slots=True)
@@ -36,6 +41,20 @@ class Route:
     global_known_hosts: tuple[str, ...]
     hash_known_hosts: bool
     environment: tuple[tuple[str, str], ...]
+    control_path: str | None
+    delegates_credentials: bool
+
+    @property
+    def server(self) -> tuple[object, ...]:
+        """Equal for two names of one sshd."""
+        return self.jumps, self.proxy_command, self.hostname, self.port
+
+    @property
+    def has_control_socket(self) -> bool:
+        try:
+            return self.control_path is not None and Path(self.control_path).is_socket()
+        except OSError:
+            return False
 
     @property
     def known_as(self) -> str:
@@ -45,28 +64,65 @@ class Route:
         return self.hostname if self.port == 22 else f"[{self.hostname}]:{self.port}"
 
 
-async def resolve(destination: str, config_file: str | None, via: Sequence[str] = ()) -> Route:
-    """`destination` is a node's name or a ProxyJump hop; `via` are the hops ahead of it."""
-    hop = destination.removeprefix("ssh://")
+class Routes:
+    """Asks ssh about each host once."""
+
+    def __init__(self, config_file: str | None) -> None:
+        self._config_file = config_file
+        self._known: dict[tuple[str, tuple[str, ...]], Route] = {}
+        self._asking: defaultdict[tuple[str, tuple[str, ...]], asyncio.Lock] = defaultdict(
+            asyncio.Lock
+        )
+
+    async def to(self, host: str, via: tuple[str, ...] = ()) -> Route:
+        async with self._asking[host, via]:
+            if (host, via) not in self._known:
+                self._known[host, via] = await resolve(host, self._config_file, via)
+        return self._known[host, via]
+
+    async def hops_to(self, host: str) -> list[Route]:
+        """The jump hosts in order, and then the host."""
+        hops = [await self.to(host)]
+        while jumps := hops[0].jumps:
+            if len(hops) > MAX_HOPS:
+                raise going_round(jumps[-1])
+            hops.insert(0, await self.to(jumps[-1], jumps[:-1]))
+        return hops
+
+
+def going_round(hop: str) -> LinkError:
+    mend = f"Give {hop} `ProxyJump none` in ssh_config."
+    return _unresolved("ProxyJump goes round in a loop", mend)
+
+
+def destination(hop: str) -> str:
+    """ssh takes a port after the name only in a URL."""
+    return f"ssh://{hop}" if ":" in hop else hop
+
+
+async def resolve(host: str, config_file: str | None, via: Sequence[str] = ()) -> Route:
+    """`host` is a node's name or a ProxyJump hop; `via` are the hops ahead of it."""
+    hop = host.removeprefix("ssh://")
     command = ["ssh", "-G", "-T", *(["-F", config_file] if config_file else [])]
     command += ["-J", ",".join(via)] if via else []
-    command += ["--", f"ssh://{hop}" if ":" in hop else hop]
-    pipe = asyncio.subprocess.PIPE
+    command += ["--", destination(hop)]
     try:
-        ssh = await asyncio.create_subprocess_exec(
-            *command, stdin=asyncio.subprocess.DEVNULL, stdout=pipe, stderr=pipe
-        )
+        ssh = await asyncio.get_running_loop().run_in_executor(_resolvers, _run, command)
     except FileNotFoundError:
         raise _unresolved("ssh is not installed here", "Install the OpenSSH client.") from None
-    try:
-        output, errors = await asyncio.wait_for(ssh.communicate(), _RESOLVE_WITHIN_S)
-    except TimeoutError:
-        ssh.kill()
+    except subprocess.TimeoutExpired:
         raise _unresolved("`ssh -G` did not answer", "Check `Match exec` in ssh_config.") from None
     if ssh.returncode != 0:
-        said = last_line(errors.partition(b"\n")[0])
+        said = last_line(ssh.stderr.partition(b"\n")[0])
         raise _unresolved(f"ssh rejects its config: {said}", "Mend ssh_config; `ssh -G` tests it.")
-    return parse(hop, output.decode(errors="replace"))
+    return parse(hop, ssh.stdout.decode(errors="replace"))
+
+
+def _run(command: list[str]) -> subprocess.CompletedProcess[bytes]:
+    """In a thread: uvloop would fork the whole collector, which costs as much as ssh does."""
+    return subprocess.run(
+        command, stdin=subprocess.DEVNULL, capture_output=True, timeout=_RESOLVE_WITHIN_S
+    )
 
 
 def parse(name: str, output: str) -> Route:
@@ -79,6 +135,9 @@ def parse(name: str, output: str) -> Route:
     def one(key: str) -> str:
         return options[key][0] if options[key] else ""
 
+    if not (one("hostname") and re.fullmatch(r"[0-9]{1,5}", one("port"))) or "\0" in output:
+        mend = "Put OpenSSH's own ssh first on PATH."
+        raise _unresolved("`ssh -G` names no host and port", mend)
     tokens = _tokens(one("host") or name, one("hostname"), one("port"), one("user"))
     tokens["k"] = one("hostkeyalias") or tokens["n"]
 
@@ -104,6 +163,8 @@ def parse(name: str, output: str) -> Route:
         global_known_hosts=paths(one("globalknownhostsfile").split()),
         hash_known_hosts=one("hashknownhosts") == "yes",
         environment=_environment(options["sendenv"], options["setenv"]),
+        control_path=_expand_path(one("controlpath"), tokens) or None,
+        delegates_credentials=one("gssapidelegatecredentials") == "yes",
     )
 
 

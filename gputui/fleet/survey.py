@@ -4,9 +4,9 @@ import asyncio
 from collections.abc import Mapping
 
 from gputui.fleet.collector import raise_open_files_limit
-from gputui.fleet.connector import Connector
 from gputui.fleet.messages import SshSettings
 from gputui.fleet.problems import LinkError
+from gputui.fleet.reach import transport_for
 from gputui.hostlist import THIS_HOST
 from gputui.model import LinkProblem
 
@@ -14,12 +14,12 @@ from gputui.model import LinkProblem
 async def survey(hosts: Mapping[str, str], settings: SshSettings) -> dict[str, LinkProblem | None]:
     """For each node, what stands between us and its host, if anything."""
     raise_open_files_limit()
-    connector = Connector(settings)
+    transport = transport_for(settings)
 
     async def visit(host: str) -> LinkProblem | None:
         try:
             if host != THIS_HOST:
-                (await connector.connect(await connector.route(host))).close()
+                await transport.visit(host)
         except LinkError as error:
             return error.problem
         return None
@@ -27,4 +27,4 @@ async def survey(hosts: Mapping[str, str], settings: SshSettings) -> dict[str, L
     try:
         return dict(zip(hosts, await asyncio.gather(*map(visit, hosts.values())), strict=True))
     finally:
-        connector.close()
+        transport.close()

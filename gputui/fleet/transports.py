@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import sys
+from collections import defaultdict
 from collections.abc import AsyncIterator, Callable
 from pathlib import Path
 from typing import Protocol
@@ -11,6 +12,7 @@ import asyncssh
 
 from gputui.fleet import payload, problems
 from gputui.fleet.connector import CONNECT_WITHIN_S, Connection, Connector
+from gputui.fleet.messages import SshSettings
 from gputui.node import bootstrap
 
 Write = Callable[[bytes], None]
@@ -48,20 +50,43 @@ class _SshSession(asyncssh.SSHClientSession[bytes]):
         self._listener.ended(self._status)
 
 
-@contextlib.asynccontextmanager
-async def over_ssh(
-    connector: Connector, host: str, python: str | None, listener: Listener
-) -> AsyncIterator[Write]:
-    connection = await connector.connect(await connector.route(host))
-    try:
-        async with in_session(connection, python, listener, "agent") as write:
+class BuiltInSsh:
+    """The first transport: asyncssh, with one connection to a host for all that runs there."""
+
+    def __init__(self, settings: SshSettings) -> None:
+        self._connector = Connector(settings)
+        self.routes = self._connector.routes
+        self._connections: dict[str, Connection] = {}
+        self._connecting: defaultdict[str, asyncio.Lock] = defaultdict(asyncio.Lock)
+
+    @contextlib.asynccontextmanager
+    async def launch(
+        self, host: str, python: str | None, listener: Listener, role: str
+    ) -> AsyncIterator[Write]:
+        async with _in_session(await self._connection(host), python, listener, role) as write:
             yield write
-    finally:
-        connection.abort()
+
+    async def visit(self, host: str) -> None:
+        (await self._connector.connect(await self.routes.to(host))).close()
+
+    def forget(self, host: str) -> None:
+        if connection := self._connections.pop(host, None):
+            connection.abort()
+
+    def close(self) -> None:
+        for connection in self._connections.values():
+            connection.abort()
+        self._connector.close()
+
+    async def _connection(self, host: str) -> Connection:
+        async with self._connecting[host]:
+            if host not in self._connections or self._connections[host].is_closed():
+                self._connections[host] = await self._connector.connect(await self.routes.to(host))
+            return self._connections[host]
 
 
 @contextlib.asynccontextmanager
-async def in_session(
+async def _in_session(
     connection: Connection, python: str | None, listener: Listener, role: str
 ) -> AsyncIterator[Write]:
     try:

@@ -1,0 +1,32 @@
+"""The two ways to reach a node, behind one protocol."""
+
+from contextlib import AbstractAsyncContextManager
+from typing import Protocol
+
+from gputui.fleet.messages import SshSettings
+from gputui.fleet.ssh_config import Routes
+from gputui.fleet.system_ssh import SystemSsh
+from gputui.fleet.transports import BuiltInSsh, Listener, Write
+
+
+class Transport(Protocol):
+    """Each raises LinkError for a host that it cannot reach."""
+
+    routes: Routes
+
+    def launch(
+        self, host: str, python: str | None, listener: Listener, role: str
+    ) -> AbstractAsyncContextManager[Write]:
+        """Runs the loader on the host, for as long as the context lasts."""
+
+    async def visit(self, host: str) -> None:
+        """Logs in and out again."""
+
+    def forget(self, host: str) -> None:
+        """Drops any connection that is kept to a host which has stopped answering."""
+
+    def close(self) -> None: ...
+
+
+def transport_for(settings: SshSettings) -> Transport:
+    return SystemSsh(settings) if settings.transport == "ssh" else BuiltInSsh(settings)

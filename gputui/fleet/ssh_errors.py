@@ -1,0 +1,61 @@
+"""What the system's ssh logged as it failed, as the causes and mends of the built-in client."""
+
+import re
+from collections.abc import Sequence
+
+from gputui.fleet import problems
+from gputui.fleet.ssh_config import Route
+from gputui.model import LinkProblem
+from gputui.text import clean, last_line
+
+#: ssh does not show the key. Whoever gets this must fetch it, to say more.
+UNVERIFIED = LinkProblem("host-key", "the host key is not verified", "See what `ssh -v` says.")
+
+_NOT_FORWARDED = re.compile(
+    r"open failed: (?:connect failed: )?(.+)|Stdio forwarding request failed"
+)
+_NOT_CONNECTED = re.compile(r"connect to host \S+ port \d+: (.+)")
+_DENIED = re.compile(r"Permission denied \(([\w,@.-]*)\)|Too many authentication failures")
+_DROPPED = re.compile(r"Connection (?:closed|reset) by|_exchange_identification: ")
+
+
+def failure(hops: Sequence[Route], logs: Sequence[str], errors: bytes) -> tuple[int, LinkProblem]:
+    """Which hop failed, and how. `errors` has the servers' banners and a ProxyCommand's words."""
+    for index, (route, log) in enumerate(zip(hops, logs, strict=True)):
+        if index + 1 < len(hops) and (found := _NOT_FORWARDED.search(log)):
+            return index + 1, _unreached(found[1] or "the jump host cannot reach it")
+        if problem := _recognised(route, log, errors):
+            return index, problem
+    said = last_line(logs[-1].encode()) or last_line(errors) or "ssh failed without a word"
+    return len(hops) - 1, problems.network_problem(said)
+
+
+def _recognised(route: Route, log: str, errors: bytes) -> LinkProblem | None:
+    if "REVOKED HOST KEY" in log or "revoked by file" in log:
+        return problems.REVOKED
+    if "Host key verification failed" in log:
+        return UNVERIFIED
+    denied, dropped = _DENIED.search(log), _DROPPED.search(log)
+    if (denied or dropped) and b"pam_slurm_adopt" in errors:
+        return problems.NO_JOB_HERE
+    if denied:
+        offered = denied[1].split(",") if denied[1] else []
+        return problems.login_problem(route.user, offered)
+    if "Could not resolve hostname" in log:
+        return problems.UNRESOLVED
+    if found := _NOT_CONNECTED.search(log):
+        return _unreached(found[1])
+    if "timed out" in log:
+        return problems.TIMED_OUT
+    if dropped and route.proxy_command and (said := last_line(errors)):
+        mend = "Run that ProxyCommand by hand: it may want a login of its own first."
+        return LinkProblem("network", f"ProxyCommand failed: {clean(said, 120)}", mend)
+    return problems.ended_problem(None, b"") if dropped else None
+
+
+def _unreached(reason: str) -> LinkProblem:
+    if "timed out" in reason:
+        return problems.TIMED_OUT
+    if re.search(r"not known|name resolution", reason):
+        return problems.UNRESOLVED
+    return problems.network_problem(reason.strip().lower())

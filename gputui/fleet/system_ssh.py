@@ -1,0 +1,219 @@
+"""The second transport: a process of the system's ssh for each program that runs on a node."""
+
+import asyncio
+import contextlib
+import os
+import tempfile
+import time
+from collections import defaultdict
+from collections.abc import AsyncIterator, Mapping, Sequence
+from typing import IO
+
+import asyncssh
+
+from gputui.fleet import payload, problems, ssh_command, ssh_errors
+from gputui.fleet.connector import HANDSHAKES_PER_SERVER, TUNNEL_RETRY_S
+from gputui.fleet.host_keys import KnownHosts
+from gputui.fleet.messages import SshSettings
+from gputui.fleet.problems import LinkError
+from gputui.fleet.ssh_config import Route, Routes
+from gputui.fleet.transports import Listener, Write
+from gputui.fleet.turns import Turns
+from gputui.fleet.warden import Warden
+from gputui.model import LinkProblem
+
+_SSH_FAILED = 255
+_STARTS = 16
+_START_TURN_S = 0.5
+_JUMP_TURN_S = 2.0
+# ConnectTimeout covers neither authentication nor the login shell's start.
+_LOGIN_S = 20
+# A helper that has left ssh's process group may hold its stderr open for ever.
+_LAST_WORDS_S = 1.0
+
+
+class _Ssh(asyncio.SubprocessProtocol):
+    """One process. Its first output shows that the login worked."""
+
+    transport: asyncio.SubprocessTransport
+
+    def __init__(self, listener: Listener | None, warden: Warden) -> None:
+        self._listener = listener
+        self._warden = warden
+        self.errors = b""
+        self.logged_in = False
+        self.settled = asyncio.Event()
+
+    def connection_made(self, transport: asyncio.BaseTransport) -> None:
+        self.transport = transport  # type: ignore[assignment]
+        self._group = self.transport.get_pid()
+        self._warden.mind(self._group)
+
+    def pipe_data_received(self, fd: int, data: bytes) -> None:
+        if fd == 1 and not self.logged_in:
+            self.logged_in = True
+            self.settled.set()
+        if fd == 2 and not self.logged_in:
+            self.errors = (self.errors + data)[-4096:]
+        if self._listener is not None:
+            (self._listener.output_received if fd == 1 else self._listener.errors_received)(data)
+
+    def process_exited(self) -> None:
+        self._warden.end(self._group)
+        asyncio.get_running_loop().call_later(_LAST_WORDS_S, self.connection_lost, None)
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        self.settled.set()
+        listener, self._listener = self._listener, None
+        if listener is not None and self.status is not None:
+            listener.ended(self.status)
+        elif listener is not None and self.logged_in:
+            listener.ended(None)
+
+    @property
+    def status(self) -> int | None:
+        """The remote program's, which is unknown if ssh itself failed or was killed."""
+        status = self.transport.get_returncode()
+        return status if status is not None and 0 <= status < _SSH_FAILED else None
+
+    def write(self, data: bytes) -> None:
+        stdin: asyncio.WriteTransport = self.transport.get_pipe_transport(0)  # type: ignore[assignment]
+        if stdin is not None and not stdin.is_closing():
+            stdin.write(data)
+
+    def end(self) -> None:
+        self._listener = None
+        self._warden.end(self._group)
+        self.transport.close()
+
+
+class _HopError(Exception):
+    def __init__(self, index: int, problem: LinkProblem) -> None:
+        self.index = index
+        self.problem = problem
+
+
+class SystemSsh:
+    def __init__(self, settings: SshSettings) -> None:
+        self._settings = settings
+        self.routes = Routes(settings.config_file)
+        self._known_hosts = KnownHosts(settings.own_known_hosts)
+        self._warden = Warden()
+        self._starts = Turns(_STARTS, _START_TURN_S)
+        self._per_server: defaultdict[tuple[object, ...], asyncio.Semaphore] = defaultdict(
+            lambda: asyncio.Semaphore(HANDSHAKES_PER_SERVER)
+        )
+        self._per_jump_host: defaultdict[str, Turns] = defaultdict(
+            lambda: Turns(HANDSHAKES_PER_SERVER, _JUMP_TURN_S)
+        )
+        self._jump_failures: dict[tuple[Route, ...], tuple[float, LinkProblem]] = {}
+
+    @contextlib.asynccontextmanager
+    async def launch(
+        self, host: str, python: str | None, listener: Listener, role: str
+    ) -> AsyncIterator[Write]:
+        remote = f"echo; exec {payload.remote_command(python, role)}"
+        ssh = await self._log_in(await self.routes.hops_to(host), remote, listener)
+        try:
+            yield ssh.write
+        finally:
+            ssh.end()
+
+    async def visit(self, host: str) -> None:
+        (await self._log_in(await self.routes.hops_to(host), "echo", None)).end()
+
+    def forget(self, host: str) -> None:
+        """No connection is kept."""
+
+    def close(self) -> None:
+        self._warden.close()
+
+    async def _log_in(self, hops: Sequence[Route], remote: str, listener: Listener | None) -> _Ssh:
+        *ahead, route = hops
+        jumps = () if route.has_control_socket else tuple(ahead)
+        async with (
+            self._per_server[route.server],
+            self._per_jump_host[jumps[0].name].take() if jumps else contextlib.nullcontext(),
+        ):
+            self._spare_a_failing_jump_host(jumps)
+            try:
+                ssh = await self._start(hops, remote, listener)
+            except _HopError as failed:
+                error = LinkError(await self._explained(hops[: failed.index + 1], failed.problem))
+                if failed.index == len(ahead):
+                    self._jump_failures.pop(jumps, None)
+                    raise error from None
+                error = error.at_jump_host(hops[failed.index].name)
+                self._jump_failures[tuple(ahead)] = time.monotonic() + TUNNEL_RETRY_S, error.problem
+                raise error from None
+            self._jump_failures.pop(jumps, None)
+            return ssh
+
+    def _spare_a_failing_jump_host(self, jumps: tuple[Route, ...]) -> None:
+        """One node now and then tries it for all: sites ban hosts that keep trying."""
+        retry_at, problem = self._jump_failures.get(jumps, (0.0, None))
+        if problem is not None:
+            if time.monotonic() < retry_at:
+                raise LinkError(problem)
+            self._jump_failures[jumps] = time.monotonic() + TUNNEL_RETRY_S, problem
+
+    async def _start(
+        self,
+        hops: Sequence[Route],
+        remote: str,
+        listener: Listener | None,
+        overrides: Mapping[str, str] | None = None,
+    ) -> _Ssh:
+        ssh = _Ssh(listener, self._warden)
+        async with contextlib.AsyncExitStack() as stack:
+            await stack.enter_async_context(self._starts.take())
+            try:
+                logs = [stack.enter_context(_nameless_file()) for _ in hops]
+                paths = list(map(_path_of, logs))
+                await asyncio.get_running_loop().subprocess_exec(
+                    lambda: ssh,
+                    *ssh_command.command(hops, paths, self._settings, overrides),
+                    remote,
+                    # sh reads our ProxyCommand. No terminal and no askpass: no helper can prompt.
+                    env=os.environ
+                    | {"SSH_ASKPASS_REQUIRE": "never"}
+                    | ({"SHELL": "/bin/sh"} if len(hops) > 1 else {}),
+                    start_new_session=True,
+                )
+            except OSError as error:
+                raise LinkError(problems.connection_problem(error)) from None
+            unless_it_works = stack.enter_context(contextlib.ExitStack())
+            unless_it_works.callback(ssh.end)
+            try:
+                async with asyncio.timeout(ssh_command.patience_s(hops) + _LOGIN_S):
+                    await ssh.settled.wait()
+            except TimeoutError:
+                raise _HopError(len(hops) - 1, problems.TIMED_OUT) from None
+            if not ssh.logged_in and ssh.status is None:
+                said = [log.read().decode(errors="replace") for log in logs]
+                raise _HopError(*ssh_errors.failure(hops, said, ssh.errors))
+            unless_it_works.pop_all()
+            return ssh
+
+    async def _explained(self, hops: Sequence[Route], problem: LinkProblem) -> LinkProblem:
+        if problem is not ssh_errors.UNVERIFIED:
+            return problem
+        with _nameless_file() as seen:
+            with contextlib.suppress(_HopError):  # as it should, with no credential
+                fetching = ssh_command.key_fetching(_path_of(seen))
+                (await self._start(hops, "exit", None, fetching)).end()
+            try:
+                key = asyncssh.import_public_key(seen.readline().partition(b" ")[2])
+            except ValueError:
+                return problem
+        return self._known_hosts.problem_with(hops[-1], key)
+
+
+def _nameless_file() -> IO[bytes]:
+    """A file with a name could be left behind."""
+    return tempfile.TemporaryFile()
+
+
+def _path_of(nameless: IO[bytes]) -> str:
+    """ssh closes the descriptors that it inherits, so it needs a path."""
+    return f"/proc/{os.getpid()}/fd/{nameless.fileno()}"
