@@ -1,0 +1,89 @@
+"""One webhook, served by however many recorders share the database."""
+
+import contextlib
+import time
+from collections.abc import Callable
+
+import msgspec
+
+from gputui.alerts import ledger, posting
+from gputui.alerts.ledger import Ledger
+from gputui.alerts.lookout import View
+from gputui.alerts.model import Failure, Message
+from gputui.config import Webhook
+from gputui.errors import GputuiError
+from gputui.model import Ack, Severity
+from gputui.store.records import IncidentKey
+from gputui.store.store import Store
+
+# Without the database there are no claims. After this long, a double message beats none.
+ALONE_AFTER_S = 60
+
+
+def decoded(stored: bytes | None) -> Ledger:
+    try:
+        return msgspec.json.decode(stored or b"{}", type=Ledger)
+    except msgspec.DecodeError:  # starting afresh costs a repeated message at worst
+        return Ledger()
+
+
+class Channel:
+    def __init__(self, webhook: Webhook, store: Store, fleet: str | None) -> None:
+        self.webhook = webhook
+        self.ledger = Ledger()
+        #: This process's posts.
+        self.sent = self.failures = 0
+        self._store = store
+        self._acks: dict[IncidentKey, Ack] = {}
+        self._fleet = fleet
+        self._revision = 0
+        #: Since when `ledger` has held what the database would not take.
+        self._unstored_since: float | None = None
+
+    def serve(self, view: View) -> tuple[Message, Failure | None] | None:
+        """Blocks on the database and the network. Returns what it tried to send, if anything."""
+        began = time.monotonic()
+        least, repeats = Severity(self.webhook.severity), self.webhook.kind == "alertmanager"
+        message: Message | None = None
+        with contextlib.suppress(GputuiError):  # then those that were last read hold
+            self._acks = self._store.acks.in_force(view.now)
+
+        def observe_and_claim(before: Ledger) -> Ledger:
+            nonlocal message
+            after = ledger.observed(before, view, least, self._acks)
+            since = self._unstored_since
+            may_claim = since is None or view.now - since >= ALONE_AFTER_S
+            message = ledger.due(after, view.now, repeats=repeats) if may_claim else None
+            return after if message is None else ledger.claimed(after, view.now)
+
+        self._update(observe_and_claim, view.now)
+        if message is None:
+            return None
+        tried = message
+        failure = posting.send(self.webhook, tried, self._fleet, view.now)
+        now = view.now + time.monotonic() - began
+        if failure is None:
+            self.sent += 1
+            self._update(lambda before: ledger.delivered(before, tried, now), now)
+        else:
+            self.failures += 1
+            self._update(lambda before: ledger.failed(before, tried, failure, now), now)
+        return tried, failure
+
+    def _update(self, change: Callable[[Ledger], Ledger], now: float) -> None:
+        """Applies `change` to the team's newest ledger, again if another recorder came between."""
+        name = self.webhook.name
+        try:
+            while True:
+                revision, stored = self._store.alerts.load(name)
+                if revision != self._revision:
+                    self._revision, self.ledger = revision, decoded(stored)
+                after = change(self.ledger)
+                if after == self.ledger and self._unstored_since is None:
+                    return
+                if self._store.alerts.swap(name, revision, msgspec.json.encode(after)):
+                    self._revision, self.ledger, self._unstored_since = revision + 1, after, None
+                    return
+        except GputuiError:
+            self._unstored_since = self._unstored_since or now
+            self.ledger = change(self.ledger)

@@ -1,0 +1,164 @@
+"""What one webhook has been told and is owed. Pure: every recorder applies the same steps."""
+
+from collections.abc import Mapping
+
+from msgspec import Struct
+from msgspec.structs import replace
+
+from gputui.alerts.lookout import View
+from gputui.alerts.model import UNREACHABLE, Alert, Failure, Message
+from gputui.diagnosis.rules.sight import STALE
+from gputui.model import Ack, Severity
+from gputui.store.records import IncidentKey
+
+# What comes back sooner than this is the same incident.
+RECOVERED_AFTER_S = 120
+_CONFIRM_EVERY_S = 20
+# Its node has left the fleet, and nobody will see it end.
+_FORGOTTEN_AFTER_S = 3 * 86_400
+# News waits for a lull, so that a storm is one message, but not for ever.
+_LULL_S, _GATHER_AT_MOST_S = 5, 30
+_BETWEEN_MESSAGES_S = 30
+REPEAT_EVERY_S = 60
+# Longer than a post may take. After it, the recorder that claimed the message is taken for dead.
+CLAIM_S = 60
+MAX_TRIES = 10
+_FIRST_RETRY_S, _LONGEST_RETRY_S, _LONGEST_RETRY_AFTER_S = 5, 300, 3600
+
+
+class Entry(Struct, frozen=True):
+    alert: Alert
+    seen_at: float
+    #: Since when it has been owed a message. None once that has arrived or was given up.
+    news_at: float | None
+    #: As what the webhook knows it.
+    told: Severity | None = None
+    silenced: bool = False
+    ended_at: float | None = None
+
+    @property
+    def untold(self) -> bool:
+        if self.ended_at is not None:
+            return True
+        return not self.silenced and self.told is not self.alert.finding.severity
+
+
+class Ledger(Struct, frozen=True):
+    entries: dict[str, Entry] = {}
+    #: Nobody sends before this: it is a claim, a back-off, or the pause between messages.
+    quiet_until: float = 0.0
+    sent_at: float | None = None
+    #: Of the message that is being tried.
+    failed_tries: int = 0
+    #: Why the last try failed; empty if it did not.
+    error: str = ""
+
+
+def observed(
+    ledger: Ledger, view: View, least: Severity, acks: Mapping[IncidentKey, Ack]
+) -> Ledger:
+    now, entries = view.now, {}
+    for key, entry in ledger.entries.items():
+        if key not in view.sightings and (after := _unseen(entry, view)):
+            entries[key] = after
+    for key, (alert, raises) in view.sightings.items():
+        silenced = _silenced(alert, acks, now)
+        if key in ledger.entries:
+            entries[key] = _seen(ledger.entries[key], alert, silenced, now)
+        elif raises and alert.finding.severity.rank <= least.rank:
+            entries[key] = Entry(alert, now, now, silenced=silenced)
+    # A clock that was set back must not hold messages up for as long.
+    quiet_until = min(ledger.quiet_until, now + _LONGEST_RETRY_AFTER_S)
+    return replace(ledger, entries=entries, quiet_until=quiet_until)
+
+
+def _silenced(alert: Alert, acks: Mapping[IncidentKey, Ack], now: float) -> bool:
+    part, rule = alert.finding.key
+    rules = (rule, STALE.id) if rule == UNREACHABLE else (rule,)
+    found = (acks.get(IncidentKey(alert.node, part, each)) for each in rules)
+    return any(ack and ack.covers(alert.finding.severity, now) for ack in found)
+
+
+def _seen(entry: Entry, alert: Alert, silenced: bool, now: float) -> Entry:
+    was, finding = entry.alert.finding, alert.finding
+    worse = finding.severity.rank < was.severity.rank
+    news = worse or entry.ended_at is not None or entry.silenced != silenced
+    if not news and 0 <= now - entry.seen_at < _CONFIRM_EVERY_S:
+        return entry
+    # Receivers know an alert by these, so they stay while its wording moves.
+    severity = finding.severity if worse else was.severity
+    finding = finding.but(since=was.since, component=was.component, severity=severity)
+    news_at = now if news else entry.news_at
+    return Entry(replace(alert, finding=finding), now, news_at, entry.told, silenced)
+
+
+def _unseen(entry: Entry, view: View) -> Entry | None:
+    unseen_s = view.now - entry.seen_at
+    if entry.ended_at is not None:
+        return entry
+    if min(unseen_s, view.watched_s(entry.alert)) < RECOVERED_AFTER_S:
+        return entry if unseen_s < _FORGOTTEN_AFTER_S else None
+    if entry.silenced and entry.told is None:
+        return None
+    return replace(entry, ended_at=view.now, news_at=view.now)
+
+
+def due(ledger: Ledger, now: float, *, repeats: bool) -> Message | None:
+    """With `repeats`, for a receiver that forgets what it is not told again."""
+    if now < ledger.quiet_until:
+        return None
+    entries = ledger.entries.values()
+    untold = [entry for entry in entries if entry.untold]
+    standing = [_as_told(e, e.told) for e in entries if repeats and e.told and not e.untold]
+    waits_s = [abs(now - entry.news_at) for entry in untold if entry.news_at is not None]
+    gathered = bool(waits_s) and (min(waits_s) >= _LULL_S or max(waits_s) >= _GATHER_AT_MOST_S)
+    # Fresh news alone waits for its lull.
+    stale = repeats and (standing or len(untold) > len(waits_s))
+    if not gathered and not (stale and abs(now - (ledger.sent_at or 0)) >= REPEAT_EVERY_S):
+        return None
+    return Message(
+        firing=tuple(entry.alert for entry in untold if entry.ended_at is None),
+        resolved=tuple((e.alert, e.ended_at) for e in untold if e.ended_at is not None),
+        standing=tuple(standing),
+        superseded=tuple(
+            _as_told(e, e.told) for e in untold if e.told and e.told is not e.alert.finding.severity
+        ),
+    )
+
+
+def _as_told(entry: Entry, severity: Severity) -> Alert:
+    return replace(entry.alert, finding=entry.alert.finding.but(severity=severity))
+
+
+def claimed(ledger: Ledger, now: float) -> Ledger:
+    return replace(ledger, quiet_until=now + CLAIM_S)
+
+
+def delivered(ledger: Ledger, message: Message, now: float) -> Ledger:
+    """Other recorders may have changed the entries while the message was on its way."""
+    entries = dict(ledger.entries)
+    for alert in message.firing:
+        if entry := entries.get(alert.key):
+            entry = replace(entry, told=alert.finding.severity)
+            entries[alert.key] = entry if entry.untold else replace(entry, news_at=None)
+    for alert, _ in message.resolved:
+        if (entry := entries.pop(alert.key, None)) and entry.ended_at is None:
+            entries[alert.key] = replace(entry, told=None, news_at=now)
+    pause_s = _BETWEEN_MESSAGES_S if message.firing or message.resolved else 0
+    return Ledger(entries, now + pause_s, sent_at=now)
+
+
+def failed(ledger: Ledger, message: Message, failure: Failure, now: float) -> Ledger:
+    tries, entries = ledger.failed_tries + 1, dict(ledger.entries)
+    wait_s: float = min(_FIRST_RETRY_S * 2 ** (tries - 1), _LONGEST_RETRY_S)
+    if failure.final or tries >= MAX_TRIES:
+        tries, wait_s = 0, _LONGEST_RETRY_S
+        # What still fires stays untold, and so rides along with the next message.
+        for alert in message.firing:
+            if entry := entries.get(alert.key):
+                entries[alert.key] = replace(entry, news_at=entry.ended_at)
+        for alert, _ in message.resolved:
+            if (entry := entries.get(alert.key)) and entry.ended_at is not None:
+                del entries[alert.key]
+    wait_s = max(wait_s, min(failure.retry_after_s, _LONGEST_RETRY_AFTER_S))
+    return Ledger(entries, now + wait_s, ledger.sent_at, tries, failure.cause)

@@ -1,0 +1,88 @@
+"""Reads a monitor for what is worth an alert, and for what it could swear has ended."""
+
+from collections.abc import Iterator, Mapping
+from typing import NamedTuple
+
+from gputui.alerts.model import UNREACHABLE, Alert, Sighting
+from gputui.diagnosis.node import Node
+from gputui.diagnosis.rules import sight
+from gputui.model import Finding, Severity
+from gputui.monitor import Monitor
+
+# Rules make a fault prove itself. A loss of sight is reported at once, so it must last here.
+BLIND_FOR_S = 60
+
+
+class View(NamedTuple):
+    """What one recorder sees at one moment. Any thread may read it."""
+
+    now: float
+    began_at: float
+    sightings: Mapping[str, Sighting]
+    #: Since when each node has answered, or has not been expected to.
+    answering: Mapping[str, float]
+    #: Since when nothing has hidden a node as a whole.
+    in_sight: Mapping[str, float]
+    #: As (node, GPU).
+    hidden_gpus: frozenset[tuple[str, int | None]]
+
+    def watched_s(self, alert: Alert) -> float:
+        """For how long this recorder would have seen it, had it been there."""
+        if not alert.node and not alert.witnesses:
+            return self.now - self.began_at
+        if (alert.node, alert.finding.gpu) in self.hidden_gpus:
+            return 0.0
+        since = self.answering if alert.finding.rule == UNREACHABLE else self.in_sight
+        return self.now - min(since.get(n, self.now) for n in alert.witnesses or [alert.node])
+
+
+class Lookout:
+    def __init__(self, monitor: Monitor, now: float) -> None:
+        self._monitor = monitor
+        self._view = View(now, now, {}, {}, {}, frozenset())
+        self._first_seen: dict[str, float] = {}
+
+    def look(self, now: float) -> View:
+        before, nodes = self._view, self._monitor.nodes
+        found = {alert.key: (alert, urgent) for alert, urgent in self._alerts()}
+        self._first_seen = {key: self._first_seen.get(key, now) for key in found}
+        sightings = {}
+        for key, (alert, urgent) in found.items():
+            lasted = not alert.finding.blind or now - self._first_seen[key] >= BLIND_FOR_S
+            sightings[key] = Sighting(alert, urgent and lasted)
+        blind = {(node.name, f.gpu) for node in nodes for f in node.findings if f.blind}
+        hidden = {name for name, gpu in blind if gpu is None}
+        self._view = View(
+            now,
+            before.began_at,
+            sightings,
+            {n.name: before.answering.get(n.name, now) for n in nodes if _accounted_for(n)},
+            {n.name: before.in_sight.get(n.name, now) for n in nodes if n.name not in hidden},
+            frozenset(place for place in blind if place[1] is not None),
+        )
+        return self._view
+
+    def _alerts(self) -> Iterator[tuple[Alert, bool]]:
+        for node in self._monitor.nodes:
+            for finding in filter(_matters, node.findings):
+                # A drained node is rebooted and taken apart as a matter of course.
+                urgent = not (finding.blind and node.set_aside)
+                if finding.rule == sight.STALE.id:
+                    finding = finding.but(rule=UNREACHABLE)
+                yield Alert(finding, node.name, node.rack), urgent
+        for notice in filter(_matters, self._monitor.notices):
+            yield Alert(notice, witnesses=self._witnesses(notice)), True
+
+    def _witnesses(self, notice: Finding) -> tuple[str, ...]:
+        for job in self._monitor.jobs.reports:
+            if job.hang and job.hang.key == notice.key:
+                return job.nodes
+        return tuple(self._monitor.site.config.racks.get(notice.part, ()))
+
+
+def _matters(finding: Finding) -> bool:
+    return finding.severity is not Severity.INFO
+
+
+def _accounted_for(node: Node) -> bool:
+    return node.live or any(finding.rule == sight.NOT_EXPECTED.id for finding in node.findings)

@@ -1,0 +1,48 @@
+"""What an alert is, and what a message holds."""
+
+from typing import NamedTuple
+
+from msgspec import Struct
+
+from gputui.model import Finding
+
+#: One alert stands for every way of not hearing a node, as these turn into each other.
+UNREACHABLE = "unreachable"
+
+
+class Alert(Struct, frozen=True):
+    finding: Finding
+    #: Empty for a notice about the fleet.
+    node: str = ""
+    rack: str | None = None
+    #: The nodes that a notice is about. It cannot be seen to end while none is in sight.
+    witnesses: tuple[str, ...] = ()
+
+    @property
+    def key(self) -> str:
+        return "/".join((self.node, *self.finding.key))
+
+
+class Sighting(NamedTuple):
+    alert: Alert
+    #: If not, it only keeps an open alert from ending.
+    raises: bool
+
+
+class Message(NamedTuple):
+    firing: tuple[Alert, ...] = ()
+    #: Each with when it ended.
+    resolved: tuple[tuple[Alert, float], ...] = ()
+    #: Told before and still firing, for a receiver that forgets.
+    standing: tuple[Alert, ...] = ()
+    #: As they were told before they grew worse.
+    superseded: tuple[Alert, ...] = ()
+
+
+class Failure(NamedTuple):
+    """Why a message did not arrive, in words that never hold the address."""
+
+    cause: str
+    #: Another try could not do better.
+    final: bool = False
+    retry_after_s: float = 0.0

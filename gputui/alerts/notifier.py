@@ -1,0 +1,52 @@
+"""Keeps every webhook told, beside a monitor."""
+
+import asyncio
+import time
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+
+from gputui.alerts.channel import Channel
+from gputui.alerts.lookout import Lookout, View
+from gputui.logbook import Logbook
+from gputui.monitor import Monitor
+
+_BETWEEN_LOOKS_S = 1.5
+
+
+class Notifier:
+    def __init__(self, monitor: Monitor, channels: Sequence[Channel], log: Logbook) -> None:
+        self._channels = channels
+        self._monitor = monitor
+        self._log = log
+
+    async def run(self) -> None:
+        """Until it is cancelled. A post that is under way is finished and noted first."""
+        lookout = Lookout(self._monitor, time.time())
+        # A thread each, so that a receiver that hangs holds up neither the store nor the others.
+        threads = ThreadPoolExecutor(len(self._channels), "webhook")
+        serving: dict[Channel, asyncio.Task[None]] = {}
+        try:
+            async with asyncio.TaskGroup() as tasks:
+                while True:
+                    await self._monitor.next_tick()
+                    view = lookout.look(time.time())
+                    for channel in self._channels:
+                        if channel not in serving or serving[channel].done():
+                            serving[channel] = tasks.create_task(
+                                self._serve(channel, view, threads)
+                            )
+                    await asyncio.sleep(_BETWEEN_LOOKS_S)
+        finally:
+            await asyncio.to_thread(threads.shutdown)
+
+    async def _serve(self, channel: Channel, view: View, threads: ThreadPoolExecutor) -> None:
+        tried = await asyncio.get_running_loop().run_in_executor(threads, channel.serve, view)
+        if tried is None:
+            return
+        (message, failure), name = tried, channel.webhook.name
+        if failure is not None:
+            then = "It will be tried again." if channel.ledger.failed_tries else "Given up."
+            self._log.note("not-sent", f"webhook {name}: {failure.cause} {then}")
+        elif message.firing or message.resolved:
+            firing, resolved = len(message.firing), len(message.resolved)
+            self._log.note("sent", f"webhook {name}: {firing:,} firing, {resolved:,} recovered")

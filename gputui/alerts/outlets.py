@@ -1,0 +1,43 @@
+"""A recorder's endpoint and webhooks. They outlive each of its monitors."""
+
+import asyncio
+import functools
+
+from gputui.alerts import posting
+from gputui.alerts.channel import Channel
+from gputui.alerts.endpoint import Endpoint
+from gputui.alerts.metrics import Scrape
+from gputui.alerts.notifier import Notifier
+from gputui.forecast import Forecast
+from gputui.logbook import Logbook
+from gputui.monitor import Monitor
+from gputui.site import Site
+
+
+class Outlets:
+    def __init__(self, site: Site, listen: str | None, log: Logbook) -> None:
+        for webhook in site.config.webhooks:
+            posting.address_of(webhook)  # so that a mistake shows now, and not at the first fault
+        self._site = site
+        self._log = log
+        self._endpoint = None if listen is None else Endpoint(listen)
+        if self._endpoint:
+            log.note("listening", self._endpoint.url)
+
+    @functools.cached_property
+    def _channels(self) -> list[Channel]:
+        config = self._site.config
+        return [Channel(each, self._site.store, config.fleet.name) for each in config.webhooks]
+
+    async def run(self, monitor: Monitor, forecast: Forecast) -> None:
+        """Until it is cancelled."""
+        async with asyncio.TaskGroup() as tasks:
+            if self._channels:
+                tasks.create_task(Notifier(monitor, self._channels, self._log).run())
+            if self._endpoint:
+                scrape = functools.partial(Scrape, monitor, forecast, self._channels)
+                tasks.create_task(self._endpoint.run(scrape))
+
+    def close(self) -> None:
+        if self._endpoint:
+            self._endpoint.server_close()

@@ -1,0 +1,137 @@
+"""A message in each receiver's own form."""
+
+import hashlib
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterable
+
+from gputui import hostlist
+from gputui.alerts.model import Alert, Message
+from gputui.model import Severity
+from gputui.text import clean, counted, timestamp
+
+# Alertmanager ends an alert that it has not heard of again by then: time for several retries.
+_ALERTMANAGER_KEEPS_S = 15 * 60
+_MOST_PARAGRAPHS = 8
+_MOST_ALIKE = 3
+# Chat programs make pings and links of these. What replaces them reads the same.
+_INERT = {"<": "‹", ">": "›", "@": "＠", "://": ":\u200b//", "](": "] ("}
+
+
+def inert(text: str, limit: int = 1000) -> str:
+    text = clean(text, limit)
+    for live, harmless in _INERT.items():
+        text = text.replace(live, harmless)
+    return text
+
+
+def prose(message: Message, fleet: str | None) -> str:
+    """Its length is bounded, however large the storm."""
+    severities = Counter(alert.finding.severity for alert in message.firing)
+    counts = [f"{severities[s]:,} {s}" for s in Severity if severities[s]]
+    counts += [f"{len(message.resolved):,} recovered"] * bool(message.resolved)
+    paragraphs = [
+        *_paragraphs(message.firing, firing=True),
+        *_paragraphs((alert for alert, _ in message.resolved), firing=False),
+    ]
+    if more := len(paragraphs[_MOST_PARAGRAPHS:]):
+        paragraphs[_MOST_PARAGRAPHS:] = [f"… and {more:,} more. Run gputui to see them all."]
+    title = f"gputui {inert(fleet, 80)}" if fleet else "gputui"
+    return "\n".join([f"{title}: {', '.join(counts)}", *paragraphs])
+
+
+def _paragraphs(alerts: Iterable[Alert], *, firing: bool) -> Iterable[str]:
+    alike = defaultdict(list)
+    for alert in sorted(alerts, key=lambda alert: (alert.finding.severity.rank, alert.key)):
+        alike[alert.finding.severity, alert.finding.rule].append(alert)
+    for (severity, rule), group in alike.items():
+        state = severity.upper() if firing else "RECOVERED"
+        for alert in group if len(group) <= _MOST_ALIKE else group[:1]:
+            what = f"{alert.node or 'fleet'}: {alert.finding.summary}"
+            if len(group) > _MOST_ALIKE:
+                nodes = hostlist.compress({each.node for each in group if each.node})
+                where = f" on {nodes[:100]}{'…' * (len(nodes) > 100)}" if nodes else ""
+                what = f"{counted(len(group), f'{rule} finding')}{where}, such as {what}"
+            advice = f"\n    {inert(alert.finding.action, 200)}" if firing else ""
+            yield f"{state} {inert(what, 280)}{advice}"
+
+
+def slack(message: Message, fleet: str | None, now: float) -> object:
+    return {
+        "text": prose(message, fleet).replace("&", "&amp;"),
+        "mrkdwn": False,
+        "link_names": False,
+        "unfurl_links": False,
+        "unfurl_media": False,
+    }
+
+
+def alertmanager(message: Message, fleet: str | None, now: float) -> object:
+    """Its templates pass labels and annotations on to chat unescaped, so all are inert."""
+
+    def posted(alert: Alert, ends_at: float) -> object:
+        finding = alert.finding
+        labels = {
+            "alertname": finding.rule,
+            "source": "gputui",
+            "severity": finding.severity,
+            "component": finding.component,
+            "fleet": fleet,
+            "node": alert.node,
+            "rack": alert.rack,
+            "part": finding.part,
+        }
+        notes = {
+            "summary": finding.summary,
+            "description": "; ".join(finding.evidence),
+            "action": finding.action,
+        }
+        return {
+            "labels": {name: inert(text) for name, text in labels.items() if text},
+            "annotations": {name: inert(text) for name, text in notes.items() if text},
+            "startsAt": timestamp(min(finding.since, ends_at, now)),
+            "endsAt": timestamp(ends_at),
+        }
+
+    return [
+        *(posted(a, now + _ALERTMANAGER_KEEPS_S) for a in (*message.firing, *message.standing)),
+        *(posted(alert, ended_at) for alert, ended_at in message.resolved),
+        *(posted(alert, now) for alert in message.superseded),
+    ]
+
+
+def plain(message: Message, fleet: str | None, now: float) -> object:
+    def record(alert: Alert, ended_at: float | None) -> object:
+        finding = alert.finding
+        return {
+            "id": hashlib.sha256(f"{alert.key} {finding.since}".encode()).hexdigest()[:16],
+            "status": "firing" if ended_at is None else "resolved",
+            "node": alert.node or None,
+            "rack": alert.rack,
+            "gpu": finding.gpu,
+            "part": clean(finding.part) or None,
+            "rule": finding.rule,
+            "severity": finding.severity,
+            "component": finding.component,
+            "summary": clean(finding.summary),
+            "evidence": [clean(line) for line in finding.evidence],
+            "action": clean(finding.action),
+            "since": timestamp(finding.since),
+            "ended_at": None if ended_at is None else timestamp(ended_at),
+        }
+
+    return {
+        "fleet": fleet,
+        "at": timestamp(now),
+        "text": prose(message, fleet),
+        "alerts": [
+            *(record(alert, None) for alert in message.firing),
+            *(record(alert, ended_at) for alert, ended_at in message.resolved),
+        ],
+    }
+
+
+BY_KIND: dict[str, Callable[[Message, str | None, float], object]] = {
+    "slack": slack,
+    "alertmanager": alertmanager,
+    "json": plain,
+}

@@ -1,0 +1,128 @@
+"""Posts to a webhook. Its address is a secret: no text from a library or a server is passed on."""
+
+import base64
+import email.utils
+import http.client
+import json
+import os
+import socket
+import ssl
+import time
+import urllib.error
+import urllib.request
+from urllib.parse import unquote, urlsplit
+
+from gputui.alerts import payloads
+from gputui.alerts.model import Alert, Failure, Message
+from gputui.config import Webhook, checked_address, read_text
+from gputui.errors import InputError
+from gputui.model import Component, Finding, Severity
+
+_TIMEOUT_S = 10
+_ALERTMANAGER_PATH = "/api/v2/alerts"
+_WORTH_A_RETRY = (408, 425, 429)
+
+
+def address_of(webhook: Webhook) -> str:
+    """Read anew each time, so that a file's address can be changed under a running recorder."""
+    if webhook.url is not None:
+        return webhook.url.get_secret_value()
+    if webhook.url_file is not None:
+        origin = "its url_file"
+        try:
+            text = read_text(webhook.url_file, "url_file")
+        except InputError:  # which gives the path, and that may be an address in the wrong place
+            raise InputError(
+                f"Webhook {webhook.name}: cannot read its url_file. "
+                "Check the path, and that this user may read the file."
+            ) from None
+    else:
+        origin = f"the variable {webhook.url_env}"
+        if not (text := os.environ.get(webhook.url_env or "", "")):
+            raise InputError(f"Webhook {webhook.name}: {origin} is not set. Set it to the address.")
+    try:
+        return checked_address(text.strip().strip("\"'"))
+    except ValueError as advice:
+        raise InputError(f"Webhook {webhook.name}: in {origin}, {advice}.") from None
+
+
+def send(webhook: Webhook, message: Message, fleet: str | None, now: float) -> Failure | None:
+    try:
+        address = urlsplit(address_of(webhook))
+    except InputError as error:
+        return Failure(str(error).removeprefix(f"Webhook {webhook.name}: "))
+    headers = {"Content-Type": "application/json", "User-Agent": "gputui"}
+    login, _, host = address.netloc.rpartition("@")
+    if login:
+        headers["Authorization"] = f"Basic {base64.b64encode(unquote(login).encode()).decode()}"
+    path = address.path
+    if webhook.kind == "alertmanager":
+        path = path.rstrip("/").removesuffix(_ALERTMANAGER_PATH) + _ALERTMANAGER_PATH
+    body = json.dumps(payloads.BY_KIND[webhook.kind](message, fleet, now)).encode()
+    return _post(address._replace(netloc=host, path=path).geturl(), body, headers)
+
+
+def send_test(webhook: Webhook, fleet: str | None, operator: str) -> Failure | None:
+    finding = Finding(
+        rule="test",
+        severity=Severity.INFO,
+        component=Component.OTHER,
+        summary=f"a test message from {operator}",
+        action="Nothing to do.",
+        since=time.time(),
+    )
+    return send(webhook, Message((Alert(finding),)), fleet, finding.since)
+
+
+def _opener() -> urllib.request.OpenerDirector:
+    """With no handler for redirects or errors, so that every answer comes back as it is."""
+    opener = urllib.request.OpenerDirector()
+    opener.add_handler(urllib.request.ProxyHandler())
+    opener.add_handler(urllib.request.HTTPHandler())
+    opener.add_handler(urllib.request.HTTPSHandler())
+    opener.add_handler(urllib.request.UnknownHandler())
+    return opener
+
+
+def _post(url: str, body: bytes, headers: dict[str, str]) -> Failure | None:
+    try:
+        request = urllib.request.Request(url, body, headers)
+        with _opener().open(request, timeout=_TIMEOUT_S) as answer:
+            status, retry_after = answer.status, answer.headers.get("Retry-After", "")
+    except (OSError, http.client.HTTPException, ValueError) as error:
+        return Failure(_cause(error.reason if isinstance(error, urllib.error.URLError) else error))
+    return None if 200 <= status < 300 else _refusal(status, retry_after)
+
+
+def _refusal(status: int, retry_after: str) -> Failure:
+    said = f"it answered {status} {http.client.responses.get(status, '')}".rstrip()
+    if status >= 500 or status in _WORTH_A_RETRY:
+        return Failure(f"{said}.", retry_after_s=seconds_asked(retry_after, time.time()))
+    if status < 400:
+        return Failure(f"{said}, and redirects are not followed. Give the final address.", True)
+    return Failure(f"{said}. Check its address and its kind.", final=True)
+
+
+def seconds_asked(retry_after: str, now: float) -> float:
+    """The header gives seconds or a date."""
+    if retry_after.strip().isdecimal():
+        return float(retry_after)
+    try:
+        return max(0.0, email.utils.parsedate_to_datetime(retry_after).timestamp() - now)
+    except (ValueError, OverflowError):
+        return 0.0
+
+
+def _cause(error: object) -> str:
+    match error:
+        case ssl.SSLCertVerificationError():
+            return "its certificate is not trusted. Name your site's CA in SSL_CERT_FILE."
+        case ssl.SSLError():
+            return "TLS failed. Check that it speaks https."
+        case socket.gaierror():
+            return "its host is not known here. Check the address, or set https_proxy."
+        case TimeoutError():
+            return f"no answer in {_TIMEOUT_S} s. Check the firewall, or set https_proxy."
+        case OSError(errno=int(number)):
+            return f"{os.strerror(number).lower()}. Check the address, and that it is up."
+    return "no HTTP answer came. Check the address, and any proxy."

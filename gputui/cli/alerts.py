@@ -1,0 +1,47 @@
+"""The webhooks that a recorder tells."""
+
+import click
+
+from gputui.cli.options import Options, pass_options, shared_options
+from gputui.cli.output import aligned, say, say_json
+from gputui.errors import ExitCode, InputError, did_you_mean
+
+
+@click.group()
+@shared_options
+def alerts() -> None:
+    """Try the webhooks that `gputui record` sends alerts to."""
+
+
+@alerts.command()
+@click.argument("names", nargs=-1, metavar="[NAME]...")
+@shared_options
+@pass_options
+def test(options: Options, names: tuple[str, ...]) -> None:
+    """Send a test message to each webhook, or to those named. It tries once."""
+    from gputui.alerts import posting
+    from gputui.site import operator_name
+
+    site = options.site()
+    webhooks = {webhook.name: webhook for webhook in site.config.webhooks}
+    if not webhooks:
+        raise InputError("The config has no webhook. Add a [[webhooks]] section with kind and url.")
+    for name in names:
+        if name not in webhooks:  # and it is not repeated, as it may be an address
+            hint = did_you_mean(name, webhooks) or f" Name one of: {', '.join(webhooks)}."
+            raise InputError(f"The config has no such webhook.{hint}")
+    site.refuse_if_read_only()
+    results = []
+    for name in dict.fromkeys(names or webhooks):
+        failure = posting.send_test(webhooks[name], site.config.fleet.name, operator_name())
+        outcome, detail = ("failed", failure.cause) if failure else ("sent", "")
+        results.append(
+            {"name": name, "kind": webhooks[name].kind, "outcome": outcome, "detail": detail}
+        )
+    if options.json:
+        say_json({"webhooks": results})
+    else:
+        for line in aligned([list(result.values()) for result in results]):
+            say(line)
+    if any(result["outcome"] == "failed" for result in results):
+        click.get_current_context().exit(ExitCode.FAILED)
