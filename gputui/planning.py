@@ -11,7 +11,7 @@ from gputui.drain_policy import checked_reason
 from gputui.errors import InputError, did_you_mean
 from gputui.history.records import DAY_S, Scope
 from gputui.model import AuditEntry, Outcome
-from gputui.planner.plan import STAGES, Plan
+from gputui.planner.plan import BURN_IN, STAGES, VENDOR_STAGES, Plan
 from gputui.planner.standing import Amendment, Failures, Standing
 from gputui.site import Site, operator_name
 
@@ -49,6 +49,11 @@ class PlanChanges:
 
     def move(self, tranche: str, stage: str, due: datetime.date, reason: str = "") -> None:
         """A stage that was done is then not."""
+        if stage in VENDOR_STAGES | {BURN_IN} and self._has_passed(tranche):
+            raise InputError(
+                f"Nodes of {tranche} have passed burn-in, which settles its {STAGES[stage]}. "
+                "Give nodes that are still to come a tranche of their own."
+            )
         self._amend("move-stage", Amendment(tranche, stage, due, done=False), reason)
 
     def finish(
@@ -58,7 +63,8 @@ class PlanChanges:
         today = datetime.datetime.now(datetime.UTC).date()
         if on is not None and on > today:
             raise InputError(f"{on} is still to come. Move the stage's date instead.")
-        self._amend("finish-stage", Amendment(tranche, stage, on or today, done=True), reason)
+        day = on or self._done_on(tranche, stage) or today
+        self._amend("finish-stage", Amendment(tranche, stage, day, done=True), reason)
 
     def set_minimum(self, gpus: int, reason: str = "") -> None:
         if gpus < 1:
@@ -66,6 +72,16 @@ class PlanChanges:
         detail = f"from {self.plan.min_gpus:,} to {gpus:,} GPUs"
         with self._store.audited([_entry("set-minimum", "plan", reason, detail)]):
             self._store.plans.set_minimum(gpus)
+
+    def _has_passed(self, tranche: str) -> bool:
+        passed = {node for node, run in self._store.plans.burn_ins().items() if run.first_passed_at}
+        return any(passed.intersection(t.nodes) for t in self.plan.tranches if t.name == tranche)
+
+    def _done_on(self, tranche: str, stage: str) -> datetime.date | None:
+        """To say it again must not take away the weeks for which the tranche has counted."""
+        stages = (s for t in self.plan.tranches if t.name == tranche for s in t.stages)
+        week = next((s.week for s in stages if s.name == stage and s.done), None)
+        return None if week is None else self.plan.date_of(week)
 
     def _amend(self, action: str, change: Amendment, reason: str) -> None:
         plan = self.plan

@@ -72,6 +72,7 @@ def plan(options: Options, /, slips: tuple[str, ...], svg: str | None, **flags: 
         standing, drained = _on_record(site)
         standing = standing._replace(min_gpus=None) if flags["min_gpus"] else standing
         found = assemble(settings, standing, drained, time.time())
+        found = found.but(promised_min_gpus=site.config.plan.min_gpus)
     _show(options, site, plan_input.slipped(found, slips), svg)
 
 

@@ -39,7 +39,11 @@ def overlaid(
     for key, text in numbers.items():
         if text is not None:
             flag = f"--{key.replace('_', '-')}"
-            checked = _checked(config.PlanSettings, flag, **{key: finite_number(text, flag)})
+            in_percent = key == "efficiency" and text.endswith("%")
+            number = (
+                finite_number(text[:-1], flag) / 100 if in_percent else finite_number(text, flag)
+            )
+            checked = _checked(config.PlanSettings, flag, **{key: number})
             wanted = wanted.model_copy(update={key: getattr(checked, key)})
     given = []
     if schedule is not None:

@@ -18,6 +18,7 @@ MAX_TRANCHES = 2000
 _MOST_WEEKS, _MOST_GPUS, _MOST_SPEED = 5200, 10**9, 1000
 _WEEK_WORD = re.compile(r"^(?:week|wk|w)\.? ?", re.IGNORECASE)
 _GPU_WORD = re.compile(r" ?gpus?$", re.IGNORECASE)
+_UNDECIDED = re.compile(r"tb[acd]|\?+|unknown", re.IGNORECASE)
 _WHEN = ("delivery", "arrival", "due", "ship", "available", "expected", "planned", "start")
 _LATER_STAGES = [name for name in STAGES if name != DELIVERY]
 
@@ -108,6 +109,8 @@ class _Schedule(TableReader):
     def _when(self, column: str) -> dict[str, Any]:
         """As the keys of a stage. Any of the columns may hold a week or a date."""
         cell = self.cell(column)
+        if _UNDECIDED.fullmatch(cell) and column in _LATER_STAGES:
+            return {"week": None}
         if is_blank(cell):
             return {}
         week = number_of(_WEEK_WORD.sub("", cell))

@@ -58,8 +58,7 @@ def _tranche(each: Readiness, outlook: Outlook) -> dict[str, Any]:
                 "name": stage.name,
                 "owner": stage.owner,
                 "date": None if stage.week is None else date_of(stage.week),
-                # A stage that nobody had listed was promised for no day in particular.
-                "promised": date_of(stage.promised) if stage.promised else None,
+                "promised": None if stage.promised is None else date_of(stage.promised),
                 "done": stage.done,
                 "overdue": stage in each.overdue,
             }

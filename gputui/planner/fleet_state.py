@@ -4,6 +4,8 @@ import statistics
 from collections import defaultdict
 from collections.abc import Collection, Iterator
 
+import numpy as np
+
 from gputui import config
 from gputui.planner.outlook import Outlook
 from gputui.planner.plan import (
@@ -17,26 +19,41 @@ from gputui.planner.readiness import BURN_IN_WEEKS
 from gputui.planner.standing import Standing
 
 _A_DAY = 1 / 7
+#: A week, and the GPU-hours done by it.
+_Point = tuple[float, float]
 
 
-def progress(
-    plan: Plan, wanted: config.PlanSettings, standing: Standing
-) -> tuple[tuple[float, float], ...]:
+def progress(plan: Plan, wanted: config.PlanSettings, standing: Standing) -> tuple[_Point, ...]:
     if plan.today is None or not (wanted.done or standing.work):
         return ()
-    first_day = min([plan.today, *(plan.week_at(w.until) - _A_DAY for w in standing.work[:1])])
+    today = max(0.0, plan.today)
+    first_day = min([today, *(plan.week_at(w.until) - _A_DAY for w in standing.work[:1])])
     points = [(first_day, 0.0)]
     if wanted.done:
-        week = min(plan.today, plan.week_of(wanted.done.by) + _A_DAY)
+        week = min(today, max(0.0, plan.week_of(wanted.done.by) + _A_DAY))
         began = Outlook(plan).first_trains
         points = [(min(week, began or 0), 0.0), (week, wanted.done.gpu_hours)]
+    if not wanted.job:
+        return (*points, *_as_scheduled(plan, *points[-1], today))
     counting = [tranche for tranche in plan.tranches if tranche.accepted] or plan.tranches
     speeds, gpus = [t.speed for t in counting], [t.gpus for t in counting]
     speed = statistics.fmean(speeds, gpus) if counting else 1
     for work in standing.work:
         kept = work.gpu_hours * speed * plan.efficiency
-        points.append((min(plan.today, plan.week_at(work.until)), points[-1][1] + kept))
-    return (*points, (plan.today, points[-1][1]))
+        points.append((min(today, plan.week_at(work.until)), points[-1][1] + kept))
+    return (*points, (today, points[-1][1]))
+
+
+def _as_scheduled(plan: Plan, since: float, done: float, today: float) -> list[_Point]:
+    """With no job to follow, the work since the dated figure is unknown, which is not none."""
+    course = Outlook(plan.but(live=True)).course
+    weeks = [since, *(week for week in course.weeks.tolist() if since < week < today), today]
+    hours = [done + course.done_by(week) - course.done_by(since) for week in weeks]
+    points = list(zip(weeks, hours, strict=True))
+    if done < plan.gpu_hours <= hours[-1]:
+        met = float(np.interp(plan.gpu_hours, hours, weeks))
+        return [*(point for point in points if point[0] < met), (met, plan.gpu_hours)]
+    return points
 
 
 def outages_in(

@@ -75,8 +75,7 @@ class Outlook:
     @cached_property
     def finish(self) -> float | None:
         """In weeks from the start. None: never."""
-        met = (week for week, done in self.plan.progress if done >= self.plan.gpu_hours)
-        return next(met, self.course.finish)
+        return self.course.finish if self._met is None else self._met
 
     @property
     def finish_week(self) -> int | None:
@@ -137,7 +136,8 @@ class Outlook:
         """From the promise to the projection, one change after another, so that they add up."""
         causes, before = [], self.promised
         for what, case in self._departures():
-            after = self._course(case).finish
+            is_over = case.done is not None and self._met is not None
+            after = self._met if is_over else self._course(case).finish
             if before is None or after is None:
                 causes += [Cause(what, None)] * (before != after)
             elif abs(after - before) > _NOTHING:
@@ -170,9 +170,7 @@ class Outlook:
         """In weeks, if they are out for as long as a repair takes. None if there is no finish."""
         plan = self.plan
         until = self._today + plan.measured.repair_days / 7
-        leaving = set(nodes).difference(
-            *(outage.nodes for outage in plan.outages if outage.until >= until)
-        )
+        leaving = set(nodes).difference(*(outage.nodes for outage in plan.outages))
         outages = [
             Outage(each.name, "drained", hit, each.gpus * len(hit) // len(each.nodes), until)
             for each in plan.tranches
@@ -181,6 +179,12 @@ class Outlook:
         case = self._case._replace(outages=self._with(self._case.outages, outages))
         later = self._course(case).finish
         return None if later is None or self.course.finish is None else later - self.course.finish
+
+    @cached_property
+    def _met(self) -> float | None:
+        """When the work on record met the need, if it has."""
+        plan = self.plan
+        return next((week for week, done in plan.progress if done >= plan.gpu_hours), None)
 
     @property
     def _today(self) -> float:

@@ -1,6 +1,7 @@
 """What a projection is made from. Times are weeks from the start, and may be fractions."""
 
 import datetime
+import math
 from typing import Literal
 
 from msgspec import Struct, structs
@@ -36,6 +37,12 @@ class Stage(Struct, frozen=True):
     promised: float | None
     owner: str | None = None
     done: bool = False
+    #: One that the config never named was promised to be no obstacle, for no day in particular.
+    listed: bool = True
+
+    @classmethod
+    def unlisted(cls, name: str, week: float | None = None) -> "Stage":
+        return cls(name, week, None, listed=False)
 
     @property
     def title(self) -> str:
@@ -121,7 +128,7 @@ class Plan(Struct, frozen=True, kw_only=True):
 
         def moved(each: Tranche) -> Tranche:
             stages = {s.name: s for s in each.stages}
-            stages[stage] = structs.replace(stages.get(stage, Stage(stage, None, 0)), week=week)
+            stages[stage] = structs.replace(stages.get(stage, Stage.unlisted(stage)), week=week)
             return structs.replace(each, stages=tuple(stages.values()))
 
         return self.but(tranches=tuple(moved(t) if t.name == tranche else t for t in self.tranches))
@@ -136,7 +143,7 @@ class Plan(Struct, frozen=True, kw_only=True):
     def date_of(self, week: float) -> datetime.date | None:
         """None past the calendar's end."""
         try:
-            return self.start + datetime.timedelta(days=int(week * 7 + 1e-6))
+            return self.start + datetime.timedelta(days=math.floor(week * 7 + 1e-6))
         except OverflowError:
             return None
 

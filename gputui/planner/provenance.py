@@ -23,6 +23,7 @@ def inputs_of(
     if plan.progress:
         sources = [f"{wanted.done.gpu_hours:,.0f} by {wanted.done.by}"] if wanted.done else []
         sources += [f"jobs named {wanted.job}, times the efficiency"] if standing.work else []
+        sources += [] if wanted.job else ["as scheduled"]
         done = f"{plan.progress[-1][1]:,.0f} GPU-hours"
         yield Input("work done", done, bool(standing.work), ", then ".join(sources))
     else:

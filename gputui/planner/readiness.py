@@ -30,7 +30,7 @@ class Readiness(NamedTuple):
 def readiness(tranche: Tranche, plan: Plan) -> Readiness:
     stages = list(tranche.stages)
     if plan.live and not tranche.accepted and all(stage.name != BURN_IN for stage in stages):
-        stages.append(Stage(BURN_IN, 0, 0))
+        stages.append(Stage.unlisted(BURN_IN, 0))
     weeks = [expected_week(stage, plan) for stage in stages]
     usable = _latest(weeks)
     vendors = [week for s, week in zip(stages, weeks, strict=True) if s.name in VENDOR_STAGES]
@@ -38,7 +38,9 @@ def readiness(tranche: Tranche, plan: Plan) -> Readiness:
         tranche=tranche,
         delivered=_latest(vendors) if vendors else usable,
         usable=usable,
-        promised=_latest([s.week if s.promised is None else s.promised for s in tranche.stages]),
+        promised=_latest(
+            [s.week if s.promised is None else s.promised for s in stages if s.listed]
+        ),
         binding=tuple(s for s, week in zip(stages, weeks, strict=True) if week == usable),
         overdue=tuple(stage for stage in tranche.stages if is_overdue(stage, plan)),
     )

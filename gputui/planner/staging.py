@@ -1,5 +1,6 @@
 """A tranche's stages: as the config has them, and as operators and burn-ins have changed them."""
 
+import itertools
 from collections import Counter
 
 from msgspec import structs
@@ -31,9 +32,10 @@ def tranche_of(given: config.Tranche, plan: Plan, standing: Standing) -> Tranche
     ]
     signed_off = stages[BURN_IN].week if BURN_IN in stages and stages[BURN_IN].done else None
     if signed_off is not None:
-        stages |= {name: _done_by(stage, signed_off) for name, stage in stages.items()}
+        settled = stages.keys() - _since_acceptance(said)
+        stages |= {name: _done_by(stages[name], signed_off) for name in settled}
     elif passes:  # which says that the nodes are here, and nothing of optics or data
-        stages.setdefault(BURN_IN, Stage(BURN_IN, None, 0))
+        stages.setdefault(BURN_IN, Stage.unlisted(BURN_IN))
         stages |= {n: _done_by(s, min(passes)) for n, s in stages.items() if n in VENDOR_STAGES}
         stages[BURN_IN] = structs.replace(stages[BURN_IN], week=min(passes), done=True)
     order = [*list(STAGES)[:-1], *sorted(stages.keys() - STAGES.keys()), BURN_IN]
@@ -58,12 +60,23 @@ def _stage(name: str, given: config.Stage, plan: Plan) -> Stage:
 def _amended(stages: dict[str, Stage], said: list[Amendment], plan: Plan) -> dict[str, Stage]:
     amended: dict[str, Stage] = {}
     for each in said:
-        # A stage that nobody had listed was promised to be no obstacle.
-        stage = amended.get(each.stage) or stages.get(each.stage) or Stage(each.stage, None, 0)
-        if each.stage not in amended and stage.promised != 0:
-            stage = structs.replace(stage, promised=plan.week_of(each.promised or each.date))
+        stage = amended.get(each.stage) or _as_first_promised(stages.get(each.stage), each, plan)
         amended[each.stage] = structs.replace(stage, week=plan.week_of(each.date), done=each.done)
     return amended
+
+
+def _as_first_promised(stage: Stage | None, first: Amendment, plan: Plan) -> Stage:
+    if stage is None:
+        return Stage.unlisted(first.stage)
+    if stage.promised is not None and plan.date_of(stage.promised) == first.promised:
+        return stage  # the config's week may hold a part of a day, which a date does not
+    return structs.replace(stage, promised=plan.week_of(first.promised or first.date))
+
+
+def _since_acceptance(said: list[Amendment]) -> set[str]:
+    """The stages that were spoken of after the last word on the burn-in."""
+    newest_first = (each.stage for each in reversed(said))
+    return set(itertools.takewhile(lambda stage: stage != BURN_IN, newest_first))
 
 
 def _done_by(stage: Stage, week: float) -> Stage:

@@ -1,5 +1,6 @@
 """An outlook in words."""
 
+import math
 from collections.abc import Sequence
 
 from gputui.planner.course import period_of
@@ -23,7 +24,7 @@ def shift(weeks: float | None) -> str:
 
 
 def when(week: float | None, plan: Plan) -> str:
-    return "no date" if week is None else f"week {int(week + 1e-6)} ({plan.date_of(week)})"
+    return "no date" if week is None else f"week {math.floor(week + 1e-6)} ({plan.date_of(week)})"
 
 
 def headline(outlook: Outlook) -> str:
@@ -36,8 +37,8 @@ def headline(outlook: Outlook) -> str:
 
 
 def spread(outlook: Outlook) -> str:
-    """Empty if there is no finish."""
-    if outlook.band is None:
+    """Empty if there is no finish, or failures cannot move it."""
+    if outlook.band is None or outlook.band[0] == outlook.band[1]:
         return ""
     low, high = outlook.band
     return f"P10–P90, from failures only: {low:,.1f} to {high:,.1f} weeks from the start."

@@ -240,7 +240,8 @@ def stage_row(stage: Stage, each: Readiness, plan: Plan, *, tried: bool) -> Line
         return UNKNOWN if week is None else str(plan.date_of(week) or UNKNOWN)
 
     name, owner, promised, due = _STAGE_COLUMNS
-    days = round(7 * ((stage.week or 0) - (stage.promised or stage.week or 0)))
+    slip = 0 if stage.week is None or stage.promised is None else stage.week - stage.promised
+    days = round(7 * slip)
     if stage.done:
         state = "✔ done", "ok"
     elif stage.week is None:

@@ -7,6 +7,7 @@ import pytest
 
 from gputui.errors import GputuiError
 from gputui.planner.assembly import assemble
+from gputui.planner.exports import outlook_json
 from gputui.planner.outlook import Outlook
 from gputui.planning import PlanChanges, standing
 from gputui.results import CheckResult, Run, RunPlan, StepProgress, Verdict
@@ -131,6 +132,9 @@ def test_a_burn_in_accepts_the_nodes_that_pass(hall):
         ("failed burn-in", ("b01", "b02"), 16),
         ("awaiting burn-in", ("b03",), 8),
     ]
+    assert Outlook(plan).cost_of_draining(["b01", "b03"]) == 0  # they are out already
+    with pytest.raises(GputuiError, match="have passed burn-in"):
+        hall.changes.move("t2", "gpus", week(22))
     hall.burn_in(dict.fromkeys(("b01", "b02", "b03"), Verdict.PASS))
     assert hall.outlook().plan.outages == ()
 
@@ -146,6 +150,48 @@ def test_work_done_is_the_dated_figure_and_then_what_the_runs_jobs_did(hall):
     assert outlook.done_by(18) == pytest.approx(done)
     behind = (384 * 8 * A_GPU_WEEK - done) / FULL_PACE
     assert causes(outlook) == {"work done is behind the schedule": behind}
+
+
+def test_with_no_job_to_follow_the_schedule_takes_over_from_the_dated_figure(hall):
+    as_scheduled = {"gpu_hours": 384 * 2 * A_GPU_WEEK, "by": week(12) - datetime.timedelta(1)}
+    hall.configure(job=None, done=as_scheduled)
+    assert hall.accept_two().causes == []
+    hall.configure(job=None, done=as_scheduled, gpu_hours=384 * 5 * A_GPU_WEEK)
+    assert hall.outlook().finish == pytest.approx(15)
+
+
+@pytest.mark.parametrize(("by", "finish"), [(15, 15 + 1 / 7), (-9, 0)])
+def test_the_causes_of_a_finished_run_add_up(hall, by, finish):
+    hall.configure(done={"gpu_hours": 2e6, "by": week(by)})
+    outlook = hall.outlook()
+    assert outlook.finish == pytest.approx(finish)
+    assert outlook.promised + sum(c.weeks for c in outlook.causes) == pytest.approx(finish)
+
+
+def test_accepting_a_tranche_again_moves_nothing(hall):
+    before = hall.accept_two()
+    hall.changes.finish("t2", "burnin")
+    assert hall.outlook().finish == before.finish
+
+
+def test_a_stage_that_is_moved_after_acceptance_is_open_again(hall):
+    hall.accept_two()
+    hall.changes.finish("t3", "burnin")
+    hall.changes.move("t3", "optics", week(22))
+    assert causes(hall.outlook()) == {"t3: optics 14 days late (netops)": 2 * 512 / 896}
+    hall.changes.finish("t3", "burnin")
+    assert hall.outlook().tranches[2].usable == 18
+
+
+@pytest.mark.parametrize("promised", [0, 20.5])
+def test_the_first_promise_stays_to_the_hour_and_in_week_0(hall, promised):
+    hall.configure(t3={"week": promised, "stages": {}})
+    hall.changes.move("t3", "gpus", week(23))
+    hall.changes.move("t3", "power", week(24))
+    outlook = hall.outlook()
+    assert outlook.tranches[2].promised == promised
+    shown = [stage["promised"] for stage in outlook_json(outlook)["tranches"][2]["stages"]]
+    assert shown == [str(week(promised)), None]
 
 
 def test_the_measured_failure_rate_and_stall_move_the_finish(hall):

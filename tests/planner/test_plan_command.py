@@ -30,6 +30,7 @@ stages.optics = { due = 2026-12-21, owner = "netops" }
     ("flags", "week", "date"),
     [
         ("", 25, "2027-03-02"),
+        ("--efficiency 85%", 25, "2027-03-02"),
         ("--min-gpus 128", 24, "2027-02-24"),
         ("--min-gpus 896", 27, "2027-03-20"),
         ("--slip t1=1", 25, "2027-03-06"),
@@ -82,6 +83,11 @@ def test_schedules_as_people_save_them(invoke, text):
     assert ran.json["finish_exact_weeks"] == pytest.approx(25.152, abs=5e-4)
 
 
+def test_a_stage_that_is_to_be_decided_leaves_its_tranche_without_a_date(invoke):
+    ran = invoke(*NEED, "--schedule", "-", "--json", stdin="week,gpus,optics\n4,256,\n5,8,TBD")
+    assert [each["usable_weeks"] for each in ran.json["tranches"]] == [4, None]
+
+
 def test_a_workbook(invoke, tmp_path):
     book = openpyxl.Workbook()
     for row in (["Plan"], ["ETA", "GPUs"], [datetime.date(2026, 9, 7), 1024], ["Total", 1024]):
@@ -114,6 +120,7 @@ def test_the_configs_plan_is_changed_by_command_and_exported(invoke, tmp_path):
     (tmp_path / "site.toml").write_text(CONFIG)
     assert invoke("plan", "--json").json["finish_week"] == 25
     assert invoke("plan", "--slip", "<t3>.optics=6", "--json").json["finish_week"] == 28
+    assert invoke("plan", "--min-gpus", 896, "--json").json["promised_week"] == 25
     assert invoke("plan", "--json").json["causes"] == []
 
     moved = invoke("plan", "move", "<t3>", "optics", "2027-02-01", "--json").json
