@@ -69,7 +69,7 @@ class _Schedule(TableReader):
                 continue  # a total with no label
             if not when:
                 column = "week" if "week" in self.places else "date"
-                raise self.fault(column, "Give the week or the date, or remove the row.")
+                raise self.fault(column, "says nothing. Give a week or a date, or remove the row.")
             gpus = counts[-1] - so_far * (self._count == "cumulative")
             if gpus <= 0:
                 raise self.fault(self._count, "is no more than the row above. Sort the rows.")

@@ -18,7 +18,9 @@ class CellError(Exception):
     """What is wrong with a cell, and the mend. Whoever knows its row and column adds them."""
 
     def __init__(self, cell: str, why: str) -> None:
-        super().__init__(f"{clean(cell, 60)!r} {why}" if cell else f"it is empty. {why}")
+        # "is no count. Write a number." says what the text is, and an empty cell needs the rest.
+        mend = why.split(". ", 1)[-1] if why[0].islower() else why
+        super().__init__(f"{clean(cell, 60)!r} {why}" if cell else f"it is empty. {mend}")
 
 
 def is_blank(cell: str) -> bool:
