@@ -23,6 +23,7 @@ from gputui.schedulers.protocol import SchedulerError
 from gputui.site import Site
 from gputui.store import run_locks
 
+_EXIT_WITHIN_S = 30
 _POLL_S = 0.2
 # Finding what each node offers, before the first step.
 _PROBE_S = 10
@@ -114,7 +115,7 @@ class Acceptance:
         return run_id
 
     async def resume(self, run_id: int, retry_failed: bool = False) -> None:
-        run = self._runs.get(run_id)
+        run = await self._once_let_go(run_id)
         if run.operator != self._operator and run.state == "interrupted":
             raise GputuiError(
                 f"Run {run_id} is {run.operator}'s, and its steps on the nodes are in their "
@@ -142,7 +143,7 @@ class Acceptance:
 
     async def cancel(self, run_id: int) -> None:
         """Returns once the run's processes on the nodes have ended."""
-        run = self._runs.get(run_id)
+        run = await self._once_let_go(run_id)
         if run.state == "finished" or (run.state == "cancelled" and not run.note):
             raise GputuiError(f"Run {run_id} is {run.state} already.")
         if run.state == "cancelled":  # its note tells what was left undone, which is tried again
@@ -195,6 +196,16 @@ class Acceptance:
             and (hint := did_you_mean(target, tranches, 0.5))
         ):
             raise InputError(f"There is no tranche or node {target!r}.{hint}")
+
+    async def _once_let_go(self, run_id: int) -> Run:
+        """A process that has stored its run's end keeps the lock until it has exited."""
+        give_up_at = time.monotonic() + _EXIT_WITHIN_S
+        while (run := self._runs.get(run_id)).state in ("finished", "cancelled"):
+            held = run_locks.is_held(self._site.database_path, run_id)
+            if not held or time.monotonic() > give_up_at:
+                break
+            await asyncio.sleep(_POLL_S)
+        return run
 
     def _lock(self, run_id: int) -> int:
         lock = run_locks.acquire(self._site.database_path, run_id)
