@@ -54,6 +54,10 @@ def own_home(tmp_path, monkeypatch):
     monkeypatch.setenv("XDG_DATA_HOME", str(tmp_path / "data"))
     monkeypatch.setenv("LC_ALL", "C.UTF-8")
     monkeypatch.setenv("SLURM_CONF", os.devnull)
+    for name in ("KUBERNETES_SERVICE_HOST", "KUBERNETES_SERVICE_PORT", "KUBERNETES_MASTER"):
+        monkeypatch.delenv(name, raising=False)
+    monkeypatch.setenv("KUBECONFIG", os.devnull)  # were it unset, ~/.kube/config would be read
+    monkeypatch.setenv("KUBECACHEDIR", str(tmp_path / "kube"))
     monkeypatch.setenv("GPUTUI_SITE_CONFIG", str(tmp_path / "site.toml"))
 
 
@@ -150,13 +154,19 @@ def invoke(capsys, monkeypatch, tmp_path):
     return run
 
 
+@pytest.fixture(scope="session")
+def _warm_gputui():
+    with servers.warm_python("gputui.cli", "gputui.acceptance", "gputui.monitor") as python:
+        yield python
+
+
 @pytest.fixture
-def gputui():
-    """Runs the real command."""
+def gputui(_warm_gputui):
+    """Runs the real command. Given an environment, it gets an interpreter that is wholly new."""
 
     def run(*arguments, stdin=b"", **environment):
         done = subprocess.run(
-            [sys.executable, "-m", "gputui", *map(str, arguments)],
+            [sys.executable if environment else _warm_gputui, "-m", "gputui", *map(str, arguments)],
             input=stdin,
             capture_output=True,
             env=os.environ | environment,
@@ -184,7 +194,8 @@ def inject(tmp_path):
 
 @pytest.fixture(scope="session")
 def warm_python():
-    with servers.warm_python() as python:
+    # Every optimizer imports the first.
+    with servers.warm_python("torch._dynamo", "torch.distributed.launcher") as python:
         yield python
 
 

@@ -120,13 +120,14 @@ def test_the_demo_says_that_it_is_simulated_and_touches_no_real_scheduler(slurm,
 
 @pytest.mark.timeout(600)
 def test_b_burns_a_tranche_in_with_real_torch_and_a_kill_loses_nothing(
-    cluster, slurm, tmux, gputui, tmp_path
+    cluster, slurm, tmux, gputui, tmp_path, warm_python
 ):
     nodes = [cluster.node(f"node0{n}") for n in (1, 2, 3)]
     for node in nodes:
         node.launch_with(driver=False)
     (tmp_path / "site.toml").write_text(
         f'[fleet]\nnodes = "node[01-03]"\nssh_config = "{cluster.ssh_config}"\n'
+        f'check_python = "{warm_python}"\n'
         f'[checks]\nwork_dir = "{tmp_path}/work"\nenv = {{ GLOO_SOCKET_IFNAME = "lo" }}\n'
         '[[tranches]]\nname = "spring"\nnodes = "node[01-03]"'
     )

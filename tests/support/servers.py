@@ -1,6 +1,7 @@
-"""Throwaway OpenSSH and Slurm on loopback, and a fork server for torch."""
+"""Throwaway OpenSSH, Slurm and Kubernetes on loopback, and a fork server."""
 
 import contextlib
+import json
 import os
 import shlex
 import subprocess
@@ -9,11 +10,12 @@ import tempfile
 from pathlib import Path
 
 from tests.support.hardware import STARTUP, Hardware
-from tests.support.needs import need_program
+from tests.support.needs import ROOT, need_path, need_program
 from tests.support.waiting import until
 
 HERE = Path(__file__).parent
 SLURM_NODES = "node[01-06]"
+KUBERNETES_BIN = ROOT / ".tools/kubernetes/bin"
 
 
 @contextlib.contextmanager
@@ -125,9 +127,41 @@ def slurm_cluster():
         yield Slurm(folder, exports["SLURM_CONF"])
 
 
+class Kubernetes:
+    """An API server alone. With no kubelet or controller, a test sets each status itself."""
+
+    def __init__(self, folder):
+        self.folder = folder
+        self.settings = {"bin_dir": KUBERNETES_BIN, "kubeconfig": folder / "kubeconfig"}
+
+    def run(self, *arguments, stdin=None):
+        where = f"--kubeconfig={self.folder}/kubeconfig"
+        command = [KUBERNETES_BIN / "kubectl", where, *arguments]
+        return subprocess.check_output(command, input=stdin, text=True).strip()
+
+    def create(self, *objects):
+        listed = json.dumps({"apiVersion": "v1", "kind": "List", "items": objects})
+        self.run("create", "--validate=false", "-f", "-", stdin=listed)
+
+    def set_status(self, name, **status):
+        patch = json.dumps({"status": status})
+        self.run("patch", name, "--subresource=status", "--type=merge", "-p", patch)
+
+    def daemon(self, name):
+        return int((self.folder / "pids" / name).read_text())
+
+
 @contextlib.contextmanager
-def warm_python():
-    """The path of a Python that starts with torch imported."""
+def kubernetes_cluster():
+    need_program("openssl")
+    path = f"{need_path(KUBERNETES_BIN / 'kube-apiserver').parent}:{os.environ['PATH']}"
+    with _server("k8s-up.sh", *(f"node0{n}" for n in range(1, 7)), PATH=path) as (folder, _):
+        yield Kubernetes(folder)
+
+
+@contextlib.contextmanager
+def warm_python(*modules):
+    """The path of a Python that starts with these imported."""
     script = HERE / "warm_python.py"
     with tempfile.TemporaryDirectory(prefix="gputui-test-") as folder:
         launcher = Path(folder, "python")
@@ -135,7 +169,7 @@ def warm_python():
         launcher.write_text(f'#!/bin/sh\nexec {call} "$@"\n')
         launcher.chmod(0o755)
         with subprocess.Popen(
-            [sys.executable, "-u", "-P", script, "serve", launcher],
+            [sys.executable, "-u", "-P", script, "serve", launcher, *modules],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             # Torchrun asks for one thread too, but only once OpenMP has read this.

@@ -1,12 +1,13 @@
-"""A `python -m MODULE` that is forked from a server which has already imported torch.
+"""A `python -m MODULE` that is forked from a server which has already done its imports.
 
-That import is most of what a small workload costs, and a check pays it in every probe, torchrun and
+They are most of what a command or a small workload costs, and a check pays them in every probe and
 rank. The command gets its caller's arguments, environment, folder, streams and signals, and dies
 with it. It is not its caller's child, so tests of how processes end use the real interpreter.
 """
 
 import contextlib
 import gc
+import importlib
 import json
 import os
 import runpy
@@ -31,13 +32,13 @@ def call(launcher, *arguments):
     sys.exit(status if status >= 0 else 128 - status)
 
 
-def serve(launcher):
+def serve(launcher, *modules):
     """Until its stdin closes."""
-    import torch._dynamo  # which every optimizer imports
-    import torch.distributed.launcher  # noqa: F401
-
+    for module in modules:
+        importlib.import_module(module)
     gc.freeze()
-    sys.executable = launcher  # so that torchrun's ranks are forked too
+    if "torch" in sys.modules:
+        sys.executable = launcher  # so that torchrun's ranks are forked too
     signal.signal(signal.SIGCHLD, signal.SIG_IGN)
     listener = socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET)
     listener.bind(f"{launcher}.socket")
@@ -76,6 +77,8 @@ def _run(streams, arguments, environment, folder):
     for stream, number in zip(streams, _STREAMS, strict=True):
         os.dup2(stream, number)
         os.close(stream)
+    # The old one remembers that the server's was a file.
+    sys.stderr = open(2, "w", buffering=1, errors="backslashreplace", closefd=False)  # noqa: SIM115
     os.chdir(folder)
     os.environ.clear()
     os.environ.update(environment)
