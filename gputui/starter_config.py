@@ -10,12 +10,17 @@ from gputui.errors import GputuiError, InputError
 
 
 def write(
-    path: Path, nodes: list[str] | None, ssh_config: str | None, database: Path | None
+    path: Path,
+    nodes: list[str] | None,
+    ssh_config: str | None,
+    transport: str | None,
+    database: Path | None,
 ) -> None:
     text = (importlib.resources.files("gputui.fixtures") / "config.toml").read_text("utf-8")
     known = {
         "nodes": nodes and hostlist.compress(nodes),
         "ssh_config": ssh_config and Path(ssh_config).absolute(),
+        "transport": transport,
         "path": database,
     }
     for key, value in known.items():

@@ -22,13 +22,13 @@ def init(options: Options) -> None:
     """Write a commented config to start from.
 
     It goes to --config, or else to your own config folder, and never over a file that is there.
-    What you give with -w, -F and --db is filled in.
+    What you give with -w, -F, --transport and --db is filled in.
     """
     from gputui import config, hostlist, starter_config
 
     path = options.config_file or config.user_file()
     nodes = hostlist.expand(",".join(options.nodes)) if options.nodes else None
-    starter_config.write(path, nodes, options.ssh_config, options.database)
+    starter_config.write(path, nodes, options.ssh_config, options.transport, options.database)
     if options.json:
         say_json({"config": str(path)})
     else:

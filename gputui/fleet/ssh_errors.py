@@ -26,6 +26,11 @@ def failure(hops: Sequence[Route], logs: Sequence[str], errors: bytes) -> tuple[
             return index + 1, _unreached(found[1] or "the jump host cannot reach it")
         if problem := _recognised(route, log, errors):
             return index, problem
+        if _DROPPED.search(log):
+            said = last_line("".join(logs[:index]).encode())
+            return index, problems.network_problem(
+                "connection lost" + (f"; on the way, ssh said: {said}" if said else "")
+            )
     said = last_line(logs[-1].encode()) or last_line(errors) or "ssh failed without a word"
     return len(hops) - 1, problems.network_problem(said)
 
@@ -50,7 +55,7 @@ def _recognised(route: Route, log: str, errors: bytes) -> LinkProblem | None:
     if dropped and route.proxy_command and (said := last_line(errors)):
         mend = "Run that ProxyCommand by hand: it may want a login of its own first."
         return LinkProblem("network", f"ProxyCommand failed: {clean(said, 120)}", mend)
-    return problems.ended_problem(None, b"") if dropped else None
+    return None
 
 
 def _unreached(reason: str) -> LinkProblem:
