@@ -1,5 +1,7 @@
 """What an operator is told before confirming a drain, in a dialog or at a prompt."""
 
+from collections.abc import Sequence
+
 from gputui.drain_policy import Plan, capacity
 from gputui.operations import Situation
 from gputui.text import counted
@@ -16,11 +18,13 @@ def capacity_left(situation: Situation, plan: Plan, limit_pct: float) -> str:
     )
 
 
-def jobs_left_running(situation: Situation) -> list[str]:
-    jobs = situation.jobs
-    if jobs is None:
+def fate_of_jobs(
+    situation: Situation, nodes: Sequence[str], evict: bool, how_to_evict: str
+) -> list[str]:
+    if situation.jobs is None:
         return ["The jobs could not be listed. Any that are there keep running."]
-    if not jobs:
+    wanted = set(nodes)
+    if not (jobs := [job for job in situation.jobs if not wanted.isdisjoint(job.nodes)]):
         return ["No job is running there."]
     lines = [
         f"  job {job.id} “{job.name}” of {job.user}, on {counted(len(job.nodes), 'node')}"
@@ -29,8 +33,14 @@ def jobs_left_running(situation: Situation) -> list[str]:
     if len(jobs) > _JOBS_LISTED:
         owners = ", ".join(sorted({job.user for job in jobs[_JOBS_LISTED:]}))
         lines.append(f"  and {len(jobs) - _JOBS_LISTED} more, of {owners}")
-    return [
-        "These keep running; a drain only stops new jobs:",
-        *lines,
-        f"To move them, run this yourself: {situation.requeue_command}",
-    ]
+    if evict:
+        return [
+            "EVICTS these pods, which ends their work, unless a disruption budget keeps them:",
+            *lines,
+            "DaemonSet and mirror pods stay. A pod with no controller does not come back.",
+        ]
+    if situation.can_evict:
+        lines.append(f"{how_to_evict} evicts them, within their disruption budgets.")
+    elif situation.requeue_command:
+        lines.append(f"To move them, run this yourself: {situation.requeue_command}")
+    return ["These keep running; a drain only stops new jobs:", *lines]

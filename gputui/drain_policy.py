@@ -5,9 +5,9 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
 from gputui.errors import InputError, did_you_mean
-from gputui.model import Outcome, Result, SchedulerNode
+from gputui.model import Job, Outcome, Result, SchedulerNode
 from gputui.repair_loop import Standing, why_not_undrain
-from gputui.schedulers.protocol import gpu_nodes
+from gputui.schedulers.protocol import Pod, gpu_nodes
 from gputui.text import clean
 
 _OUR_PREFIX = "gputui: "
@@ -36,6 +36,11 @@ class Plan:
     passes_limit: bool = False
     #: The repaired nodes that have not passed their burn-in, and so take --force to undrain.
     unproven: list[str] = field(default_factory=list)
+
+    @property
+    def drained_after(self) -> list[str]:
+        """Of a drain's nodes, those that it writes to and those that are drained already."""
+        return self.writes + [r.name for r in self.settled if r.outcome is Outcome.UNCHANGED]
 
 
 @dataclass(frozen=True)
@@ -133,8 +138,31 @@ def plan_hold(targets: Sequence[str], nodes: Mapping[str, SchedulerNode]) -> Pla
         elif held_by(node) is not None or (node.in_service and not node.reason):
             plan.writes.append(name)
         else:
-            plan.settled.append(Result(name, Outcome.UNCHANGED, f"{node.label}: {node.reason}"))
+            plan.settled.append(Result(name, Outcome.UNCHANGED, _why_out(node)))
     return plan
+
+
+def _why_out(node: SchedulerNode) -> str:
+    return f"{node.label}: {node.reason}" if node.reason else node.label
+
+
+def plan_evictions(
+    pods: Sequence[Pod], shown: Sequence[Job] | None
+) -> tuple[list[Pod], list[Result]]:
+    """The pods to evict, and the others, each with why not."""
+    going, spared = [], []
+    for pod in pods:
+        if pod.stays_as:
+            why = f"{pod.label} stays: it is {pod.stays_as}"
+            spared.append(Result(pod.node, Outcome.UNCHANGED, why))
+        elif pod.job.state == "terminating":
+            spared.append(Result(pod.node, Outcome.UNCHANGED, f"{pod.label} is ending already"))
+        elif shown is not None and all(job.id != pod.job.id for job in shown):
+            why = f"{pod.label} stays: it came after you were asked"
+            spared.append(Result(pod.node, Outcome.REFUSED, why))
+        else:
+            going.append(pod)
+    return going, spared
 
 
 def plan_undrain(
@@ -203,6 +231,7 @@ def _may_touch(node: SchedulerNode, plan: Plan, allow: Overrides, verb: str) -> 
     plan.meets_foreign_reason = True
     if not allow.force:
         who = node.reason_by or "someone else"
-        why = f"{who} took it out of service: “{node.reason}”; --force {verb} that"
+        saying = f": “{node.reason}”" if node.reason else ""
+        why = f"{who} took it out of service{saying}; --force {verb} that"
         plan.settled.append(Result(node.name, Outcome.REFUSED, why))
     return allow.force

@@ -124,6 +124,8 @@ class SchedulerNode(Struct, frozen=True, kw_only=True):
     state: str
     flags: frozenset[str] = frozenset()
     gpus: int = 0
+    #: Of those, how many it gives to no job, since it takes them for unhealthy.
+    gpus_withheld: int = 0
     hostname: str | None = None
     address: str | None = None
     reason: str | None = None
@@ -187,12 +189,16 @@ class Ack(Struct, frozen=True):
     silence: bool
 
     def covers(self, severity: Severity, now: float) -> bool:
-        return now < self.until and severity.rank >= self.severity.rank
+        return now < self.until and self.holds_for(severity)
+
+    def holds_for(self, severity: Severity) -> bool:
+        return severity.rank >= self.severity.rank
 
 
 class Outcome(StrEnum):
     DRAINED = "drained"
     UNDRAINED = "undrained"
+    EVICTED = "evicted"
     PAUSED = "paused"
     UNPAUSED = "unpaused"
     TRUSTED = "trusted"

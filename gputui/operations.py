@@ -15,14 +15,24 @@ from gputui.drain_policy import (
     checked_reason,
     held_to,
     plan_drain,
+    plan_evictions,
     plan_hold,
     plan_undrain,
     signed,
 )
-from gputui.errors import GputuiError
+from gputui.errors import GputuiError, InputError
 from gputui.model import AuditEntry, HostKeyOffer, Job, Outcome, Pause, Result, SchedulerNode
 from gputui.repair_loop import Standing
-from gputui.schedulers.protocol import Scheduler, SchedulerError
+from gputui.schedulers.protocol import (
+    BudgetError,
+    Evictor,
+    NoAnswerError,
+    PerNodeError,
+    Pod,
+    Scheduler,
+    SchedulerError,
+)
+from gputui.schedulers.runner import write_each
 from gputui.site import Site, operator_name
 
 Nodes = Mapping[str, SchedulerNode]
@@ -37,6 +47,7 @@ class Situation:
     jobs: list[Job] | None
     requeue_command: str | None
     repairs: Mapping[str, Standing]
+    can_evict: bool = False
 
 
 @dataclass(frozen=True)
@@ -45,7 +56,7 @@ class _Change:
     done: Outcome
     reasons: Mapping[str, str]
     plan: Callable[[Nodes], Plan]
-    write: Callable[[list[str], str], Awaitable[None]]
+    write: Callable[[Nodes, str], Awaitable[None]]
     landed: Callable[[SchedulerNode], bool]
 
 
@@ -60,13 +71,15 @@ class Operations:
     async def situation(self, targets: Sequence[str]) -> Situation:
         scheduler, wanted = self._scheduler, set(targets)
         nodes, repairs = await scheduler.nodes(), await self._repairs()
+        can_evict = isinstance(scheduler, Evictor)
         try:
             jobs = [job for job in await scheduler.jobs() if not wanted.isdisjoint(job.nodes)]
         except SchedulerError:
             return Situation(nodes, None, None, repairs)
         if not jobs and any(nodes[name].busy for name in wanted & nodes.keys()):
             return Situation(nodes, None, None, repairs)  # the site hides other people's jobs
-        return Situation(nodes, jobs, scheduler.requeue_command(jobs) if jobs else None, repairs)
+        requeue = scheduler.requeue_command(jobs) if jobs else None
+        return Situation(nodes, jobs, requeue, repairs, can_evict)
 
     async def drain(
         self, reasons: Mapping[str, str], allow: Overrides, shown: Nodes | None = None
@@ -80,6 +93,38 @@ class Operations:
             return plan_drain(list(reasons), nodes, self.limit_pct, allow)
 
         return await self._apply(self._draining("drain", reasons, plan), allow, shown)
+
+    async def evict(
+        self, drains: Sequence[Result], reasons: Mapping[str, str], shown: Sequence[Job] | None
+    ) -> list[Result]:
+        """Evicts the GPU pods of the nodes that `drains` left drained. A result is one pod's.
+
+        `shown` are the jobs that the operator confirmed against, if they did.
+        """
+        evictor = self.evictor()
+        names = [r.name for r in drains if r.outcome in (Outcome.DRAINED, Outcome.UNCHANGED)]
+        try:
+            pods = [pod for pod in await evictor.pods() if pod.node in names] if names else []
+        except SchedulerError as error:
+            failed = [
+                Result(name, Outcome.FAILED, f"Nothing was evicted. {error}") for name in names
+            ]
+            await asyncio.to_thread(self._audit, "evict", failed, reasons, Overrides())
+            return failed
+        going, spared = plan_evictions(pods, shown)
+        pending = [
+            Result(pod.node, Outcome.UNKNOWN, f"{pod.label}: not read back") for pod in going
+        ]
+        ids = await asyncio.to_thread(self._audit, "evict", pending + spared, reasons, Overrides())
+        return await self._settled(ids, await _evict(evictor, going)) + spared
+
+    def evictor(self) -> Evictor:
+        if not isinstance(scheduler := self._scheduler, Evictor):
+            raise InputError(
+                "Only Kubernetes evicts, and this site's scheduler is another. "
+                "Drain without --evict, and move the jobs with its own commands."
+            )
+        return scheduler
 
     async def hold(self, reasons: Mapping[str, str]) -> list[Result]:
         """Keeps jobs off nodes for a burn-in, or rewrites such a hold. The limit does not apply."""
@@ -98,7 +143,7 @@ class Operations:
             done=Outcome.UNDRAINED,
             reasons={name: skipping if name in forced else reason for name in names},
             plan=lambda nodes: plan_undrain(names, nodes, allow, repairs),
-            write=lambda names, _: scheduler.undrain(names),
+            write=lambda nodes, _: scheduler.undrain(nodes),
             landed=lambda node: not node.drained,
         )
         return await self._apply(change, allow, shown)
@@ -118,8 +163,8 @@ class Operations:
     def _scheduler(self) -> Scheduler:
         if self._site.scheduler is None:
             raise GputuiError(
-                "There is no scheduler here to drain in. Run gputui where `sinfo` works, "
-                "or set kind and bin_dir under [scheduler]."
+                "There is no scheduler here to drain in. Set kind under [scheduler] to "
+                '"slurm", "kubernetes" or "command".'
             )
         return self._site.scheduler
 
@@ -136,7 +181,7 @@ class Operations:
             done=Outcome.DRAINED,
             reasons=reasons,
             plan=plan,
-            write=lambda names, reason: scheduler.drain(names, signed(reason, self.operator)),
+            write=lambda nodes, reason: scheduler.drain(nodes, signed(reason, self.operator)),
             landed=lambda node: (
                 node.drained and signed(reasons[node.name], self.operator) in (node.reason or "")
             ),
@@ -156,15 +201,18 @@ class Operations:
                 self._audit, change.action, [*pending, *plan.settled], change.reasons, allow
             )
             written = await self._write(change, plan.writes, before) if plan.writes else []
-            outcomes = {i: (r.outcome, r.detail) for i, r in zip(ids, written, strict=False)}
-            try:
-                await asyncio.to_thread(self._store.settle_audit, outcomes)
-            except GputuiError as error:
-                written = [
-                    Result(r.name, r.outcome, f"{r.detail} {error}".strip()) for r in written
-                ]
+            written = await self._settled(ids, written)
         results = {result.name: result for result in (*written, *plan.settled)}
         return [results[name] for name in change.reasons]
+
+    async def _settled(self, ids: Sequence[int], written: list[Result]) -> list[Result]:
+        """Puts the outcomes in their audit entries, or else says in each why it could not."""
+        outcomes = {i: (r.outcome, r.detail) for i, r in zip(ids, written, strict=False)}
+        try:
+            await asyncio.to_thread(self._store.settle_audit, outcomes)
+        except GputuiError as error:
+            return [Result(r.name, r.outcome, f"{r.detail} {error}".strip()) for r in written]
+        return written
 
     async def _write(self, change: _Change, names: list[str], before: Nodes) -> list[Result]:
         by_reason = defaultdict(list)
@@ -173,7 +221,9 @@ class Operations:
         errors: dict[str, SchedulerError] = {}
         for reason, group in by_reason.items():
             try:
-                await change.write(group, reason)
+                await change.write({name: before[name] for name in group}, reason)
+            except PerNodeError as error:
+                errors |= error.errors
             except SchedulerError as error:
                 errors |= dict.fromkeys(group, error)
         try:
@@ -233,10 +283,37 @@ def _read_back(
         notes = [f"its reason was: {before.reason}"] if before.reason else []
         notes += ["it is still down"] if after.state == "down" else []
         return Result(before.name, change.done, "; ".join(notes))
-    if error is not None and error.may_have_landed:
+    if isinstance(error, NoAnswerError):
         return Result(before.name, Outcome.UNKNOWN, f"It may yet land. {error}")
     reads = f"it reads {after.label} ({after.reason or 'no reason'})" if after else "it has gone"
     return Result(before.name, Outcome.FAILED, str(error or f"The write passed, but {reads}."))
+
+
+async def _evict(evictor: Evictor, pods: Sequence[Pod]) -> list[Result]:
+    if not pods:
+        return []
+    by_uid = {pod.uid: pod for pod in pods}
+    errors: Mapping[str, SchedulerError] = {}
+    try:
+        await write_each(by_uid, lambda uid: evictor.evict(by_uid[uid]))
+    except PerNodeError as error:
+        errors = error.errors
+    try:
+        staying = {pod.uid for pod in await evictor.pods() if pod.job.state != "terminating"}
+    except SchedulerError as error:
+        why = f"could not be read back, and may yet go. {error}"
+        return [Result(pod.node, Outcome.UNKNOWN, f"{pod.label} {why}") for pod in pods]
+    return [_eviction_read_back(pod, pod.uid in staying, errors.get(pod.uid)) for pod in pods]
+
+
+def _eviction_read_back(pod: Pod, stays: bool, error: SchedulerError | None) -> Result:
+    if not stays:
+        return Result(pod.node, Outcome.EVICTED, pod.label)
+    if isinstance(error, BudgetError):
+        return Result(pod.node, Outcome.REFUSED, f"{pod.label} is kept by a disruption budget")
+    if isinstance(error, NoAnswerError):
+        return Result(pod.node, Outcome.UNKNOWN, f"{pod.label} may yet go. {error}")
+    return Result(pod.node, Outcome.FAILED, f"{pod.label} still runs. {error or ''}".strip())
 
 
 def _add_known_host(offer: HostKeyOffer) -> Result:

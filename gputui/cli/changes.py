@@ -30,6 +30,7 @@ _nodes_argument = click.argument(
 @yes_option
 @click.option("--force", is_flag=True, help="Overwrite a reason that is there already.")
 @click.option("--beyond-limit", is_flag=True, help="Pass the limit on gputui's drains.")
+@click.option("--evict", is_flag=True, help="In Kubernetes, evict the nodes' GPU pods too.")
 @shared_options
 @pass_options
 def drain(
@@ -39,8 +40,9 @@ def drain(
     yes: bool,
     force: bool,
     beyond_limit: bool,
+    evict: bool,
 ) -> None:
-    """Keep new jobs off nodes. Running jobs go on."""
+    """Keep new jobs off nodes. Running jobs go on, unless you evict them."""
     import asyncio
 
     from gputui import briefing, hostlist
@@ -50,18 +52,25 @@ def drain(
 
     site, allow = options.site(), Overrides(force, beyond_limit)
     names, reason = site.config.nodes_named(*targets), checked_reason(reason)
-    operations, shown = Operations(site), None
+    operations, shown, jobs_shown = Operations(site), None, None
+    if evict:
+        operations.evictor()  # which refuses now, with nothing drained
     if not yes:
         now = asyncio.run(operations.situation(names))
-        shown = now.nodes
+        shown, jobs_shown = now.nodes, now.jobs or []
         plan = plan_drain(names, now.nodes, operations.limit_pct, allow)
         if plan.writes:
             warn(briefing.capacity_left(now, plan, operations.limit_pct))
-            for line in (*_cost_to_run(site, now, plan.writes), *briefing.jobs_left_running(now)):
+            for line in _cost_to_run(site, now, plan.writes):
                 warn(line)
-        _ask(plan, f"Drain {hostlist.compress(plan.writes)}?")
-    results = asyncio.run(operations.drain(dict.fromkeys(names, reason), allow, shown))
-    code = _tell(options, results)
+        if asked := plan.drained_after if evict else plan.writes:
+            for line in briefing.fate_of_jobs(now, asked, evict, "--evict"):
+                warn(line)
+            _ask(plan, f"Drain {hostlist.compress(asked)}{' and evict' if evict else ''}?")
+    reasons = dict.fromkeys(names, reason)
+    results = asyncio.run(operations.drain(reasons, allow, shown))
+    evictions = asyncio.run(operations.evict(results, reasons, jobs_shown)) if evict else None
+    code = _tell(options, results, evictions)
     if not options.json and (drained := [r.name for r in results if r.outcome is Outcome.DRAINED]):
         offer_collect(site, drained, may_ask=not yes)
     sys.exit(code)
@@ -101,7 +110,8 @@ def undrain(options: Options, targets: Sequence[str], reason: str, yes: bool, fo
             names = [name for name in names if not run_id or name not in untested]
         for name in plan.writes:
             warn(f"{name} is drained for: {now.nodes[name].reason}")
-        _ask(plan, f"Undrain {hostlist.compress(plan.writes)}?")
+        if plan.writes:
+            _ask(plan, f"Undrain {hostlist.compress(plan.writes)}?")
     finish(options, asyncio.run(operations.undrain(names, allow, reason, shown)) + testing)
 
 
@@ -154,24 +164,27 @@ def unpause(options: Options, targets: Sequence[str]) -> None:
 
 
 def _ask(plan: "Plan", question: str) -> None:
-    if plan.writes:
-        for result in plan.settled:
-            warn(f"Not {result.name}: {result.detail}")
-        confirm(question)
+    for result in plan.settled:
+        warn(f"Not {result.name}: {result.detail}")
+    confirm(question)
 
 
 def finish(options: Options, results: Sequence["Result"]) -> NoReturn:
     sys.exit(_tell(options, results))
 
 
-def _tell(options: Options, results: Sequence["Result"]) -> ExitCode:
+def _tell(
+    options: Options, nodes: Sequence["Result"], evictions: Sequence["Result"] | None = None
+) -> ExitCode:
     import msgspec
 
     from gputui.model import Outcome
 
     failures = (Outcome.REFUSED, Outcome.FAILED)
+    results = [*nodes, *(evictions or ())]
     if options.json:
-        say_json({"nodes": msgspec.to_builtins(results)})
+        of_pods = {} if evictions is None else {"evictions": evictions}
+        say_json(msgspec.to_builtins({"nodes": nodes, **of_pods}))
     else:
         for result, line in zip(
             results, aligned([(r.name, r.outcome, r.detail) for r in results]), strict=True

@@ -1,5 +1,7 @@
 """All of a node's GPUs, each read on its own thread, so that a hung one costs that one alone."""
 
+import ctypes
+import os
 from typing import Any, Dict, List, NamedTuple, Optional
 
 from .errand import Errand, run_all
@@ -23,6 +25,11 @@ _INIT_ERRORS = {
     17: "denied",
     18: "mismatch",
 }
+# The GPU Operator keeps the driver in a container's root, where the loader does not look.
+_OPERATOR_LIBRARIES = [
+    f"/run/nvidia/driver/usr/{folder}/libnvidia-ml.so.1"
+    for folder in ("lib64", f"lib/{os.uname().machine}-linux-gnu")
+]
 _NO_READING = Reading("slow", {}, {}, {})
 
 
@@ -40,6 +47,7 @@ def bare_report(state: str, detail: Optional[str] = None) -> Report:
 class Driver:
     def __init__(self, nvml: Any, files: Files) -> None:
         self._nvml = nvml
+        self._files = files
         self._initialised = False
         self._polls = 0
         self._survey = Errand(self._take_survey)
@@ -78,7 +86,7 @@ class Driver:
     def _take_survey(self) -> _Survey:
         try:
             if not self._initialised:
-                self._nvml.nvmlInit()
+                self._initialise()
                 self._initialised = True
             count = min(self._nvml.nvmlDeviceGetCount(), MAX_GPUS)
         except self._nvml.NVMLError as error:
@@ -87,6 +95,16 @@ class Driver:
             return _Survey("ok", version=self._nvml.nvmlSystemGetDriverVersion(), gpu_count=count)
         except (self._nvml.NVMLError, UnicodeDecodeError):
             return _Survey("ok", gpu_count=count)
+
+    def _initialise(self) -> None:
+        try:
+            self._nvml.nvmlInit()
+        except self._nvml.NVMLError as error:
+            library = _INIT_ERRORS.get(error.value) == "no-library" and _operators_nvml(self._files)
+            if not library:
+                raise
+            self._nvml.nvmlLib = library
+            self._nvml.nvmlInit()
 
     def _look_up_processes(self, readings: List[Reading]) -> None:
         self._pids = sorted({p["pid"] for r in readings for p in r.health.get("processes", ())})
@@ -103,6 +121,15 @@ class Driver:
             "health": dict(reading.health, state=reading.state, processes=processes),
             "values": [reading.values.get(metric) for metric in GpuMetric],
         }
+
+
+def _operators_nvml(files: Files) -> Optional[ctypes.CDLL]:
+    for path in _OPERATOR_LIBRARIES:
+        try:
+            return ctypes.CDLL(files.root + path)
+        except OSError:
+            continue
+    return None
 
 
 def _reading_of(read: "Errand[Reading]") -> Reading:

@@ -11,11 +11,20 @@ Description = Dict[str, Optional[str]]
 
 # Slurm names the cgroup after the job's id, and from 26.05 after its SLUID.
 _SLURM_CGROUP = re.compile(r"slurm.*?/(?:job_(\d+)|(s[0-9A-Z]{13}))(?:/|$)", re.M)
+# Kubernetes names it after the pod's UID, with _ for - under systemd.
+_POD_CGROUP = re.compile(r"kubepods.*?pod([0-9a-f]{8}(?:[-_][0-9a-f]{4}){3}[-_][0-9a-f]{12})")
+#: As a job, a pod goes by this much of its UID.
+POD_ID_LENGTH = 8
 
 
 def job_of_cgroup(cgroups: str) -> Optional[str]:
     found = _SLURM_CGROUP.search(cgroups)
     return (found.group(1) or found.group(2)) if found else None
+
+
+def pod_of_cgroup(cgroups: str) -> Optional[str]:
+    found = _POD_CGROUP.search(cgroups)
+    return found.group(1)[:POD_ID_LENGTH] if found else None
 
 
 def describe_processes(files: Files, pids: Iterable[int]) -> Dict[int, Description]:
@@ -25,10 +34,11 @@ def describe_processes(files: Files, pids: Iterable[int]) -> Dict[int, Descripti
 
 def _describe(files: Files, folder: str) -> Description:
     uid = re.search(r"^Uid:\s+(\d+)", files.text(folder + "status"), re.M)
-    job = job_of_cgroup(files.text(folder + "cgroup"))
+    cgroups = files.text(folder + "cgroup")
+    job = job_of_cgroup(cgroups)
     if job is None:
         found = re.search(r"(?:^|\0)SLURM_JOB_ID=(\d+)", files.text(folder + "environ"))
-        job = found.group(1) if found else None
+        job = found.group(1) if found else pod_of_cgroup(cgroups)
     return {
         "name": files.text(folder + "comm") or None,
         "user": user_name(int(uid.group(1))) if uid else None,

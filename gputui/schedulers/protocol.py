@@ -1,27 +1,46 @@
 """What gputui asks of a scheduler."""
 
 from collections.abc import Mapping, Sequence
-from typing import Protocol
+from typing import NamedTuple, Protocol, runtime_checkable
 
 from gputui.errors import GputuiError
 from gputui.model import Job, SchedulerNode
 
 
 class SchedulerError(GputuiError):
-    def __init__(self, cause: str, mend: str, *, may_have_landed: bool = False) -> None:
+    def __init__(self, cause: str, mend: str) -> None:
         super().__init__(f"{cause}. {mend}")
         self.cause = cause
         self.mend = mend
-        #: A write that timed out can still take effect.
-        self.may_have_landed = may_have_landed
 
 
 class NotConfiguredError(SchedulerError):
     pass
 
 
+class NoAnswerError(SchedulerError):
+    """A write that ends so can still take effect."""
+
+
+class BudgetError(SchedulerError):
+    """A disruption budget kept a pod."""
+
+
+class PerNodeError(SchedulerError):
+    """A write to several nodes failed for these, each in its own way."""
+
+    def __init__(self, errors: Mapping[str, SchedulerError]) -> None:
+        first = next(iter(errors.values()))
+        super().__init__(first.cause, first.mend)
+        self.errors = errors
+
+
 class Scheduler(Protocol):
-    """Any call may raise SchedulerError. Only a read-back tells what a write did."""
+    """Any call may raise SchedulerError. Only a read-back tells what a write did.
+
+    A write gets its nodes as the guards saw them. A scheduler that can, leaves one that has
+    changed since alone.
+    """
 
     name: str
 
@@ -29,15 +48,40 @@ class Scheduler(Protocol):
 
     async def jobs(self) -> list[Job]: ...
 
-    async def drain(self, nodes: Sequence[str], reason: str) -> None: ...
+    async def drain(self, nodes: Mapping[str, SchedulerNode], reason: str) -> None: ...
 
-    async def undrain(self, nodes: Sequence[str]) -> None: ...
+    async def undrain(self, nodes: Mapping[str, SchedulerNode]) -> None: ...
 
     async def check_rights(self) -> None:
         """Raises if this user could not drain. It changes nothing."""
 
-    def requeue_command(self, jobs: Sequence[Job]) -> str:
+    def requeue_command(self, jobs: Sequence[Job]) -> str | None:
         """For the operator to read. gputui never runs it."""
+
+
+class Pod(NamedTuple):
+    job: Job
+    uid: str
+    gpus: int
+    #: What it is, if it is of a kind that is never evicted.
+    stays_as: str
+
+    @property
+    def node(self) -> str:
+        return self.job.nodes[0]
+
+    @property
+    def label(self) -> str:
+        return f"{self.job.user}/{self.job.name}"
+
+
+@runtime_checkable
+class Evictor(Protocol):
+    """A scheduler that can be asked to move a job off its node."""
+
+    async def pods(self) -> list[Pod]: ...
+
+    async def evict(self, pod: Pod) -> None: ...
 
 
 def gpu_nodes(nodes: Mapping[str, SchedulerNode]) -> list[str]:

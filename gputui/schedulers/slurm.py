@@ -1,21 +1,16 @@
 """Slurm, through its own commands."""
 
-import asyncio
-import contextlib
 import os
 import re
-import signal
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from pathlib import Path
 
 from gputui.model import Job, SchedulerNode
 from gputui.schedulers import slurm_output
-from gputui.schedulers.protocol import NotConfiguredError, SchedulerError
+from gputui.schedulers.protocol import NoAnswerError, NotConfiguredError, SchedulerError
+from gputui.schedulers.runner import Runner
 from gputui.schedulers.slurm_output import JOB_FIELDS, NODE_FIELDS, format_option
 from gputui.text import last_line
-
-# Slurm gives up by itself after about 10 s, unless the site has raised MessageTimeout.
-_ANSWER_WITHIN_S = 30
 
 _CHECK_CONTROLLER = "Check slurmctld with `scontrol ping`."
 _NEEDS_RIGHTS = (
@@ -32,8 +27,16 @@ _FAILURES = (
 class Slurm:
     name = "slurm"
 
-    def __init__(self, bin_dir: Path | None = None, write_prefix: Sequence[str] = ()) -> None:
-        self._bin_dir = bin_dir
+    def __init__(
+        self, bin_dir: Path | None = None, write_prefix: Sequence[str] = (), timeout_s: float = 30
+    ) -> None:
+        self.runner = Runner(
+            subject="Slurm's controller",
+            if_absent="Put Slurm's commands on PATH, or set bin_dir under [scheduler].",
+            if_silent=_CHECK_CONTROLLER,
+            bin_dir=bin_dir,
+            timeout_s=timeout_s,
+        )
         self._write_prefix = write_prefix
         self._node_fields: Sequence[str] = NODE_FIELDS
 
@@ -51,10 +54,10 @@ class Slurm:
         )
         return slurm_output.parse_jobs(output)
 
-    async def drain(self, nodes: Sequence[str], reason: str) -> None:
+    async def drain(self, nodes: Collection[str], reason: str) -> None:
         await self._update(nodes, "State=DRAIN", f"Reason={reason}")
 
-    async def undrain(self, nodes: Sequence[str]) -> None:
+    async def undrain(self, nodes: Collection[str]) -> None:
         await self._update(nodes, "State=UNDRAIN")  # RESUME would also revive a DOWN node
 
     async def check_rights(self) -> None:
@@ -68,42 +71,20 @@ class Slurm:
     def requeue_command(self, jobs: Sequence[Job]) -> str:
         return "scontrol requeue " + ",".join(job.id for job in jobs)
 
-    async def _update(self, nodes: Sequence[str], *changes: str) -> None:
+    async def _update(self, nodes: Collection[str], *changes: str) -> None:
         if any(node.upper() == "ALL" for node in nodes):
             raise SchedulerError("To Slurm, ALL means the whole cluster", "Name each node.")
         names = "NodeName=" + ",".join(nodes)  # before 23.11 a range may have no suffix
         await self._run("scontrol", "update", names, *changes, prefix=self._write_prefix)
 
     async def _run(self, tool: str, *arguments: str, prefix: Sequence[str] = ()) -> tuple[str, str]:
-        command = [*prefix, str(self._bin_dir / tool) if self._bin_dir else tool, *arguments]
         # SINFO_PARTITION and its kin would filter the answer without a word.
         filters = ("SINFO_", "SQUEUE_", "SCONTROL_")
-        try:
-            process = await asyncio.create_subprocess_exec(
-                *command,
-                stdin=asyncio.subprocess.DEVNULL,
-                stdout=asyncio.subprocess.PIPE,
-                stderr=asyncio.subprocess.PIPE,
-                env={
-                    key: value for key, value in os.environ.items() if not key.startswith(filters)
-                },
-                start_new_session=True,
-            )
-        except OSError as error:
-            raise SchedulerError(
-                f"Cannot run {command[0]}: {error.strerror}",
-                "Put Slurm's commands on PATH, or set bin_dir under [scheduler].",
-            ) from None
-        try:
-            output, errors = await asyncio.wait_for(process.communicate(), _ANSWER_WITHIN_S)
-        except TimeoutError:
-            raise _failure(tool, f"timed out after {_ANSWER_WITHIN_S} s".encode()) from None
-        finally:
-            if process.returncode is None:
-                with contextlib.suppress(OSError):
-                    os.killpg(process.pid, signal.SIGKILL)
-                    await process.wait()
-        if process.returncode != 0:
+        unfiltered = {k: v for k, v in os.environ.items() if not k.startswith(filters)}
+        status, output, errors = await self.runner.run(
+            tool, *arguments, prefix=prefix, environment=unfiltered
+        )
+        if status != 0:
             raise _failure(tool, errors or output)
         return output.decode(errors="replace"), errors.decode(errors="replace")
 
@@ -115,5 +96,6 @@ def _failure(tool: str, output: bytes) -> SchedulerError:
         return NotConfiguredError("Slurm has no configuration on this host", mend)
     for pattern, cause, mend in _FAILURES:
         if re.search(pattern, said):
-            return SchedulerError(f"{cause} ({said})", mend, may_have_landed="timed out" in said)
+            kind = NoAnswerError if "timed out" in said else SchedulerError
+            return kind(f"{cause} ({said})", mend)
     return SchedulerError(f"{tool} failed ({said})", f"Run {tool} by hand to see more.")

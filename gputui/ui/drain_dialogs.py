@@ -20,7 +20,7 @@ from gputui.drain_policy import (
 )
 from gputui.errors import GputuiError
 from gputui.forecast import Forecast
-from gputui.model import Outcome
+from gputui.model import Job, Outcome
 from gputui.operations import Nodes, Operations, Situation
 from gputui.planner import wording
 from gputui.text import counted
@@ -37,6 +37,8 @@ class Decision:
     shown: Nodes | None
     #: The nodes to burn in instead.
     burn_in: Sequence[str] = ()
+    #: The jobs to evict.
+    evict: Sequence[Job] = ()
 
 
 @dataclass(frozen=True)
@@ -64,6 +66,7 @@ class _SchedulerDialog(Dialog[Decision]):
         self._allow = Overrides()
         self._situation: Situation | None = None
         self._error = ""
+        self._evict: Sequence[Job] = ()
 
     def plan(self, situation: Situation) -> Plan:
         raise NotImplementedError
@@ -87,16 +90,18 @@ class _SchedulerDialog(Dialog[Decision]):
     def action_force(self) -> None:
         if self._forceable:
             self._allow = replace(self._allow, force=not self._allow.force)
+            self._evict = ()  # it was chosen for other nodes
             self.redraw()
 
     def action_confirm(self) -> None:
         plan = self._plan
-        if plan.writes or all(result.outcome is not Outcome.REFUSED for result in plan.settled):
-            self.close(
-                Decision(
-                    self._reasons, self._allow, self._situation.nodes if self._situation else None
-                )
-            )
+        if (
+            plan.writes
+            or self._evict
+            or all(result.outcome is not Outcome.REFUSED for result in plan.settled)
+        ):
+            shown = self._situation.nodes if self._situation else None
+            self.close(Decision(self._reasons, self._allow, shown, evict=self._evict))
         else:
             self.redraw("That is refused, for the reason above.")
 
@@ -126,7 +131,11 @@ class _SchedulerDialog(Dialog[Decision]):
 
 
 class DrainDialog(_SchedulerDialog):
-    BINDINGS: ClassVar[list[BindingType]] = [Binding("e", "edit"), Binding("l", "beyond_limit")]
+    BINDINGS: ClassVar[list[BindingType]] = [
+        Binding("e", "edit"),
+        Binding("l", "beyond_limit"),
+        Binding("v", "evict"),
+    ]
 
     def __init__(
         self, nodes: Sequence[Node], operations: Operations, case: Case | None, forecast: Forecast
@@ -152,13 +161,21 @@ class DrainDialog(_SchedulerDialog):
             return [("enter", "keep this reason"), ("esc", "leave it as it was")]
         *first, no = super().keys()
         limit = [("l", "pass the limit: on" if self._allow.beyond_limit else "pass the limit")]
-        return [*first, *limit * self._plan.passes_limit, ("e", "edit reason"), no]
+        evict = [("v", "evict: on" if self._evict else "evict")] * bool(self._evictable)
+        return [*first, *limit * self._plan.passes_limit, *evict, ("e", "edit reason"), no]
+
+    @property
+    def _evictable(self) -> list[Job]:
+        situation, nodes = self._situation, set(self._plan.drained_after)
+        jobs = situation.jobs if situation and situation.can_evict else None
+        return [job for job in jobs or () if not nodes.isdisjoint(job.nodes)]
 
     def paragraphs(self) -> Sequence[Paragraph]:
         # What stands in the way comes first: on a small screen the rest may need scrolling.
         doubts = [(self._doubt, "warning")] if self._doubt else []
         blocks = [self._caveats(), doubts, self._reason_paragraphs()]
-        if (situation := self._situation) and (plan := self._plan).writes:
+        situation, plan = self._situation, self._plan
+        if situation and plan.writes:
             overwritten = [
                 situation.nodes[name] for name in plan.writes if situation.nodes[name].reason
             ]
@@ -171,14 +188,24 @@ class DrainDialog(_SchedulerDialog):
                     for node in overwritten
                 ],
                 [(line, "") for line in (capacity, cost) if line],
-                [(line, "") for line in briefing.jobs_left_running(situation)],
             ]
+        if situation and (plan.writes or self._evictable):
+            fate = briefing.fate_of_jobs(situation, plan.drained_after, bool(self._evict), "v")
+            if self._evict:
+                blocks.insert(0, [(line, "warning") for line in fate])
+            else:
+                blocks.append([(line, "") for line in fate])
         return [paragraph for block in blocks if block for paragraph in (_GAP, *block)]
 
     def action_beyond_limit(self) -> None:
         if self._plan.passes_limit:
             self._allow = replace(self._allow, beyond_limit=not self._allow.beyond_limit)
+            self._evict = ()
             self.redraw()
+
+    def action_evict(self) -> None:
+        self._evict = () if self._evict else self._evictable
+        self.redraw()
 
     def action_edit(self) -> None:
         self._editor.value = self._reasons[self._names[0]]

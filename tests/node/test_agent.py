@@ -3,6 +3,7 @@
 import contextlib
 import json
 import os
+import platform
 import signal
 import subprocess
 import time
@@ -189,6 +190,15 @@ def test_a_driver_that_will_not_start_leaves_the_rest_flowing(hardware, start, c
 def test_no_library(hardware, start):
     hardware.launch_with(driver=False)
     assert start().settled().health.driver == "no-library"
+
+
+@pytest.mark.skipif(bool(find_library("nvidia-ml")), reason="this machine has a real driver")
+def test_the_gpu_operators_library_is_found(hardware, start, stand_in_library):
+    hardware.launch_with(driver=False)
+    library = (stand_in_library / "libnvidia-ml.so.1").read_bytes()
+    folder = f"/run/nvidia/driver/usr/lib/{platform.machine()}-linux-gnu"
+    hardware.write(f"{folder}/libnvidia-ml.so.1", library)
+    assert start().settled().states == ["ok"] * 8
 
 
 @pytest.mark.parametrize("reading", [0, 2**63 - 16, 0x7FFFFFF2, "error 3"])

@@ -15,6 +15,12 @@ _INFO, _WARNING, _CRITICAL = Severity.INFO, Severity.WARNING, Severity.CRITICAL
 
 LOST = Rule("gpu-lost", _CRITICAL, Component.PCIE, Remedy.REBOOT.action)
 MISSING = Rule("gpu-missing", _CRITICAL, Component.GPU, Remedy.REBOOT.action)
+WITHHELD = Rule(
+    "gpu-withheld",
+    _WARNING,
+    Component.GPU,
+    "See why in the log of the node's device plugin. Restart that once the GPU is mended.",
+)
 CONFINED = Rule(
     "confined-login",
     _INFO,
@@ -54,7 +60,10 @@ FABRIC_WAITING = Rule(
 
 
 def gpu_findings(node: Node, norm: Build, now: float) -> Iterator[Finding]:
-    health = node.health
+    health, scheduled = node.health, node.scheduled
+    if scheduled is not None and (withheld := scheduled.gpus_withheld):
+        summary = f"the scheduler withholds {withheld} of {counted(scheduled.gpus, 'GPU')}"
+        yield WITHHELD.finding(summary, now, "its allocatable GPUs are fewer than its capacity")
     if health is None or health.driver != "ok":
         return
     yield from _missing(node, len(health.gpus), norm, now)

@@ -1,0 +1,232 @@
+"""Kubernetes, through kubectl, which brings the site's own way of logging in."""
+
+import json
+import os
+import re
+import time
+from collections import Counter
+from collections.abc import AsyncIterator, Mapping, Sequence
+from typing import NamedTuple, TypeVar
+from urllib.parse import quote, urlencode, urlsplit
+
+import msgspec
+
+from gputui import hostlist
+from gputui.config import SchedulerSettings
+from gputui.model import Job, SchedulerNode
+from gputui.schedulers.kubernetes_objects import (
+    MANAGER,
+    NodeObject,
+    Page,
+    PodObject,
+    cordon_patch,
+    node_of,
+    pod_of,
+)
+from gputui.schedulers.protocol import (
+    BudgetError,
+    NoAnswerError,
+    NotConfiguredError,
+    Pod,
+    SchedulerError,
+)
+from gputui.schedulers.runner import Answer, Runner, write_each
+from gputui.text import clean, last_line
+
+T = TypeVar("T")
+
+_PAGE_SIZE = 500
+_PATCH_TRIES = 4
+_PODS_FRESH_S = 1.0
+_HOLDING_A_NODE = "spec.nodeName!=,status.phase!=Succeeded,status.phase!=Failed"
+
+_CHECK_SERVER = "Check the API server with `kubectl get --raw /readyz`."
+_NEEDS_RIGHTS = (
+    "Ask for a ClusterRole with get, list and patch on nodes, list on pods, "
+    "and, to evict, create on pods/eviction."
+)
+
+
+class _ConflictError(SchedulerError):
+    pass
+
+
+_FAILURES = (
+    (r"\(Conflict\)", _ConflictError, "It changed meanwhile", "Try again."),
+    (r"disruption budget", BudgetError, "A disruption budget forbids it", "Try again later."),
+    (r"\(Forbidden\)", SchedulerError, "Kubernetes refused you", _NEEDS_RIGHTS),
+    (
+        r"Unauthorized|must be logged in|getting credentials",
+        SchedulerError,
+        "Kubernetes does not know you",
+        "Log in again, so that `kubectl get nodes` works.",
+    ),
+    (r"refused|no such host", SchedulerError, "Kubernetes' API server is down", _CHECK_SERVER),
+    (
+        r"(?i)timeout|timed out|deadline exceeded|EOF|connection (reset|lost)",
+        NoAnswerError,
+        "Kubernetes' API server did not answer",
+        _CHECK_SERVER,
+    ),
+)
+
+
+class _Cluster(NamedTuple):
+    flags: tuple[str, ...]
+    #: `--raw` drops the path in a server's address, which a gateway in front of it needs.
+    root: str
+
+
+class Kubernetes:
+    name = "kubernetes"
+
+    def __init__(self, settings: SchedulerSettings) -> None:
+        self._settings = settings
+        self._cluster: _Cluster | None = None
+        self._just_listed: tuple[float, list[Pod]] | None = None
+        self.runner = Runner(
+            subject="Kubernetes' API server",
+            if_absent="Put kubectl on PATH, or set bin_dir under [scheduler].",
+            if_silent=_CHECK_SERVER,
+            bin_dir=settings.bin_dir,
+            timeout_s=settings.timeout_s,
+        )
+
+    async def nodes(self) -> dict[str, SchedulerNode]:
+        self._just_listed = None
+        pods, in_use = await self.pods(), Counter[str]()
+        for pod in pods:
+            in_use[pod.node] += pod.gpus
+        nodes = {
+            node.metadata.name: node_of(node, in_use[node.metadata.name])
+            async for node in self._list("nodes", Page[NodeObject])
+            if hostlist.is_name(node.metadata.name)
+        }
+        self._just_listed = time.monotonic(), pods
+        return nodes
+
+    async def jobs(self) -> list[Job]:
+        # Listing pods is the dear call, and `nodes` has nearly always just made it.
+        listed, self._just_listed = self._just_listed, None
+        fresh = listed is not None and time.monotonic() - listed[0] < _PODS_FRESH_S
+        return [pod.job for pod in (listed[1] if listed and fresh else await self.pods())]
+
+    async def pods(self) -> list[Pod]:
+        listed = self._list("pods", Page[PodObject], fieldSelector=_HOLDING_A_NODE)
+        return [pod async for each in listed if (pod := pod_of(each))]
+
+    async def drain(self, nodes: Mapping[str, SchedulerNode], reason: str) -> None:
+        await write_each(nodes, lambda name: self._set_cordon(nodes[name], reason))
+
+    async def undrain(self, nodes: Mapping[str, SchedulerNode]) -> None:
+        await write_each(nodes, lambda name: self._set_cordon(nodes[name], None))
+
+    async def evict(self, pod: Pod) -> None:
+        namespace, name = pod.job.user, pod.job.name
+        eviction = {
+            "apiVersion": "policy/v1",
+            "kind": "Eviction",
+            "metadata": {"namespace": namespace, "name": name},
+            # A StatefulSet's next pod has the same name, and may be on a sound node.
+            "deleteOptions": {"preconditions": {"uid": pod.uid}},
+        }
+        path = await self._path("namespaces", namespace, "pods", name, "eviction")
+        await self._kubectl("create", "--raw", path, "-f", "-", stdin=json.dumps(eviction).encode())
+
+    async def check_rights(self) -> None:
+        answer = await self._ask("auth", "can-i", "patch", "nodes", "--all-namespaces")
+        if answer.output.startswith(b"no"):
+            raise SchedulerError("Kubernetes does not let you patch nodes", _NEEDS_RIGHTS)
+        if answer.status != 0:
+            raise _failure(answer)
+
+    def requeue_command(self, jobs: Sequence[Job]) -> None:
+        return None
+
+    async def _set_cordon(self, seen: SchedulerNode, reason: str | None) -> None:
+        """By a patch, since `kubectl cordon` exits 0 when it is denied."""
+        for tries_left in reversed(range(_PATCH_TRIES)):
+            node = await self._get(await self._path("nodes", seen.name), NodeObject)
+            now = node_of(node)
+            if (now.drained, now.reason) != (seen.drained, seen.reason):
+                cause = f"It changed meanwhile: {now.reason or 'uncordoned'}"
+                raise SchedulerError(cause, "Look at it again.")
+            patch = json.dumps(cordon_patch(node, reason))
+            try:
+                await self._kubectl(
+                    *("patch", "node", seen.name, "--type=merge"),
+                    *(f"--field-manager={MANAGER}", f"--patch={patch}"),
+                )
+                return
+            except _ConflictError:  # as a rule, only its kubelet's heartbeat
+                if not tries_left:
+                    raise
+
+    async def _list(self, kind: str, shape: type[Page[T]], **query: str) -> AsyncIterator[T]:
+        """Raw and by pages: `get -o json` would have kubectl hold and rewrite every object."""
+        path, query = await self._path(kind), query | {"limit": str(_PAGE_SIZE)}
+        while True:
+            page = await self._get(f"{path}?{urlencode(query)}", shape)
+            for item in page.items:
+                yield item
+            if not page.metadata.next:
+                return
+            query["continue"] = page.metadata.next
+
+    async def _get(self, path: str, shape: type[T]) -> T:
+        try:
+            return msgspec.json.decode(await self._kubectl("get", "--raw", path), type=shape)
+        except (msgspec.DecodeError, UnicodeDecodeError) as error:
+            cause = f"kubectl's answer is not Kubernetes' ({clean(str(error), 200)})"
+            raise SchedulerError(cause, _CHECK_SERVER) from None
+
+    async def _path(self, *parts: str) -> str:
+        root = (await self._pinned()).root
+        return "/".join([f"{root}/api/v1", *(quote(part, safe="") for part in parts)])
+
+    async def _kubectl(self, *arguments: str, stdin: bytes = b"") -> bytes:
+        answer = await self._ask(*arguments, stdin=stdin)
+        if answer.status != 0:
+            raise _failure(answer)
+        return answer.output
+
+    async def _ask(self, *arguments: str, stdin: bytes = b"") -> Answer:
+        flags = (await self._pinned()).flags
+        return await self.runner.run("kubectl", *arguments, *flags, stdin=stdin)
+
+    async def _pinned(self) -> _Cluster:
+        """Chosen once, so that `kubectl config use-context` cannot turn a running gputui."""
+        if self._cluster is None:
+            self._cluster = await self._chosen()
+        return self._cluster
+
+    async def _chosen(self) -> _Cluster:
+        file, context = self._settings.kubeconfig, self._settings.context
+        flags = [f"--kubeconfig={file}"] if file else []
+        answer = await self.runner.run(
+            *("kubectl", "config", "view", "--minify", *flags),
+            *([f"--context={context}"] if context else []),
+            '--output=jsonpath={.current-context}{"\\n"}{.clusters[0].cluster.server}',
+        )
+        chosen, _, server = answer.output.decode(errors="replace").partition("\n")
+        if answer.status == 0 and server:
+            return _Cluster((*flags, f"--context={chosen}"), urlsplit(server).path.rstrip("/"))
+        if not (file or context) and "KUBERNETES_SERVICE_HOST" in os.environ:
+            return _Cluster((), "")  # in a pod, with its service account
+        # Left to itself, kubectl would try whatever listens on localhost:8080.
+        raise NotConfiguredError(
+            f"kubectl has no cluster to ask ({_said(answer)})",
+            "Set kubeconfig and context under [scheduler].",
+        )
+
+
+def _said(answer: Answer) -> str:
+    return last_line(answer.errors).removeprefix("error: ") or "no message"
+
+
+def _failure(answer: Answer) -> SchedulerError:
+    said = _said(answer)
+    for pattern, kind, cause, mend in _FAILURES:
+        if re.search(pattern, said):
+            return kind(f"{cause} ({said})", mend)
+    return SchedulerError(f"kubectl failed ({said})", _CHECK_SERVER)

@@ -1,0 +1,205 @@
+"""The parts of Kubernetes' nodes and pods that gputui reads, and what they mean to it."""
+
+import re
+from collections.abc import Mapping
+from typing import Any, Generic, TypeVar
+
+from msgspec import Struct
+
+from gputui import hostlist
+from gputui.model import Job, SchedulerNode
+from gputui.node.processes import POD_ID_LENGTH
+from gputui.schedulers.protocol import Pod
+from gputui.text import clean
+
+T = TypeVar("T")
+
+MANAGER = "gputui"
+REASON = "gputui/reason"
+#: Writing a value that is there already takes no ownership, so this names the cordon we took over.
+TAKEN_OVER = "gputui/taken-over"
+
+_GPU_RESOURCE = re.compile(r"nvidia\.com/(gpu|mig-)")
+
+
+class _Part(Struct, frozen=True, rename="camel", gc=False):
+    pass
+
+
+class _Fields(_Part, frozen=True, rename={"spec": "f:spec"}):
+    spec: dict[str, Any] = {}
+
+
+class _Manager(_Part, frozen=True):
+    manager: str = ""
+    time: str = ""
+    fields_v1: _Fields = _Fields()
+
+
+class _Owner(_Part, frozen=True):
+    kind: str
+
+
+class _NodeMetadata(_Part, frozen=True):
+    name: str
+    resource_version: str
+    labels: dict[str, str] = {}
+    annotations: dict[str, str] = {}
+    managed_fields: list[_Manager] = []
+
+
+class _NodeSpec(_Part, frozen=True):
+    unschedulable: bool = False
+
+
+class _Address(_Part, frozen=True):
+    type: str
+    address: str
+
+
+class _Condition(_Part, frozen=True):
+    type: str
+    status: str
+
+
+class _NodeStatus(_Part, frozen=True):
+    capacity: dict[str, str] = {}
+    allocatable: dict[str, str] = {}
+    addresses: list[_Address] = []
+    conditions: list[_Condition] = []
+
+
+class NodeObject(_Part, frozen=True):
+    metadata: _NodeMetadata
+    spec: _NodeSpec = _NodeSpec()
+    status: _NodeStatus = _NodeStatus()
+
+
+class _PodMetadata(_Part, frozen=True):
+    name: str
+    namespace: str
+    uid: str
+    deletion_timestamp: str | None = None
+    annotations: dict[str, str] = {}
+    owner_references: list[_Owner] = []
+
+
+class _Resources(_Part, frozen=True):
+    limits: dict[str, str] = {}
+
+
+class _Container(_Part, frozen=True):
+    resources: _Resources = _Resources()
+
+
+class _PodSpec(_Part, frozen=True):
+    node_name: str = ""
+    containers: list[_Container] = []
+    init_containers: list[_Container] = []
+
+
+class _PodStatus(_Part, frozen=True):
+    phase: str = "Unknown"
+
+
+class PodObject(_Part, frozen=True):
+    metadata: _PodMetadata
+    spec: _PodSpec
+    status: _PodStatus = _PodStatus()
+
+
+class _PageMetadata(_Part, frozen=True, rename={"next": "continue"}):
+    next: str = ""
+
+
+class Page(_Part, Generic[T], frozen=True):
+    items: list[T]
+    metadata: _PageMetadata
+
+
+def node_of(node: NodeObject, gpus_in_use: int = 0) -> SchedulerNode:
+    status = node.status
+    capacity, allocatable = _gpus(status.capacity), _gpus(status.allocatable)
+    # Under time-slicing, each GPU is offered this many times.
+    replicas = _count(node.metadata.labels.get("nvidia.com/gpu.replicas", "")) or 1
+    addresses = {each.type: each.address for each in reversed(status.addresses)}
+    hostname = addresses.get("Hostname", "")
+    address = addresses.get("InternalIP") or addresses.get("ExternalIP", "")
+    ready = _Condition("Ready", "True") in status.conditions
+    use = "idle" if not gpus_in_use else "mixed" if gpus_in_use < allocatable else "allocated"
+    reason, reason_by = _cordon_reason(node)
+    return SchedulerNode(
+        name=node.metadata.name,
+        state=use if ready else "down",
+        flags=frozenset(["drain"] if node.spec.unschedulable else []),
+        gpus=capacity // replicas,
+        gpus_withheld=-(max(0, capacity - allocatable) // -replicas) if ready else 0,
+        hostname=hostname if hostlist.is_name(hostname) else None,
+        address=address if re.fullmatch(r"[\w:][\w.:-]*", address) else None,
+        reason=reason,
+        reason_by=reason_by,
+    )
+
+
+def pod_of(pod: PodObject) -> Pod | None:
+    """None unless it holds GPUs on a node."""
+    metadata, spec = pod.metadata, pod.spec
+    running = sum(_gpus(each.resources.limits) for each in spec.containers)
+    gpus = max([running, *(_gpus(each.resources.limits) for each in spec.init_containers)])
+    if not (gpus and spec.node_name):
+        return None
+    stays_as = ""
+    if "kubernetes.io/config.mirror" in metadata.annotations:
+        stays_as = "a mirror pod"
+    elif _Owner("DaemonSet") in metadata.owner_references:
+        stays_as = "a DaemonSet's pod"
+    job = Job(
+        id=clean(metadata.uid[:POD_ID_LENGTH]),
+        user=clean(metadata.namespace),
+        name=clean(metadata.name),
+        state="terminating" if metadata.deletion_timestamp else clean(pod.status.phase.lower()),
+        nodes=(spec.node_name,),
+    )
+    return Pod(job, metadata.uid, gpus, stays_as)
+
+
+def cordon_patch(node: NodeObject, reason: str | None) -> dict[str, Any]:
+    """With no reason it uncordons. It holds only for this version of the node."""
+    taken_over = _foreign_cordon(node) if reason and node.spec.unschedulable else None
+    return {
+        "metadata": {
+            "resourceVersion": node.metadata.resource_version,
+            "annotations": {REASON: reason, TAKEN_OVER: taken_over},
+        },
+        "spec": {"unschedulable": True if reason else None},
+    }
+
+
+def _cordon_reason(node: NodeObject) -> tuple[str | None, str | None]:
+    """`kubectl uncordon` leaves our annotation behind, so it counts only for our own cordon."""
+    if not node.spec.unschedulable:
+        return None, None
+    annotations = node.metadata.annotations
+    if REASON in annotations and _foreign_cordon(node) in (None, annotations.get(TAKEN_OVER)):
+        return clean(annotations[REASON]), MANAGER
+    manager = clean(_cordoner(node).manager)
+    return f"cordoned by {manager}" if manager else "cordoned", manager or None
+
+
+def _foreign_cordon(node: NodeObject) -> str | None:
+    cordoner = _cordoner(node)
+    return None if cordoner.manager == MANAGER else f"{cordoner.manager}@{cordoner.time}"
+
+
+def _cordoner(node: NodeObject) -> _Manager:
+    managers = node.metadata.managed_fields
+    return next((m for m in managers if "f:unschedulable" in m.fields_v1.spec), _Manager())
+
+
+def _gpus(resources: Mapping[str, str]) -> int:
+    return sum(_count(amount) for name, amount in resources.items() if _GPU_RESOURCE.match(name))
+
+
+def _count(quantity: str) -> int:
+    found = re.fullmatch(r"([0-9]{1,9})(k?)", quantity)
+    return int(found[1]) * (1000 if found[2] else 1) if found else 0

@@ -1,0 +1,107 @@
+"""Runs a scheduler's programs: from an argument list, with no shell, and never for ever."""
+
+import asyncio
+import contextlib
+import os
+import signal
+from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import NamedTuple
+
+from gputui.schedulers.protocol import NoAnswerError, PerNodeError, SchedulerError
+
+_AT_ONCE = 8
+_MAX_OUTPUT = 64 << 20
+_GONE_WITHIN_S = 1
+
+
+class Answer(NamedTuple):
+    status: int
+    output: bytes
+    errors: bytes
+
+
+@dataclass
+class Runner:
+    #: Who is asked, as a sentence would begin.
+    subject: str
+    if_absent: str
+    if_silent: str
+    bin_dir: Path | None
+    timeout_s: float
+
+    async def run(
+        self,
+        program: str,
+        *arguments: str,
+        prefix: Sequence[str] = (),
+        stdin: bytes = b"",
+        environment: Mapping[str, str] | None = None,
+    ) -> Answer:
+        command = [*prefix, str(self.bin_dir / program) if self.bin_dir else program, *arguments]
+        pipe = asyncio.subprocess.PIPE
+        try:
+            process = await asyncio.create_subprocess_exec(
+                *command,
+                stdin=pipe,
+                stdout=pipe,
+                stderr=pipe,
+                env=environment,
+                start_new_session=True,
+            )
+        except OSError as error:
+            cause = f"Cannot run {command[0]}: {error.strerror}"
+            raise SchedulerError(cause, self.if_absent) from None
+        try:
+            async with asyncio.timeout(self.timeout_s):
+                return await self._answer(process, stdin)
+        except TimeoutError:
+            cause = f"{self.subject} did not answer (timed out after {self.timeout_s:g} s)"
+            raise NoAnswerError(cause, self.if_silent) from None
+        finally:
+            if process.returncode is None:
+                # Under sudo it is not ours to kill, and a child of its may keep the pipes open.
+                with contextlib.suppress(OSError, TimeoutError):
+                    os.killpg(process.pid, signal.SIGKILL)
+                    await asyncio.wait_for(process.wait(), _GONE_WITHIN_S)
+
+    async def _answer(self, process: asyncio.subprocess.Process, stdin: bytes) -> Answer:
+        assert process.stdin is not None
+        process.stdin.write(stdin)
+        process.stdin.close()
+        output, errors = await asyncio.gather(self._all(process.stdout), self._all(process.stderr))
+        return Answer(await process.wait(), output, errors)
+
+    async def _all(self, stream: asyncio.StreamReader | None) -> bytes:
+        assert stream is not None
+        try:
+            await stream.readexactly(_MAX_OUTPUT)
+        except asyncio.IncompleteReadError as ended:
+            return ended.partial
+        cause = f"{self.subject} printed {_MAX_OUTPUT >> 20} MiB and more"
+        raise NoAnswerError(cause, self.if_silent)
+
+
+async def write_each(names: Iterable[str], write: Callable[[str], Awaitable[None]]) -> None:
+    """A few at once. Once one goes unanswered no more are begun, since each would wait as long."""
+    errors: dict[str, SchedulerError] = {}
+    waiting = iter(names)
+    silence: NoAnswerError | None = None
+
+    async def work() -> None:
+        nonlocal silence
+        for name in waiting:
+            if silence is not None:
+                errors[name] = SchedulerError(f"Not tried: {silence.cause}", silence.mend)
+                continue
+            try:
+                await write(name)
+            except NoAnswerError as error:
+                errors[name] = silence = error
+            except SchedulerError as error:
+                errors[name] = error
+
+    await asyncio.gather(*(work() for _ in range(_AT_ONCE)))
+    if errors:
+        raise PerNodeError(errors)

@@ -1,0 +1,160 @@
+"""What only Kubernetes does. test_contract.py runs these in turn, on its one API server."""
+
+import json
+
+import pytest
+
+from gputui import config
+from gputui.drain_policy import Overrides, is_ours
+from gputui.operations import Operations
+from gputui.schedulers import kubernetes
+from gputui.schedulers.protocol import SchedulerError
+from gputui.ui.app import GputuiApp
+from tests.support.screens import shows, text
+
+GPU = "nvidia.com/gpu"
+
+
+def pod(name, node, gpus=1, **metadata):
+    container = {"name": "main", "image": "none", "resources": {"limits": {GPU: gpus}}}
+    return {
+        "apiVersion": "v1",
+        "kind": "Pod",
+        "metadata": {"name": name, **metadata},
+        "spec": {"nodeName": node, "containers": [container]},
+    }
+
+
+def ending(cluster):
+    pods = json.loads(cluster.run("get", "--raw", "/api/v1/pods"))["items"]
+    return {p["metadata"]["name"] for p in pods if "deletionTimestamp" in p["metadata"]}
+
+
+async def a_stale_reason_is_not_taken_for_ours(cluster, fleet):
+    scheduler = fleet.site.scheduler
+    await scheduler.drain({"node04": (await scheduler.nodes())["node04"]}, "gputui: fan")
+    cluster.run("uncordon", "node04")
+    cluster.run("cordon", "node04")
+    assert "gputui: fan" in cluster.run("get", "--raw", "/api/v1/nodes/node04")
+    node = (await scheduler.nodes())["node04"]
+    assert (node.drained, is_ours(node), node.reason) == (True, False, "cordoned by kubectl")
+    await scheduler.undrain({"node04": node})
+    assert "gputui/" not in cluster.run("get", "--raw", "/api/v1/nodes/node04")
+
+
+async def a_patch_outlasts_a_heartbeat_and_yields_to_a_cordon(cluster, fleet):
+    scheduler = fleet.site.scheduler
+    seen, run = {"node04": (await scheduler.nodes())["node04"]}, scheduler.runner.run
+    meanwhile = [("cordon", "node04"), ("label", "node", "node04", "beat=1")]
+
+    async def run_late(program, verb, *arguments, **options):
+        if verb == "patch":
+            cluster.run(*meanwhile.pop())
+        return await run(program, verb, *arguments, **options)
+
+    scheduler.runner.run = run_late
+    with pytest.raises(SchedulerError, match="changed meanwhile: cordoned by kubectl"):
+        await scheduler.drain(seen, "gputui: fan")
+    assert not meanwhile
+    assert "gputui" not in cluster.run("get", "--raw", "/api/v1/nodes/node04")
+    cluster.run("uncordon", "node04")
+
+
+async def a_viewer_is_refused_whatever_the_context_becomes(cluster, fleet):
+    cluster.run("config", "use-context", "viewer")
+    viewer = kubernetes.Kubernetes(config.SchedulerSettings(**cluster.settings))
+    try:
+        with pytest.raises(SchedulerError, match=r"not let you patch.*ClusterRole"):
+            await viewer.check_rights()
+    finally:
+        cluster.run("config", "use-context", "admin")
+    fleet.site.scheduler = viewer
+    [result] = await Operations(fleet.site).drain({"node04": "fan"}, Overrides())
+    assert (result.outcome, "Kubernetes refused you" in result.detail) == ("failed", True)
+    lost = kubernetes.Kubernetes(config.SchedulerSettings(**cluster.settings, context="typo"))
+    with pytest.raises(SchedulerError, match=r"no cluster to ask.*typo"):
+        await lost.nodes()
+
+
+async def pages_are_joined_and_a_withheld_gpu_is_a_finding(cluster, fleet):
+    cluster.set_status("node/node04", allocatable={GPU: "7"})
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(kubernetes, "_PAGE_SIZE", 4)
+        await fleet._read_scheduler(fleet.site.scheduler)
+    await fleet.run_for(1)
+    assert all(node.scheduled for node in fleet.nodes)
+    assert fleet.all_findings() == {"node04": ["the scheduler withholds 1 of 8 GPUs"]}
+    cluster.set_status("node/node04", allocatable={GPU: "8"})
+
+
+async def the_dialog_evicts_only_when_asked_and_only_what_it_showed(cluster, fleet):
+    cluster.create(pod("shown", "node05"))
+    fleet["node05"].set_health(2, remap_failed=True)
+    await fleet.run_for(1)
+    app = GputuiApp(fleet)
+    async with app.run_test(size=(80, 24), notifications=True) as pilot:
+        await pilot.press("d")
+        await shows(app, "These keep running", "“shown” of default", "v evicts them")
+        await pilot.press("y")
+        await shows(app, "node05 drained")
+        assert ending(cluster) == set()
+        app.clear_notifications()
+        await pilot.press("slash", *"05", "enter", "d")
+        await shows(app, "already drained", "v evicts them")
+        await pilot.press("v")
+        await shows(app, "EVICTS these pods", "evict: on")
+        assert "keep running" not in text(app)
+        cluster.create(pod("late", "node05"))
+        await pilot.press("y")
+        await shows(app, "evicted: default/shown", "default/late stays")
+    assert ending(cluster) == {"shown"}
+
+
+CASES = (
+    a_stale_reason_is_not_taken_for_ours,
+    a_patch_outlasts_a_heartbeat_and_yields_to_a_cordon,
+    a_viewer_is_refused_whatever_the_context_becomes,
+    pages_are_joined_and_a_withheld_gpu_is_a_finding,
+    the_dialog_evicts_only_when_asked_and_only_what_it_showed,
+)
+
+
+def evicts_by_command(cluster, invoke):
+    daemon_set = {"apiVersion": "apps/v1", "kind": "DaemonSet", "name": "d", "uid": "d"}
+    cluster.create(
+        pod("free", "node06"),
+        pod("guarded", "node06", labels={"app": "serve"}),
+        pod("daemon", "node06", ownerReferences=[daemon_set]),
+        pod("mirror", "node06", annotations={"kubernetes.io/config.mirror": "x"}),
+        pod("no-gpu", "node06", gpus=0),
+        pod("theirs", "node04"),
+        {
+            "apiVersion": "policy/v1",
+            "kind": "PodDisruptionBudget",
+            "metadata": {"name": "serve"},
+            "spec": {"minAvailable": 1, "selector": {"matchLabels": {"app": "serve"}}},
+        },
+    )
+    ready = [{"type": "Ready", "status": "True"}]
+    cluster.set_status("pod/guarded", phase="Running", conditions=ready)
+    cluster.set_status("pdb/serve", observedGeneration=1, currentHealthy=1, desiredHealthy=1)
+    cluster.run("cordon", "node04")
+    settings = "".join(f'{key} = "{value}"\n' for key, value in cluster.settings.items())
+    config.site_file().write_text(f'[scheduler]\ncontext = "operator"\n{settings}')
+    before = ending(cluster)
+
+    ran = invoke("drain", "node[04,06]", "--reason", "fan", "--evict", "--yes", "--json")
+    assert (ran.code, [node["outcome"] for node in ran.json["nodes"]]) == (
+        1,
+        ["refused", "drained"],
+    )
+    told = {(each["outcome"], each["detail"]) for each in ran.json["evictions"]}
+    assert told == {
+        ("evicted", "default/free"),
+        ("refused", "default/guarded is kept by a disruption budget"),
+        ("unchanged", "default/daemon stays: it is a DaemonSet's pod"),
+        ("unchanged", "default/mirror stays: it is a mirror pod"),
+    }
+    assert ending(cluster) - before == {"free"}
+    audit = invoke("audit", "--json").json["entries"]
+    assert told <= {(e["outcome"], e["detail"]) for e in audit if e["action"] == "evict"}

@@ -1,0 +1,124 @@
+import shutil
+
+import msgspec
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from gputui import config
+from gputui.drain_policy import Overrides
+from gputui.node.files import Files
+from gputui.node.processes import describe_processes
+from gputui.operations import Operations
+from gputui.schedulers import command, scheduler_for
+from gputui.schedulers.kubernetes_objects import NodeObject, PodObject, node_of, pod_of
+from gputui.schedulers.protocol import NoAnswerError, PerNodeError, SchedulerError
+from gputui.schedulers.runner import write_each
+
+UID = "ef47de84-5d8d-46cf-b4de-2d5a429dc1c5"
+READY = [{"type": "Ready", "status": "True"}]
+
+
+def test_auto_takes_kubernetes_only_when_the_config_names_a_cluster(tmp_path):
+    shutil.copy("/bin/true", tmp_path / "kubectl")
+    assert scheduler_for(config.SchedulerSettings(bin_dir=tmp_path)) is None
+    named = config.SchedulerSettings(bin_dir=tmp_path, context="prod")
+    assert scheduler_for(named).name == "kubernetes"
+
+
+@pytest.mark.parametrize(
+    "cgroup",
+    [
+        f"11:devices:/kubepods/burstable/pod{UID}/0a1b",
+        f"0::/kubepods.slice/kubepods-pod{UID.replace('-', '_')}.slice/cri-containerd-0a1b.scope",
+    ],
+)
+def test_a_process_and_its_pod_name_the_same_job(tmp_path, cgroup):
+    (tmp_path / "proc/7").mkdir(parents=True)
+    (tmp_path / "proc/7/cgroup").write_text(cgroup)
+    container = {"resources": {"limits": {"nvidia.com/mig-1g.10gb": "1"}}}
+    pod = {
+        "metadata": {"name": "train-0", "namespace": "llm", "uid": UID},
+        "spec": {"nodeName": "n1", "containers": [container]},
+    }
+    job = pod_of(msgspec.convert(pod, PodObject)).job
+    assert describe_processes(Files(str(tmp_path)), [7])[7]["job"] == job.id == "ef47de84"
+
+
+@pytest.mark.parametrize(
+    ("replicas", "capacity", "allocatable", "conditions", "read"),
+    [
+        ("1", "8", "8", READY, ("idle", 8, 0)),
+        ("4", "32", "28", READY, ("idle", 8, 1)),
+        ("125", "1k", "1k", READY, ("idle", 8, 0)),
+        ("", "8", "0", [{"type": "Ready", "status": "Unknown"}], ("down", 8, 0)),
+    ],
+)
+def test_a_nodes_gpus(replicas, capacity, allocatable, conditions, read):
+    labels = {"nvidia.com/gpu.replicas": replicas}
+    found = {
+        "metadata": {"name": "n1", "resourceVersion": "1", "labels": labels},
+        "status": {
+            "capacity": {"nvidia.com/gpu": capacity},
+            "allocatable": {"nvidia.com/gpu": allocatable},
+            "conditions": conditions,
+        },
+    }
+    node = node_of(msgspec.convert(found, NodeObject))
+    assert (node.label, node.gpus, node.gpus_withheld) == read
+
+
+def test_a_sites_listing():
+    listing = "# name state\r\nn1\tidle\t8\r\n\nn2  busy+drain 4  fan \x1b[31m2\nn3 down 0\n"
+    nodes = command.parse_nodes(listing).values()
+    assert [(node.label, node.gpus, node.reason) for node in nodes] == [
+        ("idle", 8, None),
+        ("draining", 4, "fan 2"),
+        ("down", 0, None),
+    ]
+    for misprint in ("n1 drained 8", "-n1 idle 8", "n1 idle", "n1 idle 8\nn1 idle+drain 8"):
+        with pytest.raises(SchedulerError, match=r"nodes_command (printed|lists)"):
+            command.parse_nodes(misprint)
+
+
+@given(
+    st.lists(st.sampled_from(["n1", "n[1-", "idle", "+drain", "8", "²", " ", "\n", "\x1b", "#"]))
+)
+def test_any_listing_is_read_or_refused(pieces):
+    for parse in (command.parse_nodes, command.parse_jobs):
+        try:
+            said = str(parse("".join(pieces)))
+        except SchedulerError as error:
+            said = str(error)
+        assert said.isprintable()
+
+
+async def test_a_script_is_never_taken_at_its_word(make_site, tmp_path):
+    marker = tmp_path / "ran"
+    blind = make_site(scheduler={"drain_command": ["sh", "-c", 'touch "$0"', str(marker)]})
+    [result] = await Operations(blind).drain({"n1": "fan"}, Overrides())
+    assert (result.outcome, marker.exists()) == ("failed", False)
+    assert "There is no nodes_command" in result.detail
+    idle = make_site(scheduler={"nodes_command": ["echo", "n1 idle 8"], "drain_command": ["true"]})
+    [result] = await Operations(idle).drain({"n1": "fan"}, Overrides())
+    assert (result.outcome, "it reads idle" in result.detail) == ("failed", True)
+
+
+def test_evict_is_refused_elsewhere_before_anything_is_drained(invoke):
+    config.site_file().write_text('[scheduler]\nnodes_command = ["echo", "n1 idle 8"]')
+    ran = invoke("drain", "n1", "--reason", "fan", "--evict", "--yes")
+    assert (ran.code, "Only Kubernetes evicts" in ran.err) == (2, True)
+    assert invoke("audit", "--json").json["entries"] == []
+
+
+async def test_no_write_is_begun_after_one_goes_unanswered():
+    begun = []
+
+    async def write(name):
+        begun.append(name)
+        raise NoAnswerError("silence", "Wait.")
+
+    with pytest.raises(PerNodeError) as failed:
+        await write_each("ab", write)
+    assert begun == ["a"]
+    assert [type(e) for e in failed.value.errors.values()] == [NoAnswerError, SchedulerError]
