@@ -4,6 +4,7 @@ import itertools
 import time
 from collections.abc import Iterator, Sequence
 
+from gputui.coverage import Gap
 from gputui.errors import InputError, did_you_mean
 from gputui.history.columns import FaultColumns
 from gputui.history.ledger import Ledger, Selection
@@ -31,6 +32,10 @@ class Archive:
 
     def select(self, scope: Scope) -> Selection:
         return Selection(self.ledger, scope)
+
+    def gaps(self, scope: Scope) -> list[Gap]:
+        now = self.ledger.now
+        return self._store.coverage.gaps(scope.since or 0.0, min(scope.until or now, now))
 
     def incidents(self, scope: Scope, most: int | None = None) -> Iterator[Incident]:
         """Newest first, read as they are needed."""

@@ -1,9 +1,9 @@
 """When the fleet was watched, and so when it was not. All pure."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
-from gputui.text import duration, timestamp
+from gputui.text import duration, minute, timestamp
 
 #: Monitors report in three times as often. A shorter silence, such as a restart, is no gap.
 SHORTEST_GAP_S = 90
@@ -24,12 +24,19 @@ class Gap(NamedTuple):
     ended_at: float
 
     def __str__(self) -> str:
-        began, ended = (timestamp(at)[:16].replace("T", " ") for at in self)
+        began, ended = map(minute, self)
         ended = ended.removeprefix(began[:11])
         return f"{began} to {ended} UTC ({duration(self.ended_at - self.began_at)})"
 
     def as_json(self) -> dict[str, str]:
         return {"began_at": timestamp(self.began_at), "ended_at": timestamp(self.ended_at)}
+
+
+def summary(found: Sequence[Gap]) -> str:
+    total = duration(sum(gap.ended_at - gap.began_at for gap in found))
+    if len(found) == 1:
+        return f"nothing was recorded from {found[0]}"
+    return f"{len(found):,} gaps in recording, {total} in all; the latest from {found[-1]}"
 
 
 def gaps(stretches: Iterable[Stretch], since: float, until: float) -> list[Gap]:

@@ -6,7 +6,17 @@ from datetime import UTC, datetime
 from gputui.errors import InputError
 from gputui.text import clean
 
+_SPAN = r"(\d{1,9}(?:\.\d+)?) ?([smhdwy])"
 _UNITS_S = {"s": 1, "m": 60, "h": 3600, "d": 86_400, "w": 604_800, "y": 31_536_000}
+
+
+def span(text: str, field: str) -> float:
+    """A length of time such as `4h`, in seconds."""
+    if found := re.fullmatch(_SPAN, text.strip().lower(), re.ASCII):
+        return float(found[1]) * _UNITS_S[found[2]]
+    raise InputError(
+        f"{field} is {clean(text, 40)!r}, which is no length of time. Write 30m or 4h."
+    )
 
 
 def moment(text: str, now: float, field: str) -> float:
@@ -14,12 +24,12 @@ def moment(text: str, now: float, field: str) -> float:
     text = text.strip()
     if text.lower() == "now":
         return now
-    if ago := re.fullmatch(r"(\d{1,9}(?:\.\d+)?) ?([smhdwy])(?: ago)?", text.lower(), re.ASCII):
+    if ago := re.fullmatch(f"{_SPAN}(?: ago)?", text.lower(), re.ASCII):
         return max(0.0, now - float(ago[1]) * _UNITS_S[ago[2]])
     try:
         when = datetime.fromisoformat(text.removesuffix(" UTC"))
         if 1970 <= when.year < 2200:
-            return when.replace(tzinfo=when.tzinfo or UTC).timestamp()
+            return max(0.0, when.replace(tzinfo=when.tzinfo or UTC).timestamp())
     except ValueError:
         pass
     raise InputError(

@@ -19,7 +19,7 @@ from gputui.diagnosis.window import Window
 from gputui.fleet.feed import Feed
 from gputui.fleet.messages import Batch, Garbled, LinkDown, LinkUp, Reported, Start
 from gputui.jobs.board import JobBoard
-from gputui.model import Component, Finding, Job, Severity
+from gputui.model import Ack, Component, Finding, Job, Severity
 from gputui.pacing import Pacer
 from gputui.recorder import Recorder
 from gputui.schedulers.protocol import Scheduler, SchedulerError
@@ -79,6 +79,8 @@ class Monitor:
         self.diagnostician = Diagnostician(self.nodes, self.window)
         self.jobs = JobBoard(self.nodes, self.window, self.interval_s)
         self.notices: tuple[Finding, ...] = ()
+        #: Those in force. A notice's node is empty.
+        self.acks: dict[IncidentKey, Ack] = {}
         #: Called after each tick, and when the scheduler has news.
         self.listeners: list[Callable[[], None]] = []
 
@@ -158,6 +160,10 @@ class Monitor:
             if not waiting and now >= end_at:
                 return
 
+    def ack_of_notice(self, notice: Finding) -> Ack | None:
+        ack = self.acks.get(IncidentKey("", *notice.key))
+        return ack if ack is not None and ack.holds_for(notice.severity) else None
+
     def refresh(self) -> None:
         """After an operation: asks the scheduler and the store now, and retries dead links."""
         self._scheduler_due.set()
@@ -187,7 +193,10 @@ class Monitor:
     async def tick(self, now: float) -> None:
         sampled_at = self.window.sampled_at
         stale_after_s = _STALE_AFTER_TICKS * self.interval_s + _STALE_SLACK_S
-        fresh = (now - sampled_at < stale_after_s) & np.array([not n.problem for n in self.nodes])
+        # A sample from the future is an old one too: this host's clock was set back.
+        fresh = (abs(now - sampled_at) < stale_after_s) & np.array(
+            [not n.problem for n in self.nodes]
+        )
         self.window.advance(fresh, now)
         for node, live, at in zip(self.nodes, fresh.tolist(), sampled_at.tolist(), strict=True):
             node.needs_review |= live != node.live
@@ -197,6 +206,7 @@ class Monitor:
         if self._ticks % self.jobs.every_ticks == 0:
             await self._review_jobs(now)
         self._ticks += 1
+        self._share_acks(now)
         notices = [*self._own_notices(now), *self.diagnostician.notices, *self.jobs.hangs]
         self.notices = merged(notices, self.notices)
         await asyncio.sleep(_SLICE_S)
@@ -256,9 +266,9 @@ class Monitor:
             case Health():
                 node.take_health(report, at)
             case KernelLines():
-                self._recorder.saw_events(node, node.take_kernel_lines(report, at))
+                self._recorder.saw_events(node, node.take_kernel_lines(report, at), at)
             case Xids():
-                self._recorder.saw_events(node, node.take_xids(report, at))
+                self._recorder.saw_events(node, node.take_xids(report, at), at)
 
     def _own_notices(self, now: float) -> list[Finding]:
         notices = self._pacer.notices(now)
@@ -292,6 +302,7 @@ class Monitor:
         if directives.changes != self._directives.changes:
             self._scheduler_due.set()
         self._directives = directives
+        self._share_acks(time.time())
         for node in self.nodes:
             pause, returned_at = (
                 directives.pauses.get(node.name),
@@ -302,6 +313,18 @@ class Monitor:
             if returned_at != node.returned_at:
                 node.return_to_service(returned_at)
         self._feed.set_paused(frozenset(node.index for node in self.nodes if node.pause))
+
+    def _share_acks(self, now: float) -> None:
+        """They expire by our own clock, also while the database cannot be read."""
+        acks = {key: ack for key, ack in self._directives.acks.items() if now < ack.until}
+        if acks == self.acks:
+            return
+        self.acks = acks
+        for node in self.nodes:
+            node.acks.clear()
+        for (name, part, rule), ack in acks.items():
+            if name in self.by_name:
+                self.by_name[name].acks[part, rule] = ack
 
     async def _follow_scheduler(self, scheduler: Scheduler) -> None:
         while True:

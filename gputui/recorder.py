@@ -3,6 +3,7 @@
 import asyncio
 from collections.abc import Sequence
 
+from gputui.catching_up import missed
 from gputui.config import Config
 from gputui.coverage_recorder import CoverageRecorder
 from gputui.diagnosis.node import Node
@@ -49,9 +50,10 @@ class Recorder:
     def saw_gpus(self, node: Node) -> None:
         self._pending.gpus[node.name] = node.gpus
 
-    def saw_events(self, node: Node, events: Sequence[KernelEvent]) -> None:
+    def saw_events(self, node: Node, events: Sequence[KernelEvent], now: float) -> None:
         room = _MAX_PENDING_EVENTS - len(self._pending.events)
         self._pending.events += [(node.name, event) for event in events[: max(0, room)]]
+        self._pending.missed += missed(node, events[: max(0, room)], now)
 
     def saw_findings(self, node: Node, before: Sequence[Finding], now: float) -> None:
         was = {(finding.key, finding.severity) for finding in before if finding.is_fault}
@@ -120,6 +122,7 @@ def _combined(older: Observations, newer: Observations) -> Observations:
     return Observations(
         gpus=older.gpus | newer.gpus,
         events=(older.events + newer.events)[:_MAX_PENDING_EVENTS],
+        missed=older.missed + newer.missed,
         faults=older.faults | newer.faults,
         recovered=(older.recovered - newer.faults.keys()) | newer.recovered,
         settled=newer.settled,

@@ -103,6 +103,10 @@ def timestamp(epoch_s: float) -> str:
     return datetime.fromtimestamp(epoch_s, UTC).strftime("%Y-%m-%dT%H:%M:%SZ")
 
 
+def minute(epoch_s: float) -> str:
+    return datetime.fromtimestamp(epoch_s, UTC).strftime("%Y-%m-%d %H:%M")
+
+
 def figure(value: float) -> str:
     """A measurement of any size, to about three digits."""
     return f"{value:,.0f}" if abs(value) >= 100 else f"{value:.3g}"

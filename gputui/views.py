@@ -11,11 +11,11 @@ from gputui.diagnosis.node import Node
 from gputui.diagnosis.window import Window, known
 from gputui.drain_policy import MAX_REASON
 from gputui.errors import ExitCode
-from gputui.model import Finding, Severity, State
+from gputui.model import Ack, Finding, Severity, State
 from gputui.node.wire import GpuMetric, Holdback, HostMetric
 from gputui.repair_loop import Standing, described, next_command
 from gputui.telemetry import GpuHealth, GpuIdentity
-from gputui.text import duration, timestamp
+from gputui.text import duration, minute, timestamp
 
 SYMBOLS = {"critical": "✖", "warning": "▲", "unknown": "?", "ok": "✔", "info": "·"}
 _STATE_RANKS = {state: rank for rank, state in enumerate(State)}
@@ -66,9 +66,10 @@ def tally(nodes: Sequence[Node], window: Window) -> Tally:
 
 def urgency(node: Node) -> tuple[bool, int, bool]:
     """A sort key: what needs action comes first, and what has been dealt with comes after it."""
-    needs_action = node.state is not State.OK and not node.set_aside and node.pause is None
+    aside = node.set_aside or node.acknowledged is not None
+    needs_action = node.state is not State.OK and not aside and node.pause is None
     advised = any(finding.advises_drain for finding in node.findings)
-    return not needs_action, 2 * _STATE_RANKS[node.state] - node.set_aside, not advised
+    return not needs_action, 2 * _STATE_RANKS[node.state] - aside, not advised
 
 
 def dated(finding: Finding, now: float) -> str:
@@ -77,6 +78,17 @@ def dated(finding: Finding, now: float) -> str:
     if finding.summary.startswith("no answer"):
         return finding.summary.replace("no answer", f"no answer for {age}", 1)
     return f"{finding.summary}, for {age}" if finding.blind else f"{finding.summary}, {age} ago"
+
+
+def acknowledgement(ack: Ack) -> str:
+    done = "Silenced" if ack.silence else "Acknowledged"
+    why = f": {ack.reason}" if ack.reason else ""
+    return f"{done} by {ack.operator} until {minute(ack.until)} UTC{why}"
+
+
+def ack_in_brief(ack: Ack, now: float) -> str:
+    done = "silenced" if ack.silence else "acked"
+    return f"{done} by {ack.operator}, {duration(ack.until - now)} left"
 
 
 def headline(node: Node, now: float) -> str:
@@ -89,7 +101,10 @@ def headline(node: Node, now: float) -> str:
     if not node.findings:
         return ""
     more = f" (+{len(serious) - 1} more)" if len(serious) > 1 else ""
-    return dated((serious or node.findings)[0], now) + more
+    if ack := node.acknowledged:
+        return f"{ack_in_brief(ack, now)}: {serious[0].summary}{more}"
+    unheeded = [finding for finding in serious if node.ack_of(finding) is None]
+    return dated((unheeded or node.findings)[0], now) + more
 
 
 def drain_reason(node: Node) -> str:
@@ -108,9 +123,13 @@ def exit_code(nodes: Iterable[Node], notices: Sequence[Finding]) -> ExitCode:
     return ExitCode.UNKNOWN if unknown else ExitCode.OK
 
 
-def finding_json(finding: Finding) -> dict[str, Any]:
+def finding_json(finding: Finding, ack: Ack | None = None) -> dict[str, Any]:
     fields: dict[str, Any] = msgspec.to_builtins(finding)
-    return fields | {"since": timestamp(finding.since)}
+    return fields | {"since": timestamp(finding.since), "ack": ack and _ack_json(ack)}
+
+
+def _ack_json(ack: Ack) -> dict[str, Any]:
+    return msgspec.structs.asdict(ack) | {"at": timestamp(ack.at), "until": timestamp(ack.until)}
 
 
 def repair_json(standing: Standing, now: float) -> dict[str, Any]:
@@ -142,7 +161,8 @@ def node_json(node: Node, window: Window, now: float) -> dict[str, Any]:
         "state": node.state,
         "rack": node.rack,
         "sample_age_s": round(max(0.0, now - sampled_at), 1) if sampled_at else None,
-        "findings": [finding_json(finding) for finding in node.findings],
+        "findings": [finding_json(finding, node.ack_of(finding)) for finding in node.findings],
+        "acknowledged": node.acknowledged is not None,
         "scheduler": scheduled
         and {"state": scheduled.label, "drained": scheduled.drained, "reason": scheduled.reason},
         "jobs": [{"id": job.id, "user": job.user, "name": job.name} for job in node.jobs],

@@ -8,6 +8,8 @@ import sys
 import click
 
 from gputui.cli import (
+    acks,
+    alerts,
     capacity,
     changes,
     completion,
@@ -51,6 +53,10 @@ for _command in (
     explain.explain,
     reports.audit,
     record.record,
+    acks.since,
+    acks.ack,
+    acks.unack,
+    alerts.alerts,
     changes.drain,
     changes.undrain,
     changes.pause,

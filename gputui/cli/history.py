@@ -64,7 +64,7 @@ def history(options: Options, /, by: "By", as_csv: bool, **filters: Any) -> None
         if any(context.get_parameter_source(flag) is source for flag in (*filters, "as_csv")):
             raise InputError(f"Filters and --csv go after `{name}`, if it takes them.")
         return
-    from gputui.cli.history_output import print_review
+    from gputui.cli.history_output import print_gaps, print_review
     from gputui.history import exports
     from gputui.history.groups import groups
     from gputui.history.review import review
@@ -74,9 +74,11 @@ def history(options: Options, /, by: "By", as_csv: bool, **filters: Any) -> None
     if as_csv:
         exports.write_groups(sys.stdout, by, groups(selection, by))
     elif options.json:
-        say_json(exports.review_json(review(selection), groups(selection, by)))
+        gaps = [gap.as_json() for gap in archive.gaps(scope)]
+        say_json(exports.review_json(review(selection), groups(selection, by)) | {"gaps": gaps})
     else:
         print_review(review(selection), by, groups(selection, by, _SHOWN_GROUPS + 1), _SHOWN_GROUPS)
+        print_gaps(archive.gaps(scope))
 
 
 @history.command("list")

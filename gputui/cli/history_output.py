@@ -5,14 +5,15 @@ import textwrap
 from collections.abc import Sequence
 
 from gputui.cli.output import aligned, say
+from gputui.coverage import Gap, summary
 from gputui.history.blame import Suspect
 from gputui.history.groups import Group
 from gputui.history.parts import PartHistory, Swap
 from gputui.history.records import Incident
 from gputui.history.review import Review
-from gputui.history.wording import ages, day, interval, lasted, minute, statements, times
+from gputui.history.wording import ages, day, interval, lasted, statements, times
 from gputui.model import KernelEvent
-from gputui.text import UNKNOWN, figure, timestamp
+from gputui.text import UNKNOWN, figure, minute, timestamp
 
 _TOPIC_WIDTH = 11
 _SUSPECTS = 5
@@ -53,6 +54,13 @@ def print_review(review: Review, by: str, groups: Sequence[Group], most: int) ->
             ("AGE", "INCIDENTS", "PER 1,000 PART-DAYS"),
             [(ages(band), f"{band.rate.events:,}", interval(band.rate)) for band in review.by_age],
         )
+
+
+def print_gaps(gaps: Sequence[Gap]) -> None:
+    if gaps:
+        text = summary(gaps)
+        say()
+        _wrapped("Gaps", f"{text[0].upper()}{text[1:]}. Counts may be too low.", "unknown")
 
 
 def print_incidents(incidents: Sequence[Incident]) -> None:

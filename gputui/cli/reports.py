@@ -30,7 +30,10 @@ def status(options: Options, window: float) -> None:
             {
                 "fleet": monitor.site.config.fleet.name,
                 "nodes": [views.node_json(node, monitor.window, now) for node in monitor.nodes],
-                "notices": [views.finding_json(notice) for notice in monitor.notices],
+                "notices": [
+                    views.finding_json(notice, monitor.ack_of_notice(notice))
+                    for notice in monitor.notices
+                ],
             }
         )
     else:
@@ -49,14 +52,19 @@ def _print_status(monitor: "Monitor", now: float) -> None:
         scheduled = node.scheduled if node.scheduled and node.scheduled.reason else None
         aside = f" ({scheduled.label}: {scheduled.reason})" if scheduled else ""
         aside += f", {described(node.repair, now)}" if node.repair else ""
-        findings = tuple((f.summary, f.action, f.evidence) for f in node.findings)
+        findings = tuple((f.summary, f.action, f.evidence, node.ack_of(f)) for f in node.findings)
         alike.setdefault((node.state, aside, findings), []).append(node.name)
     for (state, aside, _), names in alike.items():  # type: ignore[misc]
         say(f"{views.SYMBOLS[state]} {hostlist.compress(names)}  {state}{aside}", tone=state)  # type: ignore[has-type]
-        for finding in monitor.by_name[names[0]].findings:
+        node = monitor.by_name[names[0]]
+        for finding in node.findings:
             print_finding(finding, f"    {views.dated(finding, now)}")
+            if ack := node.ack_of(finding):
+                say(f"      {views.acknowledgement(ack)}")
     for notice in monitor.notices:
         print_finding(notice, f"{views.SYMBOLS[notice.severity]} {notice.summary}")
+        if ack := monitor.ack_of_notice(notice):
+            say(f"      {views.acknowledgement(ack)}")
     tally = views.tally(monitor.nodes, monitor.window)
     states = ", ".join(f"{tally.states[state]:,} {state}" for state in State if tally.states[state])
     name = f"{name}: " if (name := monitor.site.config.fleet.name) else ""

@@ -9,6 +9,7 @@ from gputui.diagnosis.counters import Counters
 from gputui.diagnosis.event_log import EventLog
 from gputui.diagnosis.kernel_lines import parse_message, slot_of
 from gputui.model import (
+    Ack,
     Finding,
     Job,
     KernelEvent,
@@ -16,6 +17,7 @@ from gputui.model import (
     LinkProblem,
     Pause,
     SchedulerNode,
+    Severity,
     State,
 )
 from gputui.repair_loop import Standing
@@ -53,6 +55,8 @@ class Node:
     jobs: tuple[Job, ...] = ()
     pause: Pause | None = None
     repair: Standing | None = None
+    #: Those in force, by their findings' keys.
+    acks: dict[tuple[str, str], Ack] = field(default_factory=dict)
     #: When an operator last returned it to service.
     returned_at: float = 0.0
 
@@ -92,6 +96,20 @@ class Node:
         if self.undelivered and not self.live:
             return True
         return scheduled is not None and (scheduled.drained or scheduled.powered_down)
+
+    @property
+    def acknowledged(self) -> Ack | None:
+        """The one that expires first, if each finding that asks for attention has one."""
+        if not self.acks:
+            return None
+        acks = [self.ack_of(f) for f in self.findings if f.severity is not Severity.INFO]
+        if None in acks:
+            return None
+        return min(filter(None, acks), key=lambda ack: ack.until, default=None)
+
+    def ack_of(self, finding: Finding) -> Ack | None:
+        ack = self.acks.get(finding.key)
+        return ack if ack is not None and ack.holds_for(finding.severity) else None
 
     def job_on(self, gpu: int) -> str | None:
         """As its processes tell, or else the node's only job."""

@@ -10,10 +10,9 @@ from gputui.history.blame import Suspect
 from gputui.history.exhibits import BUG_REPORT, CHASSIS_SERIAL, GPU_QUERY, GPU_SLOTS, Exhibit
 from gputui.history.parts import PartHistory, Swap
 from gputui.history.records import Fault, Incident, Stay
-from gputui.history.wording import minute
 from gputui.repair_loop import Repair
 from gputui.results import DatedResult
-from gputui.text import counted
+from gputui.text import counted, minute
 
 Kind = Literal["part", "node", "batch"]
 

@@ -11,7 +11,7 @@ from gputui.history.lives import AgeBand
 from gputui.history.records import DAY_S, Incident
 from gputui.history.review import Review
 from gputui.history.statistics import Rate, Ratio
-from gputui.text import UNKNOWN, counted, duration, figure
+from gputui.text import UNKNOWN, counted, duration, figure, minute
 
 #: With more suspects than this, the best of them is mostly the luckiest, and no yardstick.
 _FEW = 3
@@ -28,10 +28,6 @@ class Statement(NamedTuple):
 
 def day(at: float) -> str:
     return f"{datetime.fromtimestamp(at, UTC):%Y-%m-%d}"
-
-
-def minute(at: float) -> str:
-    return f"{datetime.fromtimestamp(at, UTC):%Y-%m-%d %H:%M}"
 
 
 def span(seconds: float) -> str:

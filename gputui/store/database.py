@@ -26,6 +26,7 @@ class StoreError(GputuiError):
         cause = error.strerror if isinstance(error, OSError) else str(error)
         mends = {
             "full": "Free some space there, or name another file with --db.",
+            "I/O": "Check that disk's free space, your quota and the kernel log.",
             "locked": "Find the process that holds it (`fuser`), and try again.",
             "readonly": "Have yourself added to the group that owns it and its folder.",
             "malformed": "Restore it from a backup, or name another file with --db.",
@@ -135,7 +136,8 @@ def _prepare(db: Database, path: Path) -> None:
         with file_lock(path, "migrate"):
             # Before WAL is on, so that the id reaches the file's header at once.
             db.execute(f"PRAGMA application_id = {APPLICATION_ID}")
-            migrations.apply(db)
+            # Before the migrations, since nobody comes this way again once they are through.
             db.execute(f"PRAGMA journal_mode = {mode}")
+            migrations.apply(db)
     elif mode == "delete" and db.journal_mode == "wal":
         db.execute("PRAGMA journal_mode = delete")  # the file was moved onto a network filesystem

@@ -25,6 +25,13 @@ class Sighting(NamedTuple):
         return IncidentKey(self.node, *self.finding.key)
 
 
+class Missed(NamedTuple):
+    """A fault that was over before anyone saw it."""
+
+    sighting: Sighting
+    events: list[KernelEvent]
+
+
 class Stint(NamedTuple):
     """A stretch of time in which a job ran."""
 
@@ -49,6 +56,7 @@ class Observations:
 
     gpus: dict[str, tuple[GpuIdentity, ...]] = field(default_factory=dict)
     events: list[tuple[str, KernelEvent]] = field(default_factory=list)
+    missed: list[Missed] = field(default_factory=list)
     faults: dict[IncidentKey, Sighting] = field(default_factory=dict)
     recovered: set[IncidentKey] = field(default_factory=set)
     #: Nodes watched for so long that a fault which is not in `faults` is over.

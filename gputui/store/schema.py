@@ -326,7 +326,22 @@ def _recording(db: Database) -> None:
             silence INTEGER NOT NULL,  -- it outlasts the incident
             PRIMARY KEY (node, part, rule)
         )""",
-        "CREATE TABLE looks (operator TEXT PRIMARY KEY, at REAL NOT NULL)",
+        """CREATE TABLE looks (
+            operator TEXT PRIMARY KEY,
+            at REAL NOT NULL,
+            incident INTEGER NOT NULL  -- the newest on record then
+        )""",
         "CREATE INDEX witnessed_ends ON incidents (ended_at) WHERE source != 'import'",
     ):
         db.execute(statement)
+
+
+@migrations(name="009_alerts")
+def _alerts(db: Database) -> None:
+    db.execute(
+        """CREATE TABLE alerts (
+            webhook TEXT PRIMARY KEY,  -- its name, and never its address
+            revision INTEGER NOT NULL,
+            ledger TEXT NOT NULL  -- JSON: what it was told, what it is owed, and any claim
+        )"""
+    )

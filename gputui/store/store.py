@@ -8,8 +8,17 @@ from pathlib import Path
 
 import msgspec
 
-from gputui.model import ECHO_WITHIN_S, AuditEntry, KernelEvent, KernelMessage, Outcome, Pause
+from gputui.model import (
+    ECHO_WITHIN_S,
+    AuditEntry,
+    KernelEvent,
+    KernelMessage,
+    Outcome,
+    Pause,
+    Severity,
+)
 from gputui.store.acks import Acks
+from gputui.store.alerts import AlertLedgers
 from gputui.store.collected import Collected
 from gputui.store.connection import Connection
 from gputui.store.coverage import Coverage
@@ -18,8 +27,9 @@ from gputui.store.faults import Faults
 from gputui.store.footage import Footage
 from gputui.store.inventory import Inventory
 from gputui.store.job_timings import JobTimings
+from gputui.store.looks import Looks
 from gputui.store.plans import Plans
-from gputui.store.records import Directives, IncidentKey, Observations, Sighting
+from gputui.store.records import Directives, IncidentKey, Missed, Observations, Sighting
 from gputui.store.repairs import Repairs
 from gputui.store.runs import RunStore
 from gputui.telemetry import GpuIdentity
@@ -47,7 +57,9 @@ class Store:
         self.repairs = Repairs(self._sql)
         self.collected = Collected(self._sql)
         self.plans = Plans(self._sql)
+        self.looks = Looks(self._sql)
         self.acks = Acks(self._sql)
+        self.alerts = AlertLedgers(self._sql)
         self.coverage = Coverage(self._sql)
 
     def close(self) -> None:
@@ -83,6 +95,8 @@ class Store:
             for node, gpus in seen.gpus.items():
                 for index, gpu in enumerate(gpus):
                     self._place(node, index, gpu, now)
+            for missed in seen.missed:  # ahead of its events, which tell if it is known
+                self._add_missed(missed)
             for node, event in seen.events:
                 self._add_event(node, event)
             for sighting in seen.faults.values():
@@ -106,6 +120,14 @@ class Store:
             [seen_since],
         )
         return {IncidentKey(node, part, rule): began for node, part, rule, began in rows}
+
+    def open_severities(self, seen_since: float) -> dict[IncidentKey, Severity]:
+        rows = self._sql.query(
+            "SELECT node, part, rule, severity FROM incidents"
+            " WHERE ended_at IS NULL AND last_seen_at >= ?",
+            [seen_since],
+        )
+        return {IncidentKey(*key): Severity(severity) for *key, severity in rows}
 
     def failed_checks(self, since: float) -> list[IncidentKey]:
         """Those that were filed after `since`, and have not been passed."""
@@ -251,6 +273,27 @@ class Store:
             | {"node": node, "echo": ECHO_WITHIN_S},
         )
 
+    def _add_missed(self, missed: Missed) -> None:
+        """Unless it is on record, or dates from before the node was first seen."""
+        sighting, last = missed.sighting, missed.events[-1]
+        values = msgspec.structs.asdict(sighting.finding) | sighting.key._asdict()
+        values |= {"rack": sighting.rack, "evidence": json.dumps(sighting.finding.evidence)}
+        self._db.execute(
+            "INSERT INTO incidents (node, part, rule, component, severity, rack, summary,"
+            " evidence, started_at, last_seen_at, ended_at, end_known, serial)"
+            " SELECT :node, :part, :rule, :component, :severity, :rack, :summary,"
+            " :evidence, :since, :at, :at, 0,"
+            " (SELECT serial FROM placements WHERE node = :node AND gpu = :gpu"
+            "   AND ended_at IS NULL AND started_at <= :at ORDER BY id DESC)"
+            " WHERE EXISTS (SELECT 1 FROM placements WHERE node = :node AND started_at <= :at)"
+            " AND NOT EXISTS (SELECT 1 FROM kernel_events WHERE node = :node"
+            "   AND boot_id = :boot_id AND source = :source AND sequence = :sequence)"
+            " AND NOT EXISTS (SELECT 1 FROM incidents"
+            "   WHERE node = :node AND part = :part AND rule = :rule AND source = 'live'"
+            "   AND started_at <= :at + :slack AND last_seen_at >= :since - :slack)",
+            values | msgspec.structs.asdict(last) | {"slack": _REOPEN_WITHIN_S},
+        )
+
     def _confirm_incident(self, sighting: Sighting, now: float) -> None:
         finding = sighting.finding
         values = msgspec.structs.asdict(finding) | sighting.key._asdict()
@@ -261,10 +304,11 @@ class Store:
             values | {"gap": _SAME_FAULT_WITHIN_S},
         )
         continued = self._db.execute(
-            "UPDATE incidents SET last_seen_at = :now, ended_at = NULL,"
+            "UPDATE incidents SET last_seen_at = :now, ended_at = NULL, end_known = 1,"
             " severity = CASE severity WHEN 'critical' THEN severity ELSE :severity END"
-            " WHERE id = (SELECT max(id) FROM incidents"
-            "   WHERE node = :node AND part = :part AND rule = :rule AND source = 'live')"
+            " WHERE id = (SELECT id FROM incidents"
+            "   WHERE node = :node AND part = :part AND rule = :rule AND source = 'live'"
+            "   ORDER BY ended_at IS NULL DESC, ended_at DESC LIMIT 1)"
             " AND (ended_at IS NULL OR ended_at >= :since - :reopen)",
             values | {"reopen": _REOPEN_WITHIN_S},
         )

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, TypeVar, cast
 
 from textual.app import App, SuspendNotSupported
 
-from gputui import hostlist
+from gputui import acknowledging, hostlist
 from gputui.diagnosis.node import Node
 from gputui.drain_policy import MAX_REASON
 from gputui.errors import GputuiError
@@ -19,6 +19,7 @@ from gputui.operations import Operations
 from gputui.repair_loop import SUITE, Stage
 from gputui.repairs import MAX_TICKET, Workshop, checked_ticket
 from gputui.text import counted
+from gputui.ui.ack_dialog import AckDialog, Answer, choices
 from gputui.ui.dialogs import Confirm, Dialog
 from gputui.ui.drain_dialogs import Case, Decision, DrainDialog, UndrainDialog, named
 from gputui.ui.repair_dialog import LineDialog
@@ -50,6 +51,8 @@ class Actions:
             if any(result.outcome is Outcome.DRAINED for result in results):
                 offer = "A reboot destroys the evidence for a claim: e on the node collects it."
                 self._app.notify(offer, timeout=_OFFER_SHOWN_S)
+            if decision.evict:
+                results += await self._operations.evict(results, decision.reasons, decision.evict)
             return results
 
         forecast = cast("GputuiApp", self._app).forecast
@@ -101,6 +104,22 @@ class Actions:
         dialog = Confirm(f"Collect from {named(list(hosts))}?", "collect", [("", ""), (text, "")])
         # Not an operation: quitting does not wait for it.
         self._ask(dialog, lambda _: gather(), done, group="collect")
+
+    def acknowledge(self, nodes: Sequence[Node], done: Done) -> None:
+        monitor = self._monitor
+
+        def write(answer: Answer) -> list[Result]:
+            if answer.verb == "lift":
+                return acknowledging.lift(monitor.site, answer.claims)
+            return acknowledging.acknowledge(
+                monitor.site, *answer[1:], silence=answer.verb == "silence"
+            )
+
+        if offered := choices(nodes, monitor.notices):
+            dialog = AckDialog(offered, monitor.acks)
+            self._ask(dialog, lambda answer: asyncio.to_thread(write, answer), done)
+        else:
+            self._app.notify("Nothing here asks for attention.")
 
     def pause(self, nodes: Sequence[Node], done: Done) -> None:
         names = [node.name for node in nodes]
@@ -193,7 +212,9 @@ def complain(app: App[int], error: GputuiError) -> None:
 def announce(app: App[int], results: Sequence[Result]) -> None:
     alike: dict[tuple[Outcome, str], list[str]] = {}
     for result in results:
-        telling = result.outcome in (*_TROUBLE, Outcome.RECORDED) or len(results) == 1
+        telling = (
+            result.outcome in (*_TROUBLE, Outcome.RECORDED, Outcome.EVICTED) or len(results) == 1
+        )
         detail = result.detail if telling else ""
         alike.setdefault((result.outcome, detail), []).append(result.name)
     for (outcome, detail), names in alike.items():

@@ -23,6 +23,7 @@ from gputui.ui.fleet_screen import FleetScreen
 from gputui.ui.help_screen import HelpScreen
 from gputui.ui.palette import DARK, LIGHT, PALETTES, AsciiFilter
 from gputui.ui.sections import SECTIONS, section_bindings
+from gputui.ui.since import Since
 
 if TYPE_CHECKING:
     from gputui.ui.burnin_actions import BurninActions
@@ -48,6 +49,14 @@ class ThemedApp(App[int], inherit_bindings=False):
         for palette in PALETTES.values():
             self.register_theme(palette.theme)
         self.theme = f"gputui-{theme}"
+        self._styled_for = self.theme
+        self.stylesheet.set_variables(self.get_css_variables())
+
+    def refresh_css(self, animate: bool = True) -> None:
+        """Textual would parse every style a second time before the first paint."""
+        if self.theme != self._styled_for:
+            self._styled_for = self.theme
+            super().refresh_css(animate)
 
     def get_line_filters(self) -> Sequence[LineFilter]:
         return [*super().get_line_filters(), *self._extra_filters]
@@ -71,6 +80,7 @@ class GputuiApp(ThemedApp):
         super().__init__(monitor.site.config.ui.theme, ascii_only=ascii_only)
         self.monitor = monitor
         self.forecast = Forecast(monitor)
+        self.since = Since(monitor.site.store)
         self.actions = None if monitor.site.read_only else Actions(self, monitor)
 
     @functools.cached_property
@@ -81,17 +91,19 @@ class GputuiApp(ThemedApp):
         return BurninActions(self, self.monitor)
 
     def get_default_screen(self) -> FleetScreen:
-        return FleetScreen(self.monitor)
+        return FleetScreen(self.monitor, since=self.since)
 
     def on_mount(self) -> None:
         self.monitor.listeners.append(self._redraw)
         self.run_worker(self.monitor.run(), group="monitor")
         self.forecast.listeners.append(self._redraw)
         self.call_after_refresh(self.run_worker, self.forecast.run, group="monitor")
+        self.call_after_refresh(self.run_worker, self._tell_news, group="monitor")
 
-    def on_unmount(self) -> None:
+    async def on_unmount(self) -> None:
         self.monitor.listeners.remove(self._redraw)
         self.forecast.listeners.remove(self._redraw)
+        await self.since.note_look()
 
     def action_go(self, section: str) -> None:
         while len(self.screen_stack) > 1:
@@ -107,6 +119,9 @@ class GputuiApp(ThemedApp):
             self.notify("Quitting once the scheduler has answered…")
             await self.workers.wait_for_complete(writing)
         self.exit(0)
+
+    async def _tell_news(self) -> None:
+        await self.since.run(self._redraw)
 
     def _redraw(self) -> None:
         """The screen beneath a dialog stays live too."""

@@ -22,7 +22,7 @@ if TYPE_CHECKING:
 
 _WAYS_OUT = ("app.pop_screen", "back", "help", "quit")
 # A narrow key bar gives these up first.
-_SELDOM_USED = ("test('check')", "act('pause')", "act('shell')", "act('repair')")
+_SELDOM_USED = ("acknowledge", "test('check')", "act('pause')", "act('shell')", "act('repair')")
 
 
 class KeyedScreen(Screen[None], inherit_bindings=False):
@@ -71,7 +71,7 @@ class BaseScreen(KeyedScreen):
             id="header",
             paper="bar",
         )
-        yield Canvas(lambda width, _: chrome.notices(self.monitor.notices, width), id="notices")
+        yield Canvas(lambda width, _: chrome.notices(self.monitor, width), id="notices")
 
 
 class ActingScreen(BaseScreen):
@@ -80,6 +80,7 @@ class ActingScreen(BaseScreen):
     BINDINGS: ClassVar[list[BindingType]] = [
         Binding("d", "act('drain')", "drain", tooltip="Drain: keep new jobs off the node"),
         Binding("u", "act('undrain')", "undrain", tooltip="Undrain: return the node to service"),
+        Binding("a", "acknowledge", "ack", tooltip="Acknowledge or silence a finding or a notice"),
         Binding("b", "test('suite')", "burn in", tooltip="Burn in: run a suite of checks"),
         Binding("c", "test('check')", "check", tooltip="Run one check"),
         Binding("p", "act('pause')", "pause", tooltip="Pause or resume: free the GPUs for a reset"),
@@ -96,12 +97,17 @@ class ActingScreen(BaseScreen):
         """Called once an action on the targets is confirmed."""
 
     def check_action(self, action: str, parameters: tuple[object, ...]) -> bool:
-        return action not in ("act", "test") or not self.monitor.site.read_only
+        return action not in ("act", "acknowledge", "test") or not self.monitor.site.read_only
 
     def action_act(self, action: str) -> None:
         actions = cast("GputuiApp", self.app).actions
         if actions is not None and self.is_active and (nodes := self.targets(action)):
             getattr(actions, action)(nodes, self.acted)
+
+    def action_acknowledge(self) -> None:
+        """With no node in the list there may still be a notice."""
+        if self.is_active and (actions := cast("GputuiApp", self.app).actions):
+            actions.acknowledge(self.targets("acknowledge"), self.acted)
 
     def action_test(self, action: str) -> None:
         if self.is_active and (nodes := self.targets(action)):

@@ -1,5 +1,6 @@
 """What frames every screen: the header, the fleet's notices and the key bar."""
 
+import time
 from collections.abc import Sequence
 
 from textual.binding import Binding
@@ -55,14 +56,21 @@ def _finish(forecast: Forecast) -> Line:
     return [(" finish ", "muted"), (f"wk {outlook.finish_week:,} ", "text bold")]
 
 
-def notices(found: Sequence[Finding], width: int) -> list[Line]:
-    warnings = [notice for notice in found if notice.severity is not Severity.INFO]
+def notices(monitor: Monitor, width: int) -> list[Line]:
+    def in_brief(notice: Finding) -> str:
+        ack = monitor.ack_of_notice(notice)
+        return notice.summary + (f" ({views.ack_in_brief(ack, time.time())})" if ack else "")
+
+    found = monitor.notices
+    warnings = [
+        n for n in found if n.severity is not Severity.INFO and not monitor.ack_of_notice(n)
+    ]
     lines: list[Line] = [
         [(f" {views.SYMBOLS[n.severity]} {n.summary}. ", n.severity), (n.action, "muted")]
         for n in warnings[:_WARNINGS_SHOWN]
     ]
     others = [
-        (notice.summary, "muted") for notice in found if notice not in warnings[:_WARNINGS_SHOWN]
+        (in_brief(notice), "muted") for notice in found if notice not in warnings[:_WARNINGS_SHOWN]
     ]
     if others:
         lines.append([(" · ", "muted"), *joined(others)])

@@ -62,6 +62,10 @@ def _standing(node: Node, now: float, can_act: bool) -> list[tuple[str, str]]:
     if node.pause is not None:
         key = " (p resumes)" if can_act else ""
         standing.append((f"Paused by {node.pause.operator}{key}", "accent"))
+    for ack in dict.fromkeys(
+        views.acknowledgement(a) for a in map(node.ack_of, node.findings) if a
+    ):
+        standing.append((ack, "accent"))
     return standing
 
 

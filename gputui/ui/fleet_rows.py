@@ -61,7 +61,7 @@ class Layout:
 def row(node: Node, window: Window, layout: Layout, now: float, *, marked: bool) -> Line:
     gpus = window.gpus[node.index].tolist()
     figures = _figures(gpus)
-    quiet = node.set_aside or node.state is State.OK
+    quiet = node.set_aside or node.state is State.OK or node.acknowledged is not None
     scheduled = node.scheduled
     texts: dict[str, Span] = {
         "NODE": (node.name, "accent bold" if marked else "text" if quiet else "text bold"),

@@ -20,6 +20,7 @@ from gputui.ui.node_screen import NodeScreen
 from gputui.ui.rack_map import RackMap
 from gputui.ui.rack_screen import RackScreen
 from gputui.ui.sections import section_bindings
+from gputui.ui.since import Since, SinceScreen
 from gputui.ui.table import FilterBox, Moved, Opened
 
 
@@ -35,11 +36,15 @@ class FleetScreen(ActingScreen):
         Binding("ctrl+a", "mark_all", show=False, tooltip="Mark every node that is listed"),
         Binding("o", "order", "sort", tooltip="Change the order"),
         Binding("m", "racks", "racks", tooltip="Show the rack heat map"),
+        Binding("w", "news", show=False, tooltip="What has happened since you last looked"),
         Binding("escape", "clear", show=False, tooltip="Clear the filter, then the marks"),
     ]
 
-    def __init__(self, monitor: Monitor, nodes: list[Node] | None = None) -> None:
+    def __init__(
+        self, monitor: Monitor, nodes: list[Node] | None = None, since: Since | None = None
+    ) -> None:
         super().__init__(monitor)
+        self._since = since
         self.listing = Listing(monitor.nodes if nodes is None else nodes, monitor.window)
         self._rack_map = RackMap(monitor.nodes, monitor.window)
         self._table = FleetTable(monitor, self.listing)
@@ -48,6 +53,8 @@ class FleetScreen(ActingScreen):
 
     def compose(self) -> ComposeResult:
         yield from self.top()
+        if self._since is not None:
+            yield Canvas(self._since.banner, id="since")
         yield self._table
         yield Canvas(self._draw_view, id="view")
         with Horizontal(id="lower"):
@@ -86,6 +93,13 @@ class FleetScreen(ActingScreen):
         if self.is_active and (node := self.listing.hold()):
             self.app.push_screen(NodeScreen(self.monitor, node))
 
+    def action_news(self) -> None:
+        if self._since is not None and self._since.news is not None:
+            self._since.dismissed = True
+            self.app.push_screen(SinceScreen(self._since.news))
+        else:
+            self.notify("There is no news from before this look.")
+
     def action_racks(self) -> None:
         self.app.push_screen(RackScreen(self.monitor, self._rack_map))
 
@@ -110,6 +124,8 @@ class FleetScreen(ActingScreen):
         if self._filter.in_use:
             self._filter.drop()
         else:
+            if self._since is not None and self._since.news is not None:
+                self._since.dismissed = True
             self.listing.marks.clear()
             self.redraw()
 

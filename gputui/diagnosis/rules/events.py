@@ -155,3 +155,19 @@ def _first_causes(events: list[KernelEvent]) -> Iterator[KernelEvent]:
             causes = lost_at
         if not any(abs(event.at - at) <= _ONE_FAULT_WITHIN_S for at in causes):
             yield event
+
+
+def episodes(
+    events: Sequence[KernelEvent], gpu_at: Callable[[str | None], int | None]
+) -> Iterator[tuple[Finding, list[KernelEvent]]]:
+    """The faults that someone watching would have seen, each with its events. Oldest first."""
+    runs: defaultdict[tuple[str, str], list[list[tuple[Finding, KernelEvent]]]] = defaultdict(list)
+    for event in _first_causes(list(events)):
+        finding = _finding(event, gpu_at(event.message.pci))
+        if finding is not None and finding.is_fault:
+            alike = runs[finding.key]
+            if not alike or event.at - alike[-1][-1][1].at > HOLD_S[finding.severity]:
+                alike.append([])
+            alike[-1].append((finding, event))
+    for run in (run for alike in runs.values() for run in alike):
+        yield _merged([finding for finding, _ in run]), [event for _, event in run]

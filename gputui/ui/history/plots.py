@@ -4,6 +4,7 @@ import math
 from collections.abc import Sequence
 from datetime import UTC, datetime
 
+from gputui.coverage import Gap
 from gputui.history import wording
 from gputui.history.groups import WEEK_S, Calendar
 from gputui.history.lives import AgeBand
@@ -37,6 +38,17 @@ class Timeline:
     def pool(self, counts: Sequence[int]) -> list[int]:
         padded = [0] * self._short_by + list(counts)
         return [sum(padded[at : at + self._pooled]) for at in range(0, len(padded), self._pooled)]
+
+    def gap_marks(self, gaps: Sequence[Gap]) -> str:
+        """A mark under each step in which some time was not recorded."""
+        starts = (self._starts_at + place * self._bin_s for place in range(self._bins))
+        mark = ("░" * max(1, self.cells - 1)).ljust(self.cells)
+        return "".join(
+            mark
+            if any(gap.began_at < at + self._bin_s and gap.ended_at > at for gap in gaps)
+            else " " * self.cells
+            for at in starts
+        )
 
     def axis(self) -> str:
         """Each month's name where it begins, as far as there is room. January is its year."""
@@ -83,9 +95,11 @@ def heat(counts: Sequence[int], timeline: Timeline, peak: int) -> Line:
     return merged(map(cell, timeline.pool(counts)))
 
 
-def over_time(counts: Sequence[int], calendar: Calendar, width: int, height: int) -> list[Line]:
+def over_time(
+    counts: Sequence[int], calendar: Calendar, gaps: Sequence[Gap], width: int, height: int
+) -> list[Line]:
     axis_width = len(f"{sum(counts):,}") + 1
-    timeline, rows = Timeline(calendar, width - axis_width), max(1, height - 2)
+    timeline, rows = Timeline(calendar, width - axis_width), max(1, height - 2 - bool(gaps))
     pooled = timeline.pool(counts)
     peak = max(1, *pooled)
     eighths = [math.ceil(count * rows * len(BARS) / peak) for count in pooled]
@@ -97,8 +111,11 @@ def over_time(counts: Sequence[int], calendar: Calendar, width: int, height: int
         )
         label = f"{peak:,}" if row == rows - 1 else "" if row else "0"
         lines.append([(label.rjust(axis_width - 1) + " ", "muted"), (bars, "accent")])
+    if gaps:
+        lines.append([(" " * axis_width + timeline.gap_marks(gaps), "unknown")])
     lines.append([(" " * axis_width + timeline.axis(), "muted")])
-    return [[(f"{' ' * axis_width}a bar is {timeline.step}", "muted")], *lines]
+    legend = [(f"{' ' * axis_width}a bar is {timeline.step}", "muted")]
+    return [legend + [("  ░ not all recorded", "unknown")] * bool(gaps), *lines]
 
 
 def by_age(bands: Sequence[AgeBand], width: int) -> list[Line]:

@@ -8,7 +8,7 @@ from gputui.history.parts import PartHistory
 from gputui.history.records import Fault, Incident, Stay
 from gputui.history.wording import Statement
 from gputui.model import KernelEvent
-from gputui.text import UNKNOWN, clean, timestamp
+from gputui.text import UNKNOWN, clean, minute, timestamp
 from gputui.ui.lines import Line, Span, clipped, fit, joined, wrapped
 
 _TOPIC_WIDTH = 10
@@ -89,7 +89,7 @@ def incident_facts(incident: Incident, width: int) -> list[Line]:
     where += [(f"{name} {clean(value)}", "") for name, value in places.items() if value]
     lasted = wording.lasted(incident)
     when = [
-        (f"{wording.minute(incident.started_at)} UTC", ""),
+        (f"{minute(incident.started_at)} UTC", ""),
         {"open": ("still open", "critical"), UNKNOWN: ("end unknown", "muted")}.get(
             lasted, (f"lasted {lasted}", "")
         ),
@@ -105,7 +105,7 @@ def evidence(incident: Incident, events: Sequence[KernelEvent], width: int) -> l
     """Raw lines are wrapped and never cut."""
     lines: list[Line] = []
     for note in incident.notes:
-        lead = f"* {wording.minute(note.at)} {clean(note.operator)}: ", "gold"
+        lead = f"* {minute(note.at)} {clean(note.operator)}: ", "gold"
         lines += _wrapped(note.text, "", width, lead)
     for fault in incident.faults[:_MOST_FAULTS]:
         lines += [[]] * bool(lines) + _fault(fault, width)

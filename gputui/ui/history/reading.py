@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from gputui.archive import Archive
+from gputui.coverage import Gap
 from gputui.history.filters import Filters
 from gputui.history.groups import WEEK_S, Calendar, Group, groups
 from gputui.history.records import Incident, Scope
@@ -51,6 +52,7 @@ class Overview(NamedTuple):
     #: What the filters may name.
     all_batches: list[str]
     all_racks: list[str]
+    gaps: list[Gap]
 
 
 def overview(reader: Reader, filters: Filters) -> Overview:
@@ -70,6 +72,7 @@ def overview(reader: Reader, filters: Filters) -> Overview:
         sorted(_named(nodes), key=lambda node: node.key not in offenders),
         archive.ledger.batch.names[1:],
         archive.ledger.rack.names[1:],
+        archive.gaps(scope),
     )
 
 

@@ -17,7 +17,7 @@ from gputui.history.merging import SharedEvent
 from gputui.history.records import Scope
 from gputui.history.review import Review
 from gputui.monitor import Monitor
-from gputui.text import counted
+from gputui.text import counted, minute
 from gputui.ui import chrome
 from gputui.ui.canvas import Canvas
 from gputui.ui.history import forms, plots, prose, sheets
@@ -165,7 +165,7 @@ class HistoryScreen(ReadingScreen[Overview]):
         pane = self._panes[self._pane]
         if pane is self._shared and (event := self._shared.listing.hold()):
             self._list(
-                f"shared event, {wording.minute(event.started_at)}",
+                f"shared event, {minute(event.started_at)}",
                 nodes=frozenset(event.nodes),
                 since=event.started_at,
                 until=event.ended_at + 1,
@@ -261,7 +261,7 @@ class HistoryScreen(ReadingScreen[Overview]):
         if self.found is None:
             return []
         review = self.found.review
-        return plots.over_time(review.over_time, review.calendar, width, height)
+        return plots.over_time(review.over_time, review.calendar, self.found.gaps, width, height)
 
     def _draw_ages(self, width: int, height: int) -> list[Line]:
         return plots.by_age(self.found.review.by_age, width) if self.found else []

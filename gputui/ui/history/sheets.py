@@ -9,7 +9,7 @@ from gputui.history.groups import Calendar, Group
 from gputui.history.merging import SharedEvent
 from gputui.history.records import Incident
 from gputui.history.review import Review
-from gputui.text import UNKNOWN, clean, figure
+from gputui.text import UNKNOWN, clean, figure, minute
 from gputui.ui.history import plots
 from gputui.ui.lines import Column, Line, Span, width_of
 
@@ -107,7 +107,7 @@ def shared(width: int) -> tuple[Line, Callable[[SharedEvent], Line]]:
     return _heading(columns), lambda event: _row(
         columns,
         [
-            (wording.minute(event.started_at), "text"),
+            (minute(event.started_at), "text"),
             (str(len(event.nodes)), "text bold"),
             (event.component, "text"),
             (clean(hostlist.compress(event.nodes)), "muted"),
@@ -117,7 +117,7 @@ def shared(width: int) -> tuple[Line, Callable[[SharedEvent], Line]]:
 
 def incidents(rows: Sequence[Incident], width: int) -> tuple[Line, Callable[[Incident], Line]]:
     cells: list[tuple[str, int, Callable[[Incident], Span]]] = [
-        ("UTC", 0, lambda each: (wording.minute(each.started_at), "muted")),
+        ("UTC", 0, lambda each: (minute(each.started_at), "muted")),
         ("FOR", 0, lambda each: (wording.lasted(each), "critical bold" if each.open else "muted")),
         ("NODE", 0, lambda each: (clean(each.lead.node), "text bold")),
         ("KIND", 0, lambda each: (each.lead.component, "accent")),

@@ -1,0 +1,69 @@
+"""Acknowledging and silencing findings for the whole team, and taking that back."""
+
+import time
+from collections.abc import Collection, Iterable, Mapping
+
+from gputui.diagnosis.node import Node
+from gputui.drain_policy import checked_reason
+from gputui.errors import InputError
+from gputui.model import Ack, AuditEntry, Finding, Outcome, Result, Severity
+from gputui.site import Site, operator_name
+from gputui.store.records import IncidentKey
+from gputui.text import timestamp
+
+#: A notice has no node.
+FLEET = ""
+_LONGEST_DAYS = 30
+
+Claims = Mapping[IncidentKey, Severity]
+
+
+def claims(node: str, findings: Iterable[Finding]) -> dict[IncidentKey, Severity]:
+    """Those of the findings that ask for attention."""
+    return {
+        IncidentKey(node, *finding.key): finding.severity
+        for finding in findings
+        if finding.severity is not Severity.INFO
+    }
+
+
+def claims_of(nodes: Iterable[Node]) -> dict[IncidentKey, Severity]:
+    return {key: each for n in nodes for key, each in claims(n.name, n.findings).items()}
+
+
+def checked_expiry(seconds: float) -> float:
+    if not 1 <= seconds <= _LONGEST_DAYS * 86_400:
+        raise InputError(f"An acknowledgement lasts from 1s to {_LONGEST_DAYS}d. Give such a time.")
+    return seconds
+
+
+def acknowledge(
+    site: Site, wanted: Claims, for_s: float, reason: str = "", *, silence: bool = False
+) -> list[Result]:
+    site.refuse_if_read_only()
+    now, operator = time.time(), operator_name()
+    until, reason = now + checked_expiry(for_s), reason and checked_reason(reason)
+    action, done = ("silence", "silenced") if silence else ("ack", "acknowledged")
+    results = [_result(key, f"{done} until {timestamp(until)}") for key in wanted]
+    with site.store.audited(_entries(action, results, reason)):
+        for key, severity in wanted.items():
+            site.store.acks.put(key, Ack(severity, operator, now, until, reason, silence))
+    return results
+
+
+def lift(site: Site, keys: Collection[IncidentKey]) -> list[Result]:
+    site.refuse_if_read_only()
+    results = [_result(key, "needs attention again") for key in keys]
+    with site.store.audited(_entries("unack", results, "")):
+        site.store.acks.lift(keys)
+    return results
+
+
+def _result(key: IncidentKey, what: str) -> Result:
+    finding = f"{key.rule} on {key.part}" if key.part else key.rule
+    return Result(key.node or "fleet", Outcome.RECORDED, f"{finding} {what}")
+
+
+def _entries(action: str, results: Iterable[Result], reason: str) -> list[AuditEntry]:
+    now, operator = time.time(), operator_name()
+    return [AuditEntry(now, operator, action, r.name, reason, r.outcome, r.detail) for r in results]

@@ -1,0 +1,26 @@
+"""Faults that came and went while nobody watched, from the backlog of a node's kernel log."""
+
+import math
+from collections.abc import Sequence
+
+from gputui.coverage import SHORTEST_GAP_S
+from gputui.diagnosis.node import Node
+from gputui.diagnosis.rules.events import episodes, event_findings
+from gputui.model import KernelEvent
+from gputui.store.records import Missed, Sighting
+
+
+def missed(node: Node, events: Sequence[KernelEvent], now: float) -> list[Missed]:
+    """What still stands is left out: it is a finding, and is recorded as one."""
+    late = {event for event in events if now - event.at >= SHORTEST_GAP_S}
+    if not late:
+        return []
+    # A backlog may come in several reports, and one fault's lines with it.
+    old = sorted({*late, *node.events}, key=lambda event: (event.at, event.sequence))
+    standing = {finding.key: finding.since for finding in event_findings(node, now)}
+    found = []
+    for finding, its_events in episodes(old, node.gpu_at):
+        over = [e for e in its_events if e.at < standing.get(finding.key, math.inf)]
+        if not late.isdisjoint(over):
+            found.append(Missed(Sighting(node.name, node.rack, finding), over))
+    return found

@@ -1,0 +1,144 @@
+"""Commands for a shift: what happened since the last look, and who has what in hand."""
+
+import time
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
+
+import click
+
+from gputui.cli.changes import finish
+from gputui.cli.options import Options, pass_options, shared_options
+from gputui.cli.output import aligned, say, say_json
+from gputui.cli.watching import watched, window_option
+from gputui.errors import InputError, did_you_mean
+
+if TYPE_CHECKING:
+    from gputui.model import Result
+    from gputui.store.records import IncidentKey
+
+_RECORDED_WITHIN_S = 600
+
+_nodes_argument = click.argument("targets", metavar="[NODES]", nargs=-1)
+_rule_option = click.option(
+    "--rule", metavar="ID", help="Only this rule's findings. With no nodes, a fleet notice's."
+)
+
+
+@click.command()
+@_nodes_argument
+@_rule_option
+@click.option(
+    "--for", "lasting", default="4h", metavar="TIME", show_default=True, help="At most 30d."
+)
+@click.option("--silence", is_flag=True, help="Also if the finding ends and comes back.")
+@click.option("--reason", default="", metavar="TEXT", help="Why; every operator sees it.")
+@window_option("How long to watch for findings that are not on record.")
+@shared_options
+@pass_options
+def ack(
+    options: Options,
+    targets: Sequence[str],
+    rule: str | None,
+    lasting: str,
+    silence: bool,
+    reason: str,
+    window: float,
+) -> None:
+    """Tell the team that findings are in hand.
+
+    They sort below what needs action and send no alert, until the time is up or they get worse.
+    """
+    from gputui import acknowledging
+    from gputui.drain_policy import checked_reason
+    from gputui.moments import span
+
+    site = options.site()
+    site.refuse_if_read_only()
+    names = _names(site.config.nodes_named(*targets) if targets else [], rule)
+    for_s = acknowledging.checked_expiry(span(lasting, "--for"))
+    reason = reason and checked_reason(reason)
+    options.nodes = tuple(targets) or options.nodes
+    monitor = watched(options, window)
+    # Peer outliers take a whole fleet and a while to show, so the record is asked too.
+    found = site.store.open_severities(time.time() - _RECORDED_WITHIN_S)
+    found |= acknowledging.claims_of(monitor.nodes)
+    found |= acknowledging.claims(acknowledging.FLEET, monitor.notices)
+    wanted = {key: found[key] for key in _chosen(list(found), names, rule)}
+    results = acknowledging.acknowledge(site, wanted, for_s, reason, silence=silence)
+    finish(options, results + _passed_over(names, list(wanted), "it has no such finding"))
+
+
+@click.command()
+@_nodes_argument
+@_rule_option
+@shared_options
+@pass_options
+def unack(options: Options, targets: Sequence[str], rule: str | None) -> None:
+    """Lift acknowledgements and silences."""
+    from gputui import acknowledging
+
+    site = options.site()
+    names = _names(site.config.nodes_named(*targets) if targets else [], rule)
+    keys = _chosen(list(site.store.acks.in_force(time.time())), names, rule)
+    results = acknowledging.lift(site, keys)
+    finish(options, results + _passed_over(names, keys, "nothing is acknowledged"))
+
+
+@click.command()
+@click.argument("start", metavar="[TIME]", required=False)
+@shared_options
+@pass_options
+def since(options: Options, start: str | None) -> None:
+    """Say what has happened since you last looked.
+
+    With a TIME, such as 12h or 2026-10-05, it tells from then on, and does not count as a look.
+    """
+    from gputui import news
+    from gputui.moments import moment
+    from gputui.site import operator_name
+    from gputui.store.looks import Look
+
+    site, operator, now = options.site(), operator_name(), time.time()
+    looks = site.store.looks
+    this_look = looks.as_of(now)
+    last = looks.last(operator) if start is None else Look(moment(start, now, "TIME"), None)
+    found = news.gather(site.store, operator, last or this_look, now)
+    if options.json:
+        say_json(news.as_json(found) | ({} if last else {"since": None}))
+    elif last is None:
+        say("This is your first look. `gputui since 24h` tells of the last day.")
+    else:
+        say(f"{news.title(found) if start is None else 'Since ' + start}: {news.gist(found)}.")
+        for heading, rows in news.sections(found):
+            for line in ("", heading, *(f"  {row}" for row in aligned(rows))):
+                say(line)
+    if start is None:
+        looks.note(operator, this_look)
+
+
+def _names(nodes: Sequence[str], rule: str | None) -> Sequence[str]:
+    from gputui.acknowledging import FLEET
+
+    if not nodes and not rule:
+        raise InputError("Name the nodes, or a fleet notice with --rule, as `status --json` does.")
+    return nodes or [FLEET]
+
+
+def _chosen(
+    keys: Sequence["IncidentKey"], names: Sequence[str], rule: str | None
+) -> list["IncidentKey"]:
+    named = set(names)
+    theirs = [key for key in keys if key.node in named]
+    chosen = [key for key in theirs if rule in (None, key.rule)]
+    if rule and theirs and not chosen:
+        rules = sorted({key.rule for key in theirs})
+        hint = did_you_mean(rule, rules) or f" Choose from {', '.join(rules)}."
+        raise InputError(f"No finding there has the rule {rule}.{hint}")
+    return chosen
+
+
+def _passed_over(names: Sequence[str], keys: Sequence["IncidentKey"], why: str) -> list["Result"]:
+    from gputui.model import Outcome, Result
+
+    done = {key.node for key in keys}
+    return [Result(name or "fleet", Outcome.UNCHANGED, why) for name in names if name not in done]

@@ -1,0 +1,110 @@
+"""What has happened since an operator last looked, for the screen and the command alike."""
+
+import itertools
+from typing import Any, NamedTuple
+
+from gputui import hostlist
+from gputui.coverage import Gap
+from gputui.store.looks import FinishedRun, Happening, Look, Move
+from gputui.store.store import Store
+from gputui.text import counted, duration, minute, timestamp
+
+Row = tuple[str, ...]
+
+
+class News(NamedTuple):
+    since: float
+    until: float
+    new_incidents: list[Happening]
+    ended_incidents: list[Happening]
+    changes: list[Move]
+    burn_ins: list[FinishedRun]
+    gaps: list[Gap]
+
+    @property
+    def eventful(self) -> bool:
+        return any(self[2:])
+
+
+def gather(store: Store, operator: str, last: Look, until: float) -> News:
+    return News(
+        last.at,
+        until,
+        *store.looks.incidents(last, until),
+        store.looks.moves(operator, last.at, until),
+        store.looks.finished_runs(last.at, until),
+        store.coverage.gaps(last.at, until),
+    )
+
+
+def title(news: News) -> str:
+    return f"Since you last looked, {duration(news.until - news.since)} ago"
+
+
+def gist(news: News) -> str:
+    new, drains = news.new_incidents, sum(move.outcome == "drained" for move in news.changes)
+    still_open = sum(incident.ended_at is None for incident in new)
+    unrecorded_s = sum(gap.ended_at - gap.began_at for gap in news.gaps)
+    parts = (
+        (new, f"{counted(len(new), 'new incident')} ({still_open:,} open)"),
+        (news.ended_incidents, f"{counted(len(news.ended_incidents), 'incident')} ended"),
+        (drains, counted(drains, "drain")),
+        (len(news.changes) - drains, counted(len(news.changes) - drains, "undrain")),
+        (news.burn_ins, f"{counted(len(news.burn_ins), 'burn-in')} finished"),
+        (news.gaps, f"{duration(unrecorded_s)} not recorded"),
+    )
+    return ", ".join(words for some, words in parts if some) or "nothing has happened"
+
+
+def sections(news: News) -> list[tuple[str, list[Row]]]:
+    found: list[tuple[str, list[Row]]] = [
+        ("Not recorded", [(str(gap),) for gap in news.gaps]),
+        (
+            "New incidents (UTC)",
+            [
+                (minute(i.started_at), i.node, i.severity, i.summary + _over(i))
+                for i in news.new_incidents
+            ],
+        ),
+        (
+            "Ended (UTC)",
+            [(minute(i.ended_at or 0), i.node, i.summary) for i in news.ended_incidents],
+        ),
+        ("By others (UTC)", _moves(news.changes)),
+        ("Burn-ins finished (UTC)", [_run(run) for run in news.burn_ins]),
+    ]
+    return [(heading, rows) for heading, rows in found if rows]
+
+
+def as_json(news: News) -> dict[str, Any]:
+    def dated(fields: dict[str, Any]) -> dict[str, Any]:
+        times = {k: timestamp(v) for k, v in fields.items() if k.endswith("at") and v is not None}
+        return fields | times
+
+    lists = list(news._asdict().items())[2:]
+    return {"since": timestamp(news.since), "until": timestamp(news.until)} | {
+        name: [dated(each._asdict()) for each in items] for name, items in lists
+    }
+
+
+def _over(incident: Happening) -> str:
+    return "" if incident.ended_at is None else " (over)"
+
+
+def _moves(moves: list[Move]) -> list[Row]:
+    """One row for the nodes of one operation."""
+    alike = itertools.groupby(moves, key=lambda move: move._replace(node=""))
+    return [
+        (
+            minute(move.at),
+            f"{move.operator} {move.outcome} {hostlist.compress(each.node for each in group)}"
+            + (move.reason and f": {move.reason}"),
+        )
+        for move, group in alike
+    ]
+
+
+def _run(run: FinishedRun) -> Row:
+    failed = f", {run.failed:,} failed" if run.failed else ""
+    passed = f"{run.passed:,} of {counted(run.nodes, 'node')} passed{failed}"
+    return minute(run.ended_at), f"run {run.id}, {run.suite} on {run.target}: {passed}"

@@ -1,0 +1,127 @@
+"""`gputui record`: real processes on one database, and what it waits out."""
+
+import asyncio
+import contextlib
+import json
+import shutil
+import signal
+import sqlite3
+import subprocess
+import sys
+import time
+
+import pytest
+
+from gputui import recording
+from gputui.errors import GputuiError, InputError
+from gputui.logbook import Logbook
+from gputui.monitor import Monitor
+from gputui.store import database
+from tests.support.needs import ROOT
+from tests.support.waiting import eventually, until
+
+
+def test_recorders_and_operators_share_a_database(hardware, make_site, invoke, tmp_path):
+    site, config = make_site(), tmp_path / "site.toml"
+    config.write_text(
+        f'[fleet]\nnodes = "localhost"\npython = "{hardware.launcher}"\ninterval_s = 0.2\n'
+        '[scheduler]\nkind = "none"'
+    )
+    hardware.log("NVRM: Xid (PCI:0000:40:00): 48, DBE")
+    logs = [tmp_path / "text.log", tmp_path / "json.log"]
+    with contextlib.ExitStack() as stack:
+        recorders = []
+        for log, flags in zip(logs, ([], ["--json"]), strict=True):
+            command = [sys.executable, "-m", "gputui", "record", *flags]
+            output = stack.enter_context(log.open("w"))
+            recorders.append(subprocess.Popen(command, stdout=output, stderr=output))
+            stack.callback(recorders[-1].wait)
+            stack.callback(recorders[-1].kill)
+        until(lambda: len(site.store.coverage.recorders(time.time())) == 2)
+        until(lambda: all("xid-48" in log.read_text() for log in logs))
+        for number in range(30):
+            hardware.log(f"NVRM: Xid (PCI:0000:40:00): {100 + number}, another")
+            assert invoke("since").code == 0
+        assert invoke("ack", "localhost", "--rule", "xid-48", "--window", "0").code == 0
+        until(lambda: len(site.store.kernel_events(["localhost"], 0, 99)["localhost"]) > 8)
+        steps = invoke("doctor", "--json").json["steps"]
+        assert [step["verdict"] for step in steps if step["link"] == "recorder"] == ["ok", "ok"]
+        for recorder, number in zip(recorders, (signal.SIGTERM, signal.SIGINT), strict=True):
+            recorder.send_signal(number)
+        assert [recorder.wait() for recorder in recorders] == [0, 0]
+
+    text = logs[0].read_text()
+    entries = [json.loads(line) for line in logs[1].read_text().splitlines()]
+    assert text.count(" began localhost critical xid-48: ") == 1
+    assert text.endswith(" stopped on a signal\n")
+    assert "store-failing" not in text + str(entries)
+    assert [entry["event"] for entry in entries if entry["rule"] == "xid-48"] == ["began"]
+    with contextlib.closing(sqlite3.connect(site.database_path)) as db:
+        for table, key in (("incidents", "part || rule"), ("kernel_events", "code")):
+            [(count, distinct)] = db.execute(f"SELECT count(*), count(DISTINCT {key}) FROM {table}")
+            assert count == distinct > 0
+    assert site.store.coverage.recorders(time.time()) == {}
+    until(lambda: not hardware.processes)
+
+
+async def test_it_waits_for_scheduler_and_database_and_follows_the_fleet(make_site, monkeypatch):
+    monkeypatch.setattr(recording, "_RETRY_S", (0.01,))
+    monkeypatch.setattr(recording, "_LIST_NODES_EVERY_S", 0.01)
+    monkeypatch.setattr(database, "_BUSY_TIMEOUT_S", 0.01)
+    monkeypatch.setattr(Monitor, "run", lambda _: asyncio.Event().wait())  # no node is dialled
+    site, entries, listed = make_site(), [], []
+
+    async def hosts():
+        if not listed:
+            raise GputuiError("The scheduler is down.")
+        return {name: name for name in listed}
+
+    async def logged(event, text):
+        await eventually(lambda: any(e.event == event and text in e.text for e in entries), 20)
+
+    site.hosts = hosts
+    site.database_path.touch()
+    task = asyncio.create_task(recording.keep_recording(site, Logbook(entries.append)))
+    await logged("waiting", "scheduler is down")
+    with contextlib.closing(sqlite3.connect(site.database_path)) as other:
+        other.execute("BEGIN EXCLUSIVE")
+        listed.append("n1")
+        await logged("waiting", "locked")
+    await logged("recording", "1 node ")
+    listed.append("n2")
+    await logged("recording", "2 nodes")
+    task.cancel()
+    await asyncio.wait([task])
+    assert [e.event for e in entries] == ["waiting", "waiting", "recording", "joined", "recording"]
+
+
+async def test_a_mistake_in_the_config_is_not_waited_out(make_site):
+    with pytest.raises(InputError, match="no scheduler"):
+        await recording.keep_recording(make_site(), Logbook(print))
+
+
+async def test_the_log_tells_once_of_a_beginning_and_an_end(fleet, make_fleet):
+    entries = []
+    log = Logbook(entries.append)
+
+    async def look(fleet, seconds):
+        await fleet.run_for(seconds)
+        log.review(fleet.nodes, fleet.notices, fleet.now)
+        return [(entry.event, entry.node, entry.rule) for entry in entries]
+
+    fleet["n01"].set_health(0, remap_failed=True)
+    began = [("began", "n01", "remap-failed")]
+    assert await look(fleet, 1) == await look(fleet, 1) == began
+    successor = make_fleet()
+    log.start_over(successor.now)
+    assert await look(successor, 1) == began
+    assert await look(successor, 45) == [*began, ("ended", "n01", "remap-failed")]
+
+
+@pytest.mark.skipif(not shutil.which("systemd-analyze"), reason="this system has no systemd")
+def test_systemd_accepts_the_unit(tmp_path):
+    unit = tmp_path / "gputui-record.service"
+    text = (ROOT / "fixtures" / unit.name).read_text()
+    unit.write_text(text.replace("/usr/local/bin/gputui", shutil.which("true")))
+    done = subprocess.run(["systemd-analyze", "verify", unit], capture_output=True, text=True)
+    assert (done.returncode, unit.name in done.stderr) == (0, False)
