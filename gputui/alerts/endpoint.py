@@ -10,7 +10,7 @@ import threading
 import time
 import zlib
 from collections.abc import Callable, Iterable, Iterator
-from concurrent.futures import Future
+from concurrent.futures import CancelledError, Future
 from http import HTTPStatus
 from http.server import BaseHTTPRequestHandler
 
@@ -100,7 +100,7 @@ class _Handler(BaseHTTPRequestHandler):
         gzip = "gzip" in self.headers.get("Accept-Encoding", "")
         try:
             body = self.server.body(gzip=gzip)
-        except TimeoutError:
+        except (TimeoutError, CancelledError):
             return self.send_error(HTTPStatus.SERVICE_UNAVAILABLE, "The monitor is not running")
         self.send_response(HTTPStatus.OK)
         self.send_header("Content-Type", _CONTENT_TYPE)

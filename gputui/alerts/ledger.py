@@ -83,7 +83,8 @@ def _seen(entry: Entry, alert: Alert, silenced: bool, now: float) -> Entry:
     was, finding = entry.alert.finding, alert.finding
     worse = finding.severity.rank < was.severity.rank
     news = worse or entry.ended_at is not None or entry.silenced != silenced
-    if not news and 0 <= now - entry.seen_at < _CONFIRM_EVERY_S:
+    # On the clock's beat, so that one write confirms them all.
+    if not news and now // _CONFIRM_EVERY_S == entry.seen_at // _CONFIRM_EVERY_S:
         return entry
     # Receivers know an alert by these, so they stay while its wording moves.
     severity = finding.severity if worse else was.severity

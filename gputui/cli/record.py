@@ -15,25 +15,34 @@ if TYPE_CHECKING:
 
 
 @click.command()
+@click.option(
+    "--listen",
+    metavar="[HOST:]PORT",
+    help="Serve Prometheus metrics at /metrics: on loopback, unless a host is given.",
+)
 @shared_options
 @pass_options
-def record(options: Options) -> None:
+def record(options: Options, listen: str | None) -> None:
     """Keep recording the fleet, with no screen.
 
     It prints a line when a finding begins or ends, and runs until SIGTERM or SIGINT. It waits for
-    a scheduler or a database that is down, and follows nodes that join the scheduler.
+    a scheduler or a database that is down, and follows nodes that join the scheduler. It sends
+    alerts to the config's webhooks.
     """
     import asyncio
     import signal
 
+    from gputui.alerts.outlets import Outlets
     from gputui.logbook import Logbook
     from gputui.recording import keep_recording
 
     site = options.site()
     log = Logbook(lambda entry: _print(entry, options.json))
+    outlets = Outlets(site, listen, log)
+    click.get_current_context().call_on_close(outlets.close)
 
     async def until_signalled() -> None:
-        task = asyncio.create_task(keep_recording(site, log))
+        task = asyncio.create_task(keep_recording(site, log, [outlets.run]))
 
         def stop() -> None:
             if not task.cancelling():  # a second signal must not cut the last write short

@@ -1,0 +1,113 @@
+"""A webhook's address shows nowhere, however it is given or mistyped."""
+
+import asyncio
+import socket
+
+import pytest
+
+from gputui import config
+from gputui.acceptance import Acceptance
+from gputui.alerts import ledger, notifier
+from gputui.alerts.outlets import Outlets
+from gputui.burnin.suites import single_check
+from gputui.forecast import Forecast
+from gputui.logbook import Logbook
+from tests.support.waiting import DEADLINE_S
+
+URL = "https://chat.invalid/s3cr3t"
+HOOK = '[[webhooks]]\nkind = "slack"\n'
+
+
+@pytest.mark.parametrize(
+    ("text", "advice"),
+    [
+        (f"{HOOK}url = {URL}", "straight quotes"),
+        (f"{HOOK}url = “chat.invalid/s3cr3t”", "curly quotes"),
+        (f'{HOOK}url = "chat.invalid/s3cr3t"', "one whole http or https address"),
+        (f'{HOOK}url = "file:///s3cr3t"', "one whole http or https address"),
+        (f'{HOOK}url = "https://chat.invalid:s3cr3t/"', "one whole http or https address"),
+        (f'{HOOK}url = "{URL} x"', "no spaces"),
+        (f'{HOOK}url = ["{URL}"]', "one whole http or https address"),
+        (f'{HOOK}url_env = "{URL}"', "url_env should be a plain name"),
+        (f'{HOOK}url_file = "{URL}"', "cannot read its url_file"),
+        (f'{HOOK}url_env = "UNSET_HOOK"', "UNSET_HOOK is not set"),
+        (f'{HOOK}url_env = "BAD_HOOK"', "in the variable BAD_HOOK, write one whole"),
+        (f'{HOOK}url = "{URL}"\nurl_env = "HOOK"', "exactly one of"),
+        (f'{HOOK}uri = "{URL}"', "Did you mean 'url'"),
+        (f'{HOOK}url = "{URL}"\n' * 2, "two are named slack"),
+        (f'[[webhooks]]\nkind = "{URL}"', "should be 'slack', 'alertmanager' or 'json'"),
+        (f'[webhooks]\nkind = "slack"\nurl = "{URL}"', "should be under [[webhooks]]"),
+        (f'webhooks = ["{URL}"]', "should be under [[webhooks]]"),
+        (f'[fleet]\ninterval_s = "{URL}"', "should be a number"),
+        (f"[alerts]\nurl = {URL}", "not valid TOML"),
+        ("", "has no webhook"),
+    ],
+)
+def test_a_mistake_is_explained_without_the_address(invoke, monkeypatch, text, advice):
+    monkeypatch.setenv("BAD_HOOK", "chat.invalid/s3cr3t")
+    config.site_file().write_text(text)
+    ran = invoke("alerts", "test")
+    assert ran.code != 0
+    assert advice in ran.out + ran.err
+    assert "s3cr3t" not in ran.out + ran.err
+
+
+def test_a_test_message_goes_to_each_address_however_given(invoke, receiver, monkeypatch, tmp_path):
+    monkeypatch.setenv("HOOK", receiver.url)
+    (tmp_path / "hook").write_text(f"{receiver.url}\r\n", encoding="utf-16")
+    with socket.socket() as closed:
+        closed.bind(("127.0.0.1", 0))
+        down = f"http://127.0.0.1:{closed.getsockname()[1]}/s3cr3t"
+        config.site_file().write_text(f"""
+            webhooks = [
+                {{ kind = "slack", name = "revoked", url = "{receiver.url}" }},
+                {{ kind = "slack", url = "{receiver.url}" }},
+                {{ kind = "json", url_env = "HOOK" }},
+                {{ kind = "alertmanager", url_file = "hook" }},
+                {{ kind = "json", name = "down", url = "{down}" }},
+            ]""")
+        receiver.answers = [(403, {})]
+        ran = invoke("alerts", "test", "--json")
+    assert [(each["name"], each["detail"].partition(".")[0]) for each in ran.json["webhooks"]] == [
+        ("revoked", "it answered 403 Forbidden"),
+        ("slack", ""),
+        ("json", ""),
+        ("alertmanager", ""),
+        ("down", "connection refused"),
+    ]
+    assert (ran.code, "s3cr3t" in ran.out + ran.err) == (1, False)
+    assert ["a test message from" in str(body) for body in receiver.bodies] == [True] * 3
+    assert invoke("alerts", "test", "json")[:2] == (0, "json  json  sent\n")
+    assert "Did you mean 'slack'" in invoke("alerts", "test", "slak").err
+    assert (invoke("alerts", "test", "--read-only").code, len(receiver.bodies)) == (1, 4)
+
+
+async def test_no_address_reaches_the_log_or_the_database(
+    make_fleet, receiver, monkeypatch, tmp_path
+):
+    webhooks = [{"kind": kind, "url": receiver.url} for kind in ("slack", "json")]
+    fleet = make_fleet("n1", webhooks=webhooks, checks={"work_dir": "/stored/with/a/run"})
+    site, entries = fleet.site, []
+    monkeypatch.setattr(Acceptance, "_launch", lambda *_: None)
+    acceptance, check = Acceptance(site), single_check("inventory", {}, site.config)
+    await acceptance.start(await acceptance.propose("localhost", check, False))
+
+    monkeypatch.setattr(ledger, "_LULL_S", 0)
+    monkeypatch.setattr(notifier, "_BETWEEN_LOOKS_S", 0)
+    receiver.answers = [(500, {})]
+    fleet["n1"].set_health(3, remap_failed=True)
+    outlets = Outlets(site, None, Logbook(entries.append))
+    running = asyncio.create_task(outlets.run(fleet, Forecast(fleet)))
+    async with asyncio.timeout(DEADLINE_S):
+        while len(entries) < 2:
+            await fleet.run_for(1)
+    running.cancel()
+    await asyncio.wait([running])
+
+    assert sorted(entry.event for entry in entries) == ["not-sent", "sent"]
+    stored = b"".join(file.read_bytes() for file in tmp_path.glob("team.db*"))
+    assert b"/stored/with/a/run" in stored
+    assert b"it answered 500" in stored
+    for shown in (stored, repr(entries).encode(), repr(site.config).encode()):
+        assert b"s3cr3t" not in shown
+        assert b"127.0.0.1" not in shown
