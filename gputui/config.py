@@ -63,7 +63,7 @@ def _path_beside_file(value: object, info: ValidationInfo) -> Path:
     try:
         return Path(info.context or ".") / Path(value).expanduser()
     except RuntimeError:
-        raise ValueError(f"{value!r} names the home of no known user; write it out") from None
+        raise ValueError(f"{value[:60]!r} names the home of no known user; write it out") from None
 
 
 def _plain_program(value: str) -> str:
@@ -92,7 +92,9 @@ Command = Annotated[list[Text], AfterValidator(_fixed_program)]
 
 
 class Section(BaseModel):
-    model_config = ConfigDict(extra="forbid", frozen=True, strict=True, allow_inf_nan=False)
+    model_config = ConfigDict(
+        extra="forbid", frozen=True, strict=True, allow_inf_nan=False, defer_build=True
+    )
 
 
 class FleetSettings(Section):
@@ -382,6 +384,8 @@ def parse_toml(text: str, source: object) -> dict[str, Any]:
         return tomllib.loads(text)
     except tomllib.TOMLDecodeError as error:
         raise InputError(f"{source} is not valid TOML: {_syntax_advice(error, text)}") from None
+    except ValueError:
+        raise InputError(f"{source} holds a number that is too long. Shorten it.") from None
     except RecursionError:
         raise InputError(f"{source} nests too deeply. Check the path.") from None
 
@@ -412,12 +416,14 @@ def _syntax_advice(error: tomllib.TOMLDecodeError, text: str) -> str:
     section = next((each for each in reversed(above) if each.lstrip().startswith("[")), "")
     if "webhook" in section + line or _WEB_ADDRESS.search(line):
         return f"{error}. {mend}"  # the line may hold a secret
-    return f"{error}, in {clean(line.strip(), 80)!r}. {mend}"
+    return f"{clean(str(error), 200)}, in {clean(line.strip(), 80)!r}. {mend}"
 
 
 def _explain(error: ErrorDetails) -> str:
     location = error["loc"]
-    key = "".join(f"[{p + 1}]" if isinstance(p, int) else f".{p}" for p in location).lstrip(".")
+    key = "".join(
+        f"[{p + 1}]" if isinstance(p, int) else f".{clean(p, 60)}" for p in location
+    ).lstrip(".")
     if error["type"] == "extra_forbidden":
         return f"{key} is not a setting.{_where_it_belongs(location)}"
     if error["type"] == "missing":

@@ -68,7 +68,7 @@ def parse_suite(name: str, text: str, config: Config, source: object = "The suit
     description, tables = document.pop("description", ""), document.pop("steps", None)
     for key in document:
         mend = did_you_mean(key, ("steps", "description")) or " Put it under a [[steps]]."
-        raise InputError(f"{source}: {key} is not a key of a suite.{mend}")
+        raise InputError(f"{source}: {clean(key, 40)} is not a key of a suite.{mend}")
     if not (
         isinstance(tables, list)
         and 0 < len(tables) <= _MAX_STEPS
@@ -109,7 +109,7 @@ def _step(own: Mapping[str, object], given: Mapping[str, object], config: Config
         problem = error.errors()[0]
         advice = problem["msg"].removeprefix("Value error, ").replace("Input should", "it should")
         where = "".join(
-            f"{key} is {str(given.get(str(key)))[:40]}, but " for key in problem["loc"][:1]
+            f"{key} is {clean(str(given.get(str(key))), 40)}, but " for key in problem["loc"][:1]
         )
         raise InputError(f"{check_name}: {where}{advice.rstrip('.')}.") from None
 

@@ -13,7 +13,7 @@ from .files import Files
 _WORTH_SENDING = re.compile(
     r"NVRM|SXid|AER|PCIe Bus Error|mlx5(?!.*ACCESS_REG)|nvme|mce:|EDAC|[Oo]ut of memory"
 )
-_KMSG_RECORD = re.compile(r"(\d+),(\d+),(\d+),[^;]*;(.*)")
+_KMSG_RECORD = re.compile(r"(\d{1,20}),(\d{1,20}),(\d{1,20}),[^;]*;(.*)")
 _FIRST_USER_PRIORITY = 8
 
 _READS_PER_POLL = 20000
@@ -44,10 +44,12 @@ def parse_journal(line: str) -> Optional[Record]:
         entry = json.loads(line)
         micros = int(entry.get("_SOURCE_MONOTONIC_TIMESTAMP") or entry["__MONOTONIC_TIMESTAMP"])
         message = entry["MESSAGE"]
-        text = message if isinstance(message, str) else bytes(message).decode("utf-8", "replace")
-    except (ValueError, KeyError, TypeError, AttributeError):
+        text = (
+            message if isinstance(message, str) else bytes(list(message)).decode("utf-8", "replace")
+        )
+        return Record(micros, micros / 1e6, text.replace("\n", " "))
+    except (ValueError, KeyError, TypeError, AttributeError, OverflowError, RecursionError):
         return None
-    return Record(micros, micros / 1e6, text.replace("\n", " "))
 
 
 def thin_out(records: Iterator[Record]) -> Tuple[List[Record], int]:

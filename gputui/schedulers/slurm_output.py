@@ -14,7 +14,7 @@ FIELD_END, RECORD_END = "\x1f", "\x1e"
 NODE_FIELDS = ("NodeList", "NodeHost", "NodeAddr", "StateComplete", "Gres", "User", "Reason")
 JOB_FIELDS = ("JobID", "UserName", "State", "NodeList", "Name")
 
-_GPU_COUNT = re.compile(r"(?:^|,)(?:gres[:/])?gpu(?::[^:,]+)??:(\d+)(?=,|$)")
+_GPU_COUNT = re.compile(r"(?:^|,)(?:gres[:/])?gpu(?::[^:,]+)??:(\d{1,9})(?=,|$)")
 # Before 21.08 there is no StateComplete, and one word with a suffix stands for state and flags.
 _OLD_STATES = {
     "drained": "idle+drain",
