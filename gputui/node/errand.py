@@ -2,9 +2,15 @@
 
 import threading
 import time
+import traceback
 from typing import Callable, Generic, Iterable, Optional, TypeVar
 
 T = TypeVar("T")
+
+# Most errands end within this. Side by side they would spend their time handing the GIL around.
+_HEAD_START_S = 0.005
+# A new thread for each call would cost half as much again as reading a GPU does.
+_THREAD_LINGERS_S = 3.0
 
 
 class Errand(Generic[T]):
@@ -12,40 +18,52 @@ class Errand(Generic[T]):
 
     def __init__(self, work: Callable[[], T]) -> None:
         self._work = work
-        self._thread: Optional[threading.Thread] = None
+        self._changed = threading.Condition(threading.Lock())
+        self._has_thread = False
         self._started_at = 0.0
+        self.busy = False
         self.result: Optional[T] = None
-
-    @property
-    def busy(self) -> bool:
-        return self._thread is not None and self._thread.is_alive()
 
     @property
     def busy_for_s(self) -> float:
         return time.monotonic() - self._started_at if self.busy else 0.0
 
     def start(self) -> None:
-        if not self.busy:
-            self._started_at = time.monotonic()
-            self._thread = threading.Thread(target=self._run, daemon=True)
-            self._thread.start()
+        with self._changed:
+            if self.busy:
+                return
+            if not self._has_thread:
+                threading.Thread(target=self._serve, daemon=True).start()
+            self._started_at, self.busy, self._has_thread = time.monotonic(), True, True
+            self._changed.notify_all()
 
     def wait(self, patience_s: float) -> None:
         """Waits until the call is `patience_s` old, so a stuck one costs a single wait."""
-        if self._thread is not None:
-            self._thread.join(max(0.0, self._started_at + patience_s - time.monotonic()))
+        with self._changed:
+            left_s = self._started_at + patience_s - time.monotonic()
+            self._changed.wait_for(lambda: not self.busy, max(0.0, left_s))
 
-    def _run(self) -> None:
-        try:
-            self.result = self._work()
-        except BaseException:
-            self.result = None  # an old result must not pass for a fresh one
-            raise
+    def _serve(self) -> None:
+        while self._is_asked():
+            try:
+                self.result = self._work()
+            except Exception:
+                self.result = None  # an old result must not pass for a fresh one
+                traceback.print_exc()
+            with self._changed:
+                self.busy = False
+                self._changed.notify_all()
+
+    def _is_asked(self) -> bool:
+        with self._changed:
+            self._has_thread = self._changed.wait_for(lambda: self.busy, _THREAD_LINGERS_S)
+            return self._has_thread
 
 
 def run_all(errands: Iterable[Errand[T]], patience_s: float) -> None:
     errands = list(errands)
     for errand in errands:
         errand.start()
+        errand.wait(_HEAD_START_S)
     for errand in errands:
         errand.wait(patience_s)

@@ -3,6 +3,7 @@
 NVML can crash its caller, and its handles block a GPU reset. Ending this child answers both.
 """
 
+import ctypes
 import importlib
 import json
 import os
@@ -28,6 +29,7 @@ def main(sources: Dict[str, str]) -> None:
     reports = os.fdopen(os.dup(1), "w")
     os.dup2(2, 1)
     driver = Driver(importlib.import_module("pynvml"), Files.of_this_host())
+    _return_freed_memory()
     try:
         for polls, _ in enumerate(iter(sys.stdin.buffer.readline, b""), start=1):
             print(json.dumps(driver.poll()), file=reports, flush=True)
@@ -35,6 +37,13 @@ def main(sources: Dict[str, str]) -> None:
                 break
     finally:
         os._exit(0)  # without waiting for threads that are stuck in the driver
+
+
+def _return_freed_memory() -> None:
+    """Compiling pynvml takes megabytes, which glibc would keep."""
+    trim = getattr(ctypes.CDLL(None), "malloc_trim", None)
+    if trim is not None:
+        trim(0)
 
 
 def _library_was_replaced() -> bool:
