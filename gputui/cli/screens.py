@@ -32,7 +32,7 @@ def demo(options: Options, size: int) -> None:
     from gputui.demo.launch import simulated_site
 
     need_terminal()
-    with simulated_site(size, read_only=options.read_only) as site:
+    with simulated_site(size, read_only=options.read_only, replays_after_s=1.5) as site:
         _open(site, options)
 
 

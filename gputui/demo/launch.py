@@ -7,6 +7,7 @@ import socket
 import subprocess
 import sys
 import tempfile
+import threading
 import time
 from collections import defaultdict
 from collections.abc import Iterator
@@ -22,7 +23,7 @@ from gputui.config import (
 )
 from gputui.demo.past import simulated_past
 from gputui.demo.past_checks import CAPACITY, record_checks
-from gputui.demo.past_telemetry import record_past
+from gputui.demo.past_telemetry import record_events, record_replays
 from gputui.demo.plan import SimulatedPlan, simulated_plan
 from gputui.demo.scenario import GPUS, NodePlan, plan_fleet
 from gputui.errors import GputuiError
@@ -34,7 +35,10 @@ SERVER_MODULE = "gputui.demo.server"
 
 
 @contextlib.contextmanager
-def simulated_site(size: int, *, read_only: bool = False) -> Iterator[Site]:
+def simulated_site(
+    size: int, *, read_only: bool = False, replays_after_s: float = 0
+) -> Iterator[Site]:
+    """Past incidents' replays are the slowest to make up, so a first frame may go ahead of them."""
     fleet = plan_fleet(size)
     plan = simulated_plan(fleet, time.time())
     with (
@@ -70,9 +74,17 @@ def simulated_site(size: int, *, read_only: bool = False) -> Iterator[Site]:
             with site.store.audited([]):
                 site.store.inventory.insert(stays)
                 site.store.faults.insert(faults, "import")
-            record_past(site.store, stays, faults, time.time())
+            record_events(site.store, faults, time.time())
             record_checks(site.store, fleet, time.time())
-            yield site
+            replays = threading.Timer(replays_after_s, record_replays, [site.store, stays, faults])
+            replays.start()
+            try:
+                if not replays_after_s:
+                    replays.join()
+                yield site
+            finally:
+                replays.cancel()
+                replays.join()
 
 
 def _yesterday(fleet: list[NodePlan]) -> Iterator[Stint]:

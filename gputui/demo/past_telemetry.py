@@ -54,12 +54,14 @@ _HARM = {
 }
 
 
-def record_past(
-    store: Store, stays: Sequence[Stay], faults: Sequence[NewFault], now: float
-) -> None:
+def record_replays(store: Store, stays: Sequence[Stay], faults: Sequence[NewFault]) -> None:
     """`faults` are oldest first."""
+    for fault in reversed(faults[-_FAULTS_RECORDED:]):
+        store.footage.add([(fault.node, frame) for frame in _frames(fault, stays)])
+
+
+def record_events(store: Store, faults: Sequence[NewFault], now: float) -> None:
     newest = faults[-_FAULTS_RECORDED:]
-    store.footage.add((fault.node, frame) for fault in newest for frame in _frames(fault, stays))
     events = [
         (fault.node, KernelEvent(f"past-{n}", "kmsg", place, fault.started_at, message))
         for n, fault in enumerate(newest)

@@ -1,5 +1,6 @@
 """The demo's story, fitted to a fleet of any size."""
 
+import functools
 import importlib.resources
 import math
 import tomllib
@@ -123,8 +124,13 @@ class NodePlan(Struct):
 
 
 def read_story(shape: type[T]) -> T:
-    text = (importlib.resources.files("gputui.fixtures") / "demo.toml").read_text("utf-8")
-    return msgspec.convert(tomllib.loads(text), shape)
+    return msgspec.convert(_story(), shape)
+
+
+@functools.cache
+def _story() -> dict[str, object]:
+    file = importlib.resources.files("gputui.fixtures") / "demo.toml"
+    return tomllib.loads(file.read_text("utf-8"))
 
 
 def numbered(fleet: list[NodePlan], number: int, told_for: int) -> NodePlan:

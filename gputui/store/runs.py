@@ -131,8 +131,10 @@ class RunStore:
 
     def note_gpus(self, run_id: int, gpus: Mapping[str, tuple[GpuIdentity, ...]]) -> None:
         with self._sql.writing() as db:
-            for node, identities in gpus.items():
-                db.table("run_nodes").update((run_id, node), {"gpus": _json(identities)})
+            db.conn.executemany(
+                "UPDATE run_nodes SET gpus = ? WHERE run = ? AND node = ?",
+                [(_json(identities), run_id, node) for node, identities in gpus.items()],
+            )
 
     def add_results(
         self, run_id: int, step: str, results: Sequence[CheckResult], *, ends_step: bool

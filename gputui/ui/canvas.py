@@ -1,6 +1,6 @@
 """The widget that most of the UI is made of: lines from a function, repainted where they change."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 
 from textual.content import Content
 from textual.geometry import Region, Size
@@ -42,9 +42,9 @@ class Canvas(Widget):
         if len(before) != len(self._lines):
             self.refresh(layout=self._grows)
             return
-        for y, (old, new) in enumerate(zip(before, self._lines, strict=True)):
-            if old != new:
-                self.refresh(Region(0, y, self.size.width, 1))
+        width, pairs = self._drawn_for.width, enumerate(zip(before, self._lines, strict=True))
+        if changed := [Region(0, y, width, 1) for y, (old, new) in pairs if old != new]:
+            self.refresh(*changed)
 
     def get_content_height(self, container: Size, viewport: Size, width: int) -> int:
         return len(self._lines_for(Size(width, 0)))
@@ -53,17 +53,23 @@ class Canvas(Widget):
         if any(self.styles.gutter):
             return super().render_lines(crop)
         # With no border to add, Textual's own pass would only copy each line several times over.
-        strips = [self.render_line(y) for y in crop.line_range]
+        strips = self._strips(crop.line_range)
         background = self.background_colors[1]
         for line_filter in self.get_line_filters():
             strips = [strip.apply_filter(line_filter, background) for strip in strips]
         return [strip.crop(crop.x, crop.right) for strip in strips]
 
     def render_line(self, y: int) -> Strip:
+        return self._strips([y])[0]
+
+    def _strips(self, rows: Iterable[int]) -> list[Strip]:
         width, height = self.size
         lines = self._lines_for(Size(width, 0 if self._grows else height))
         palette = PALETTES.get(self.app.theme, DARK)
-        return paint(palette, tuple(lines[y]) if y < len(lines) else (), width, self._paper)
+        return [
+            paint(palette, tuple(lines[y]) if y < len(lines) else (), width, self._paper)
+            for y in rows
+        ]
 
     @property
     def _grows(self) -> bool:

@@ -1,7 +1,7 @@
 import numpy as np
 
 from gputui.demo.past import simulated_past
-from gputui.demo.past_telemetry import record_past
+from gputui.demo.past_telemetry import record_events, record_replays
 from gputui.demo.scenario import plan_fleet
 from gputui.playback import Playback
 from tests.support.footage import NOON
@@ -12,7 +12,8 @@ def test_each_kind_of_past_fault_replays_from_healthy_to_failed_on_its_own_part(
     stays, faults = simulated_past(plan_fleet(48), NOON)
     kinds = list({fault.component: fault for fault in faults}.values())
     assert len(kinds) <= 12
-    record_past(store, stays, kinds, NOON)
+    record_replays(store, stays, kinds)
+    record_events(store, kinds, NOON)
     for fault in kinds:
         playback = Playback(store, fault.node)
         before, after = (playback.scene(fault.started_at + seconds) for seconds in (-2, 0))
