@@ -1,0 +1,110 @@
+"""Whether memory stays flat: an hour of samples, as fast as the monitor, store and UI take them.
+
+Run as `soak.py NODES`, so that the memory is its own. It prints JSON.
+"""
+
+import asyncio
+import itertools
+import json
+import sys
+import tempfile
+import time
+from collections.abc import Iterator
+from contextlib import closing
+from pathlib import Path
+
+import psutil
+import terminal
+
+from gputui.config import Config, SchedulerSettings, StoreSettings
+from gputui.demo.hardware import TIMINGS_DIR, SimulatedNode
+from gputui.demo.nvml import simulated_agent
+from gputui.demo.scenario import GPUS, plan_fleet
+from gputui.fleet.messages import Batch, Event, LinkUp, Reported, Samples
+from gputui.fleet.stream import Sample, StreamDecoder
+from gputui.monitor import Monitor
+from gputui.node.wire import MARKER
+from gputui.site import Site
+from gputui.telemetry import Xids
+from gputui.ui.app import GputuiApp
+
+HOUR_S = 3600
+#: The ring buffers, the captures around the first faults and SQLite's cache fill in this time.
+FILLED_AFTER_S = 900
+_RECORDED_S = 60
+_XID_EVERY_S = 60
+_STORY_NODES = 48
+
+Tick = tuple[bytes, bytes]
+
+
+def _recordings(timings_every: int) -> Iterator[tuple[bytes, list[Tick]]]:
+    """For each healthy node of the demo's story, its name and a minute of reports and samples."""
+    with tempfile.TemporaryDirectory() as folder:
+        for plan in (plan for plan in plan_fleet(_STORY_NODES)[::3] if not plan.faults):
+            node = SimulatedNode(plan, Path(folder, plan.name))
+            agent, ticks = simulated_agent(node, TIMINGS_DIR, timings_every), []
+            for second in range(_RECORDED_S):
+                node.advance(second)
+                reports, bracket, sample = (b"\n" + agent.tick(paused=False)).rpartition(b"\n[")
+                (decoded,) = _decoder().feed(bracket[1:] + sample)
+                assert isinstance(decoded, Sample)
+                ticks.append(((reports + b"\n")[1:], decoded.row))
+            yield plan.name.encode(), ticks
+
+
+def _decoder() -> StreamDecoder:
+    decoder = StreamDecoder()
+    decoder.feed(MARKER)
+    return decoder
+
+
+class _Soaked(Monitor):
+    """Fed in place of the collector, on a clock that runs as fast as it can."""
+
+    async def run(self) -> None:
+        self.rss_mb: list[float] = []
+        recordings = itertools.cycle(_recordings(self.jobs.every_ticks))
+        sources, decoder = [next(recordings) for _ in self.nodes], _decoder()
+        began, indexes = time.time(), list(range(len(self.nodes)))
+        self.receive(Batch(began, [LinkUp(index, "") for index in indexes], []))
+        for second in range(HOUR_S):
+            now, events, rows = began + second, list[Event](), []
+            for node, (name, ticks) in zip(self.nodes, sources, strict=True):
+                lines, row = ticks[second % _RECORDED_S]
+                rows.append(row)
+                for report in decoder.feed(lines.replace(name, node.name.encode())):
+                    assert not isinstance(report, Sample)
+                    events.append(Reported(node.index, report))
+            if second % _XID_EVERY_S == _XID_EVERY_S // 2:
+                events.append(Reported(second % len(indexes), Xids(((3, 48),))))
+            self.receive(Batch(now, events, [Samples(GPUS, indexes, b"".join(rows))]))
+            await self.tick(now)
+            await self._recorder.exchange(self.nodes, now)
+            if self._recorder.error:
+                raise self._recorder.error
+            self.rss_mb.append(psutil.Process().memory_info().rss / 1e6)
+
+
+async def _soak(site: Site, nodes: int) -> dict[str, float]:
+    monitor = _Soaked(site, {f"node{n}": f"node{n}" for n in range(nodes)})
+    app = GputuiApp(monitor)
+    async with app.run_test(size=(terminal.COLUMNS, terminal.ROWS)):
+        await app.workers.wait_for_complete()
+    filled_mb, final_mb = max(monitor.rss_mb[:FILLED_AFTER_S]), max(monitor.rss_mb)
+    return {
+        "hour_filled_mb": round(filled_mb),
+        "hour_peak_mb": round(final_mb),
+        "hour_growth_fraction": round(final_mb / filled_mb - 1, 3),
+    }
+
+
+def main(nodes: int) -> None:
+    with tempfile.TemporaryDirectory(prefix="gputui-bench-") as folder:
+        store = StoreSettings(path=Path(folder, "gputui.db"))
+        with closing(Site(Config(scheduler=SchedulerSettings(kind="none"), store=store))) as site:
+            print(json.dumps(asyncio.run(_soak(site, nodes))))
+
+
+if __name__ == "__main__":
+    main(int(sys.argv[1]))
