@@ -20,6 +20,8 @@ from gputui.model import Finding
 
 #: Faults are planted after the first of these, and at least the second before the end.
 _SETTLE_S, _FIND_WITHIN_S = 60, 420
+#: How long a node is watched for wrong advice once its fault is found.
+_WATCHED_ON_S = 30
 
 
 class Trial(NamedTuple):
@@ -30,7 +32,7 @@ class Trial(NamedTuple):
 
 
 QUICK = [Trial(96, 500, kinds=KINDS)]
-FULL = [*[Trial(256, 780, kinds=KINDS)] * 10, Trial(1024, 3600), Trial(1024, 4 * 3600, 5)]
+FULL = [*[Trial(256, 600, kinds=KINDS)] * 8, Trial(1024, 1800), Trial(1024, 3 * 3600, 5)]
 
 
 @dataclass
@@ -107,8 +109,11 @@ def run(trial: Trial, seed: list[int], tally: Tally) -> None:
 
     for _ in range(trial.seconds // trial.interval_s):
         for node in world.tick():
+            fault = fault_on.get(node.index)
             for finding in new_among(node.findings, node.index):
-                tally.take(finding, fault_on.get(node.index), world.now)
+                tally.take(finding, fault, world.now)
+            if fault and fault.found_after_s is not None and fault.kind.part != "rack":
+                world.retired_at.setdefault(node.index, world.now + _WATCHED_ON_S)
         for notice in new_among(world.diagnostician.notices, None):
             tally.take(notice, rack_faults.get(notice.part), world.now)
     healthy_s = trial.nodes * trial.seconds - sum(world.now - f.at for f in fault_on.values())

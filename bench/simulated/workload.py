@@ -71,7 +71,8 @@ class Allocation:
         self.job = None
         for _ in range(4):
             used = self._rng.random((len(self.nodes), SLOTS)) < 0.75
-            yield self._load(98 * used, used * self._rng.uniform(0.3, 1.6, used.shape), 100, 600)
+            demand = np.where(used, self._rng.uniform(0.3, 1.6, used.shape), 0.0)
+            yield self._load(np.where(used, 98.0, 0.0), demand, 100, 600)
 
     def _load(
         self, util: Array | float, demand: Array | float, least_s: float, most_s: float

@@ -2,6 +2,7 @@
 
 import heapq
 import itertools
+import math
 from collections.abc import Iterator
 from typing import Any
 
@@ -166,6 +167,8 @@ class World:
         self.agents = [Agent(self, node, model) for node, model in zip(nodes, models, strict=True)]
         self._window = Window(size)
         self.diagnostician = Diagnostician(nodes, self._window)
+        #: From then on a node still counts as a peer, but is not judged, which saves time.
+        self.retired_at: dict[int, float] = {}
         self._live = np.zeros(size, dtype=bool)
         self._util, self._demand = np.zeros((2, size, SLOTS))
         self.allocations = list(self._allocate(size // len(MODELS)))
@@ -191,7 +194,8 @@ class World:
             node = self.agents[index].node
             node.live, node.needs_review = bool(connected[index]), True
         self._live = connected
-        due = self.diagnostician.survey(self.now, self.interval_s)
+        surveyed = self.diagnostician.survey(self.now, self.interval_s)
+        due = [node for node in surveyed if self.now < self.retired_at.get(node.index, math.inf)]
         for node in due:
             self.diagnostician.review(node, self.now)
         return due

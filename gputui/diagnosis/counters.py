@@ -39,12 +39,16 @@ class Counters:
         self._growth: dict[tuple[str, Owner], list[Growth]] = {}
 
     def update(self, health: Health, now: float) -> None:
-        for key, total in _totals_in(health):
-            # A smaller total is a reset, and only a new baseline.
-            if total > self._totals.get(key, total):
+        totals = dict(_totals_in(health))
+        # A smaller total is a reset, and only a new baseline.
+        grown = [key for key, total in totals.items() if total > self._totals.get(key, total)]
+        for key in grown:
+            name, owner = key
+            # A link that drops garbles what is on the wire. Its drops are judged by themselves.
+            if name == "link_downed" or ("link_downed", owner) not in grown:
                 recent = [g for g in self._growth.get(key, ()) if g.at > now - _REMEMBER_S]
-                self._growth[key] = [*recent, Growth(now, total - self._totals[key])]
-            self._totals[key] = total
+                self._growth[key] = [*recent, Growth(now, totals[key] - self._totals[key])]
+        self._totals |= totals
 
     def growth(self, counter: str, since: float) -> Iterator[tuple[Owner, Growth]]:
         """For each owner whose counter grew after `since`: when it first did, and by how much."""

@@ -10,12 +10,14 @@ from gputui.diagnosis.latch import Latch
 from gputui.diagnosis.node import Node
 from gputui.diagnosis.norms import Build, build_of, norms_of
 from gputui.diagnosis.rules import site
+from gputui.diagnosis.rules.boot import Boots
 from gputui.diagnosis.rules.events import event_findings
 from gputui.diagnosis.rules.gpus import gpu_findings
 from gputui.diagnosis.rules.growth import growth_findings
 from gputui.diagnosis.rules.ports import port_findings
 from gputui.diagnosis.rules.sight import driver_findings, link_finding
 from gputui.diagnosis.rules.trends import TRENDS, Place, Snapshot, Trend
+from gputui.diagnosis.warmth import Load, warmer_by
 from gputui.diagnosis.window import Window
 from gputui.model import Component, Finding, Severity, State
 
@@ -73,6 +75,9 @@ class Diagnostician:
         self._group_ids: dict[tuple[str, str | None], int] = {}
         self._groups = np.full((len(nodes), 0), -1)
         self._full_pcie_gen = np.zeros((len(nodes), 0), dtype=np.float32)
+        self._models = np.full(len(nodes), -1)
+        self._load = Load.unknown(len(nodes))
+        self._boots = Boots()
         self._latches: dict[str, Latch] = {}
         self._lasting: defaultdict[int, dict[tuple[str, Place], Finding]] = defaultdict(dict)
         self._racks: dict[str, list[Node]] = {}
@@ -97,6 +102,7 @@ class Diagnostician:
         """Judges the fleet as a whole, and returns the nodes that are now due a review."""
         self._ticks += 1
         self._update_norms()
+        self._load = self._load.after(self._window.gpus, step_s)
         self.snapshot = self._take_snapshot()
         for trend in TRENDS:
             self._follow(trend, now, step_s)
@@ -126,6 +132,7 @@ class Diagnostician:
                 *growth_findings(node, now),
                 *lasting,
             ]
+            findings = self._boots.excuse(findings, node, now)
         # Losing sight of a fault does not mend it.
         findings += [f for f in node.findings if f.is_fault and _out_of_sight(f, node)]
         node.findings = merged(findings, node.findings)
@@ -142,13 +149,20 @@ class Diagnostician:
             self._latches = {rule: latch.widened(extra) for rule, latch in self._latches.items()}
             for node in self._nodes:
                 self._file(node, self._norms.get(node.model, Build()))
-        return Snapshot(self._window.hosts, self._window.gpus, self._groups, self._full_pcie_gen)
+        return Snapshot(
+            self._window.hosts,
+            self._window.gpus,
+            self._groups,
+            self._full_pcie_gen,
+            self._load.settled,
+        )
 
     def _file(self, node: Node, norm: Build) -> None:
         """Notes whose peer the node is, and each of its GPUs."""
         if (build := build_of(node)) and self._builds.get(node.index) != (node.model, build):
             self._builds[node.index] = node.model, build
             self._builds_changed = True
+        self._models[node.index] = self._group_id(model, None) if (model := node.model) else -1
         gpus = node.gpus[: self._groups.shape[1]]
         self._groups[node.index, : len(gpus)] = [
             self._group_id(gpu.model, node.job_on(index)) if gpu.model else -1
@@ -192,7 +206,10 @@ class Diagnostician:
             node.needs_review = True
 
     def _follow_racks(self, now: float, step_s: float) -> None:
-        verdicts = site.judge_racks(self.snapshot, self._rack_of, len(self._racks))
+        if not self._racks:
+            return
+        warmer_c = warmer_by(self.snapshot, self._load, self._models)
+        verdicts = site.judge_racks(self.snapshot, warmer_c, self._rack_of, len(self._racks))
         before = self._rack_latch
         latch = self._rack_latch = before.after(verdicts, now, step_s, site.HOT_RACK_AFTER_S)
         racks = list(self._racks.items())
@@ -202,6 +219,6 @@ class Diagnostician:
                 del self._hot_racks[rack]
             elif verdicts.bad[place]:
                 since = float(latch.since[place])
-                self._hot_racks[rack] = site.hot_rack_finding(self.snapshot, rack, members, since)
+                self._hot_racks[rack] = site.hot_rack_finding(warmer_c, rack, members, since)
             for node in members if latch.raised[place] != before.raised[place] else ():
                 node.needs_review = True

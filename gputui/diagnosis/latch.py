@@ -17,6 +17,8 @@ _FLICKER = 3
 class Verdicts(NamedTuple):
     bad: Bools
     judged: Bools
+    #: A bad sample here vouches for a second at most, however far apart the samples are.
+    momentary: Bools | bool = False
 
 
 class Latch(NamedTuple):
@@ -40,8 +42,9 @@ class Latch(NamedTuple):
         if not (verdicts.bad.any() or self.level.any()):
             return self
         drain_s = np.where(self.raised, CLEAR_AFTER_S, raise_after_s * _FLICKER)
+        fill_s = np.where(verdicts.momentary, raise_after_s * max(1, step_s), raise_after_s)
         seconds = np.where(
-            verdicts.bad, raise_after_s, -np.where(verdicts.judged, drain_s, FORGET_AFTER_S)
+            verdicts.bad, fill_s, -np.where(verdicts.judged, drain_s, FORGET_AFTER_S)
         )
         level = np.clip(np.round(self.level + step_s / seconds, 6), 0, 1)
         raised = (level >= 0.9999) | (self.raised & (level > 0.0001))

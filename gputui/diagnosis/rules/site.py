@@ -10,7 +10,7 @@ from gputui import hostlist
 from gputui.diagnosis.latch import Verdicts
 from gputui.diagnosis.node import Node
 from gputui.diagnosis.rule import Rule
-from gputui.diagnosis.rules.trends import Snapshot
+from gputui.diagnosis.rules.trends import HARDER_WORK, Snapshot
 from gputui.diagnosis.window import Floats
 from gputui.model import Component, Finding, Severity
 from gputui.node.wire import GpuMetric, Holdback
@@ -51,16 +51,14 @@ _RACK_HOTTER_C = 8
 _OWN_FAULT_C = 10
 
 
-def judge_racks(fleet: Snapshot, rack_of: NDArray[np.intp], racks: int) -> Verdicts:
-    """A rack is hot when most GPUs are, on most of its busy nodes. `rack_of` is -1 for none."""
+def judge_racks(
+    fleet: Snapshot, warmer_c: Floats, rack_of: NDArray[np.intp], racks: int
+) -> Verdicts:
+    """A rack is hot when most of its busy nodes are. `rack_of` is -1 for none."""
     throttled = fleet.held_back_by(Holdback.THERMAL | Holdback.HARDWARE_THERMAL)
-    compared = fleet.comparable(GpuMetric.TEMPERATURE_C)
-    judged_gpus = (compared | throttled).sum(axis=1)
-    hot_gpus = (
-        throttled | (compared & (fleet.excess(GpuMetric.TEMPERATURE_C) >= _RACK_HOTTER_C))
-    ).sum(axis=1)
-    counted_nodes = (judged_gpus > 0) & (rack_of >= 0)
-    hot_nodes = counted_nodes & (2 * hot_gpus > judged_gpus)
+    mostly_throttled = 2 * throttled.sum(axis=1) > (fleet.busy | throttled).sum(axis=1)
+    counted_nodes = (mostly_throttled | ~np.isnan(warmer_c)) & (rack_of >= 0)
+    hot_nodes = counted_nodes & (mostly_throttled | (warmer_c >= _RACK_HOTTER_C))
     judged = np.bincount(rack_of[counted_nodes], minlength=racks)
     hot = np.bincount(rack_of[hot_nodes], minlength=racks)
     return Verdicts(
@@ -68,8 +66,8 @@ def judge_racks(fleet: Snapshot, rack_of: NDArray[np.intp], racks: int) -> Verdi
     )
 
 
-def hot_rack_finding(fleet: Snapshot, rack: str, members: Sequence[Node], since: float) -> Finding:
-    above = _median(fleet.excess(GpuMetric.TEMPERATURE_C), members)
+def hot_rack_finding(warmer_c: Floats, rack: str, members: Sequence[Node], since: float) -> Finding:
+    above = _quantile(warmer_c, members, 0.5)
     how = f"{above:.0f} °C above its peers" if above >= 1 else "most of its GPUs are throttled"
     nodes = hostlist.compress(node.name for node in members)
     return HOT_RACK.finding(f"rack {rack} runs hot: {how}", since, nodes, device=rack)
@@ -81,16 +79,25 @@ def blamed_on_rack(
     """Heat that a GPU shares with its whole rack is no verdict on its node."""
     if finding.component is not Component.COOLING or finding.severity is not Severity.WARNING:
         return finding
-    for metric in (GpuMetric.TEMPERATURE_C, GpuMetric.MEMORY_TEMPERATURE_C):
-        if fleet[metric][node.index, finding.gpu] >= _median(fleet[metric], members) + _OWN_FAULT_C:
+
+    def own_and_racks(metric: GpuMetric) -> tuple[float, float]:
+        own = float(fleet[metric][node.index, finding.gpu])
+        # The upper quartile, since the back row of a chassis is hotter by design.
+        return own, _quantile(fleet[metric], members, 0.75)
+
+    heat = map(own_and_racks, (GpuMetric.TEMPERATURE_C, GpuMetric.MEMORY_TEMPERATURE_C))
+    if any(own_c >= racks_c + _OWN_FAULT_C for own_c, racks_c in heat):
+        own_w, racks_w = own_and_racks(GpuMetric.POWER_W)
+        if not own_w > HARDER_WORK * racks_w:
             return finding
     action = f"Do not drain: all of rack {node.rack} is hot. Have the rack's cooling checked."
     return finding.but(severity=Severity.INFO, action=action, advises_drain=False)
 
 
-def _median(values: Floats, members: Sequence[Node]) -> float:
+def _quantile(values: Floats, members: Sequence[Node], share: float) -> float:
     theirs = values[[node.index for node in members]]
-    return math.nan if np.isnan(theirs).all() else float(np.nanmedian(theirs))
+    ordered = np.sort(theirs[~np.isnan(theirs)])
+    return float(ordered[int(share * len(ordered))]) if len(ordered) else math.nan
 
 
 def source_notices(nodes: Sequence[Node], now: float) -> Iterator[Finding]:

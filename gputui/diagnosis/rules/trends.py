@@ -47,10 +47,14 @@ RAM_PRESSURE = Rule(
 
 # Across thousands of GPUs a robust z of 3.5 fires all day.
 _MIN_Z = 6
+# Inlets and rows alone spread heat so widely that a z of 6 lies past the thermal limit.
+_MIN_HEAT_Z = 4
 _MIN_HOTTER_C = 15
+#: The rise over the inlet goes with power. No GPU tells its inlet, so this stands in.
+NOMINAL_INLET_C = 25
 _MIN_SLOWER = 0.15
 # A GPU that draws this much more than its peers is hotter, and capped sooner, for good reason.
-_HARDER_WORK = 1.15
+HARDER_WORK = 1.15
 _COMPARED = (
     GpuMetric.TEMPERATURE_C,
     GpuMetric.MEMORY_TEMPERATURE_C,
@@ -68,9 +72,16 @@ class Snapshot:
     """One moment of the fleet. Peers share a GPU model and a job, and are alike busy or idle."""
 
     def __init__(
-        self, hosts: Floats, gpus: Floats, groups: NDArray[np.intp], full_pcie_gen: Floats
+        self,
+        hosts: Floats,
+        gpus: Floats,
+        groups: NDArray[np.intp],
+        full_pcie_gen: Floats,
+        settled: Bools,
     ) -> None:
         self.hosts = hosts
+        #: For each node: its heat has caught up with its load.
+        self.settled = settled
         self.full_pcie_gen = full_pcie_gen
         self._by_metric = np.ascontiguousarray(gpus.transpose(2, 0, 1))
         self.busy = self[GpuMetric.UTIL_PCT] >= BUSY_UTIL_PCT
@@ -93,7 +104,7 @@ class Snapshot:
         return self[metric] - self.peers[metric].median
 
     def comparable(self, metric: GpuMetric) -> Bools:
-        works_harder = self[GpuMetric.POWER_W] > _HARDER_WORK * self.peers[GpuMetric.POWER_W].median
+        works_harder = self[GpuMetric.POWER_W] > HARDER_WORK * self.peers[GpuMetric.POWER_W].median
         return self.busy & ~works_harder & ~np.isnan(self.peers[metric].median)
 
     def reading(self, metric: GpuMetric, place: Place, label: str, unit: str) -> str:
@@ -134,27 +145,37 @@ def _hardware_thermal(fleet: Snapshot) -> Verdicts:
 
 def _power_brake(fleet: Snapshot) -> Verdicts:
     # The general flag is also set for heat, which has rules of its own.
-    braked = fleet.held_back_by(Holdback.POWER_BRAKE) | (
-        fleet.held_back_by(Holdback.HARDWARE_SLOWDOWN)
-        & ~fleet.held_back_by(Holdback.HARDWARE_THERMAL | Holdback.THERMAL)
+    slowed = fleet.held_back_by(Holdback.HARDWARE_SLOWDOWN) & ~fleet.held_back_by(
+        Holdback.HARDWARE_THERMAL | Holdback.THERMAL
     )
-    return Verdicts(braked, fleet.knows(GpuMetric.HOLDBACK))
+    # With no cause given, it may be the flicker of a clock that is changing.
+    braked = fleet.held_back_by(Holdback.POWER_BRAKE)
+    return Verdicts(braked | slowed, fleet.knows(GpuMetric.HOLDBACK), momentary=~braked)
 
 
 def _hot(fleet: Snapshot) -> Verdicts:
-    core, memory = (
-        fleet.comparable(metric)
-        & (fleet.excess(metric) >= np.maximum(_MIN_HOTTER_C, _MIN_Z * fleet.peers[metric].sigma))
-        for metric in (GpuMetric.TEMPERATURE_C, GpuMetric.MEMORY_TEMPERATURE_C)
-    )
+    power = GpuMetric.POWER_W
+    extra_work = np.fmax(0, fleet.excess(power)) / np.fmax(1, fleet.peers[power].median)
+
+    def stands_out(metric: GpuMetric) -> Bools:
+        median, sigma = fleet.peers[metric]
+        unearned_c = fleet.excess(metric) - extra_work * (median - NOMINAL_INLET_C)
+        hot: Bools = unearned_c >= np.maximum(_MIN_HOTTER_C, _MIN_HEAT_Z * sigma)
+        return hot & fleet.comparable(metric)
+
+    core, memory = map(stands_out, (GpuMetric.TEMPERATURE_C, GpuMetric.MEMORY_TEMPERATURE_C))
     explained = fleet.held_back_by(_ANY_SLOWDOWN) | (fleet[GpuMetric.THERMAL_MARGIN_C] <= 0)
-    return Verdicts((core | memory) & ~explained, fleet.comparable(GpuMetric.TEMPERATURE_C))
+    # A rank that worked while the others waited stays hotter until they have warmed up.
+    settled = fleet.settled[:, None]
+    judged = fleet.comparable(GpuMetric.TEMPERATURE_C) & settled
+    return Verdicts((core | memory) & ~explained & settled, judged)
 
 
 def _slow_clock(fleet: Snapshot) -> Verdicts:
     median, sigma = fleet.peers[GpuMetric.CLOCK_MHZ]
-    # Capped while it draws what its peers do, it has more work to do and no fault.
-    at_full_load = fleet.held_back_by(Holdback.POWER_CAP) & (fleet.excess(GpuMetric.POWER_W) >= 0)
+    # Capped while it draws about what its peers do, it has more work to do and no fault.
+    draws_as_much = HARDER_WORK * fleet[GpuMetric.POWER_W] >= fleet.peers[GpuMetric.POWER_W].median
+    at_full_load = fleet.held_back_by(Holdback.POWER_CAP) & draws_as_much
     judged = fleet.comparable(GpuMetric.CLOCK_MHZ)
     slow = -fleet.excess(GpuMetric.CLOCK_MHZ) >= np.maximum(_MIN_SLOWER * median, _MIN_Z * sigma)
     return Verdicts(judged & slow & ~at_full_load & ~fleet.held_back_by(_ANY_SLOWDOWN), judged)

@@ -1,0 +1,31 @@
+"""A node's sshd is up before its fabrics are, so one that has just rebooted is given time."""
+
+import math
+
+from gputui.diagnosis.node import Node
+from gputui.diagnosis.rules.gpus import FABRIC_WAITING
+from gputui.diagnosis.rules.ports import UNMANAGED
+from gputui.model import Finding, Severity
+
+_GRACE_S = 180
+_COMING_UP = (FABRIC_WAITING.id, UNMANAGED.id)
+
+
+class Boots:
+    def __init__(self) -> None:
+        #: Each node's boot, and when it began. The first that was seen is of unknown age.
+        self._latest: dict[int, tuple[str, float]] = {}
+
+    def excuse(self, findings: list[Finding], node: Node, now: float) -> list[Finding]:
+        if node.inventory is None:
+            return findings
+        boot_id, began = self._latest.setdefault(node.index, (node.inventory.boot_id, -math.inf))
+        if boot_id != node.inventory.boot_id:
+            _, began = self._latest[node.index] = node.inventory.boot_id, now
+        if now - began > _GRACE_S:
+            return findings
+        action = "Wait a moment: it has just rebooted."
+        return [
+            f.but(severity=Severity.INFO, action=action) if f.rule in _COMING_UP else f
+            for f in findings
+        ]

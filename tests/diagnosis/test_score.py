@@ -1,0 +1,30 @@
+"""The benchmark's score of the diagnosis can fall."""
+
+import runpy
+from dataclasses import replace
+from pathlib import Path
+
+import pytest
+
+from gputui.diagnosis import diagnostician
+from gputui.diagnosis.latch import Verdicts
+from gputui.diagnosis.rules import trends
+
+BENCH = Path(__file__).parents[2] / "bench"
+
+
+@pytest.mark.parametrize(
+    ("rule", "found", "false"),
+    [("as it is", 1, False), ("off", 0, False), ("hair-trigger", 0, True)],
+)
+def test_a_rule_that_is_off_misses_and_a_hair_trigger_is_false(monkeypatch, rule, found, false):
+    monkeypatch.syspath_prepend(BENCH)
+    bench = runpy.run_path(str(BENCH / "diagnosis.py"))
+    [trend] = [trend for trend in trends.TRENDS if trend.rule is trends.SLOW_PCIE]
+    jumpy = replace(trend, raise_after_s=1, judge=lambda fleet: Verdicts(fleet.busy, fleet.busy))
+    rules = {"as it is": [trend], "off": [], "hair-trigger": [jumpy]}[rule]
+    monkeypatch.setattr(diagnostician, "TRENDS", rules)
+    kinds = [kind for kind in bench["KINDS"] if kind.name == "pcie-slow"]
+    score = bench["score_trials"]([bench["Trial"](4, 600, 10, kinds)], seed=0)
+    assert (score["planted"], score["found"]) == (1, found)
+    assert (score["false_drains"]["count"] > 0) == false
