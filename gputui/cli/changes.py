@@ -14,7 +14,6 @@ from gputui.cli.repairs import offer_burn_in, offer_collect
 from gputui.errors import ExitCode, GputuiError, InputError, did_you_mean
 
 if TYPE_CHECKING:
-    from gputui.drain_policy import Plan
     from gputui.model import Result
     from gputui.operations import Situation
     from gputui.site import Site
@@ -66,7 +65,8 @@ def drain(
         if asked := plan.drained_after if evict else plan.writes:
             for line in briefing.fate_of_jobs(now, asked, evict, "--evict"):
                 warn(line)
-            _ask(plan, f"Drain {hostlist.compress(asked)}{' and evict' if evict else ''}?")
+            left_out = [result for result in plan.settled if result.name not in asked]
+            _ask(left_out, f"Drain {hostlist.compress(asked)}{' and evict' if evict else ''}?")
     reasons = dict.fromkeys(names, reason)
     results = asyncio.run(operations.drain(reasons, allow, shown))
     evictions = asyncio.run(operations.evict(results, reasons, jobs_shown)) if evict else None
@@ -111,7 +111,7 @@ def undrain(options: Options, targets: Sequence[str], reason: str, yes: bool, fo
         for name in plan.writes:
             warn(f"{name} is drained for: {now.nodes[name].reason}")
         if plan.writes:
-            _ask(plan, f"Undrain {hostlist.compress(plan.writes)}?")
+            _ask(plan.settled, f"Undrain {hostlist.compress(plan.writes)}?")
     finish(options, asyncio.run(operations.undrain(names, allow, reason, shown)) + testing)
 
 
@@ -163,8 +163,8 @@ def unpause(options: Options, targets: Sequence[str]) -> None:
     finish(options, asyncio.run(Operations(site).unpause(site.config.nodes_named(*targets))))
 
 
-def _ask(plan: "Plan", question: str) -> None:
-    for result in plan.settled:
+def _ask(left_out: Sequence["Result"], question: str) -> None:
+    for result in left_out:
         warn(f"Not {result.name}: {result.detail}")
     confirm(question)
 

@@ -6,8 +6,8 @@ import re
 import time
 from collections import Counter
 from collections.abc import AsyncIterator, Mapping, Sequence
-from typing import NamedTuple, TypeVar
-from urllib.parse import quote, urlencode, urlsplit
+from typing import TypeVar
+from urllib.parse import quote, urlencode
 
 import msgspec
 
@@ -71,18 +71,12 @@ _FAILURES = (
 )
 
 
-class _Cluster(NamedTuple):
-    flags: tuple[str, ...]
-    #: `--raw` drops the path in a server's address, which a gateway in front of it needs.
-    root: str
-
-
 class Kubernetes:
     name = "kubernetes"
 
     def __init__(self, settings: SchedulerSettings) -> None:
         self._settings = settings
-        self._cluster: _Cluster | None = None
+        self._cluster_flags: list[str] | None = None
         self._just_listed: tuple[float, list[Pod]] | None = None
         self.runner = Runner(
             subject="Kubernetes' API server",
@@ -130,7 +124,7 @@ class Kubernetes:
             # A StatefulSet's next pod has the same name, and may be on a sound node.
             "deleteOptions": {"preconditions": {"uid": pod.uid}},
         }
-        path = await self._path("namespaces", namespace, "pods", name, "eviction")
+        path = _path("namespaces", namespace, "pods", name, "eviction")
         await self._kubectl("create", "--raw", path, "-f", "-", stdin=json.dumps(eviction).encode())
 
     async def check_rights(self) -> None:
@@ -146,7 +140,7 @@ class Kubernetes:
     async def _set_cordon(self, seen: SchedulerNode, reason: str | None) -> None:
         """By a patch, since `kubectl cordon` exits 0 when it is denied."""
         for tries_left in reversed(range(_PATCH_TRIES)):
-            node = await self._get(await self._path("nodes", seen.name), NodeObject)
+            node = await self._get(_path("nodes", seen.name), NodeObject)
             now = node_of(node)
             if (now.drained, now.reason) != (seen.drained, seen.reason):
                 cause = f"It changed meanwhile: {now.reason or 'uncordoned'}"
@@ -164,7 +158,7 @@ class Kubernetes:
 
     async def _list(self, kind: str, shape: type[Page[T]], **query: str) -> AsyncIterator[T]:
         """Raw and by pages: `get -o json` would have kubectl hold and rewrite every object."""
-        path, query = await self._path(kind), query | {"limit": str(_PAGE_SIZE)}
+        path, query = _path(kind), query | {"limit": str(_PAGE_SIZE)}
         while True:
             page = await self._get(f"{path}?{urlencode(query)}", shape)
             for item in page.items:
@@ -180,10 +174,6 @@ class Kubernetes:
             cause = f"kubectl's answer is not Kubernetes' ({clean(str(error), 200)})"
             raise SchedulerError(cause, _CHECK_SERVER) from None
 
-    async def _path(self, *parts: str) -> str:
-        root = (await self._pinned()).root
-        return "/".join([f"{root}/api/v1", *(quote(part, safe="") for part in parts)])
-
     async def _kubectl(self, *arguments: str, stdin: bytes = b"") -> bytes:
         answer = await self._ask(*arguments, stdin=stdin)
         if answer.status != 0:
@@ -191,17 +181,15 @@ class Kubernetes:
         return answer.output
 
     async def _ask(self, *arguments: str, stdin: bytes = b"") -> Answer:
-        flags = (await self._pinned()).flags
-        return await self.runner.run("kubectl", *arguments, *flags, stdin=stdin)
+        # Chosen once, so that `kubectl config use-context` cannot turn a running gputui.
+        if self._cluster_flags is None:
+            self._cluster_flags = await self._choose_cluster()
+        return await self.runner.run("kubectl", *arguments, *self._cluster_flags, stdin=stdin)
 
-    async def _pinned(self) -> _Cluster:
-        """Chosen once, so that `kubectl config use-context` cannot turn a running gputui."""
-        if self._cluster is None:
-            self._cluster = await self._chosen()
-        return self._cluster
-
-    async def _chosen(self) -> _Cluster:
+    async def _choose_cluster(self) -> list[str]:
         file, context = self._settings.kubeconfig, self._settings.context
+        if file and not os.access(file, os.R_OK):
+            raise NotConfiguredError(f"Cannot read {file}", "Check kubeconfig under [scheduler].")
         flags = [f"--kubeconfig={file}"] if file else []
         answer = await self.runner.run(
             *("kubectl", "config", "view", "--minify", *flags),
@@ -210,14 +198,18 @@ class Kubernetes:
         )
         chosen, _, server = answer.output.decode(errors="replace").partition("\n")
         if answer.status == 0 and server:
-            return _Cluster((*flags, f"--context={chosen}"), urlsplit(server).path.rstrip("/"))
+            return [*flags, f"--context={chosen}"]
         if not (file or context) and "KUBERNETES_SERVICE_HOST" in os.environ:
-            return _Cluster((), "")  # in a pod, with its service account
+            return []  # in a pod, with its service account
         # Left to itself, kubectl would try whatever listens on localhost:8080.
         raise NotConfiguredError(
             f"kubectl has no cluster to ask ({_said(answer)})",
             "Set kubeconfig and context under [scheduler].",
         )
+
+
+def _path(*parts: str) -> str:
+    return "/".join(["/api/v1", *(quote(part, safe="") for part in parts)])
 
 
 def _said(answer: Answer) -> str:

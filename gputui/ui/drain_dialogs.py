@@ -119,7 +119,8 @@ class _SchedulerDialog(Dialog[Decision]):
             ]
         alike: dict[tuple[Outcome, str], list[str]] = {}
         for result in self._plan.settled:
-            alike.setdefault((result.outcome, result.detail), []).append(result.name)
+            if not (self._evict and result.outcome is Outcome.UNCHANGED):  # it is evicted from
+                alike.setdefault((result.outcome, result.detail), []).append(result.name)
         return [
             (
                 f"Not {hostlist.compress(names)}: "

@@ -1,16 +1,19 @@
 """What only Kubernetes does. test_contract.py runs these in turn, on its one API server."""
 
+import contextlib
 import json
 
 import pytest
 
 from gputui import config
 from gputui.drain_policy import Overrides, is_ours
+from gputui.model import Outcome, Result
 from gputui.operations import Operations
 from gputui.schedulers import kubernetes
 from gputui.schedulers.protocol import SchedulerError
 from gputui.ui.app import GputuiApp
 from tests.support.screens import shows, text
+from tests.support.servers import stopped
 
 GPU = "nvidia.com/gpu"
 
@@ -110,12 +113,28 @@ async def the_dialog_evicts_only_when_asked_and_only_what_it_showed(cluster, fle
     assert ending(cluster) == {"shown"}
 
 
+async def an_eviction_into_a_hang_is_unknown(cluster, fleet):
+    cluster.create(pod("stuck", "node02"))
+    scheduler, drained = fleet.site.scheduler, [Result("node02", Outcome.DRAINED)]
+    with contextlib.ExitStack() as hang:
+
+        async def hang_and_evict(pod):
+            hang.enter_context(stopped(cluster.daemon("kube-apiserver")))
+            scheduler.runner.timeout_s = 0.3
+            await kubernetes.Kubernetes.evict(scheduler, pod)
+
+        scheduler.evict = hang_and_evict
+        [result] = await Operations(fleet.site).evict(drained, {"node02": "fan"}, None)
+    assert (result.outcome, "default/stuck could not" in result.detail) == ("unknown", True)
+
+
 CASES = (
     a_stale_reason_is_not_taken_for_ours,
     a_patch_outlasts_a_heartbeat_and_yields_to_a_cordon,
     a_viewer_is_refused_whatever_the_context_becomes,
     pages_are_joined_and_a_withheld_gpu_is_a_finding,
     the_dialog_evicts_only_when_asked_and_only_what_it_showed,
+    an_eviction_into_a_hang_is_unknown,
 )
 
 
@@ -155,6 +174,6 @@ def evicts_by_command(cluster, invoke):
         ("unchanged", "default/daemon stays: it is a DaemonSet's pod"),
         ("unchanged", "default/mirror stays: it is a mirror pod"),
     }
-    assert ending(cluster) - before == {"free"}
+    assert ending(cluster) - before - {"stuck"} == {"free"}  # that one may land at any time
     audit = invoke("audit", "--json").json["entries"]
     assert told <= {(e["outcome"], e["detail"]) for e in audit if e["action"] == "evict"}

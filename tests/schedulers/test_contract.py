@@ -4,7 +4,6 @@ import asyncio
 import contextlib
 import fcntl
 import os
-import signal
 
 import pytest
 
@@ -24,15 +23,6 @@ PLAIN, FORCE = Overrides(), Overrides(force=True)
 AWKWARD = """fan 2 | $(touch x) `id` "{node}" 'ü' -rf \\n 100%s"""
 
 
-@contextlib.contextmanager
-def stopped(pid):
-    os.kill(pid, signal.SIGSTOP)
-    try:
-        yield
-    finally:
-        os.kill(pid, signal.SIGCONT)
-
-
 class InSlurm:
     """Each of these three does by hand what others at the site would."""
 
@@ -50,7 +40,7 @@ class InSlurm:
         return "drain" in self.slurm.flags(node)
 
     def hung(self):
-        return stopped(self.slurm.daemon("slurmctld"))
+        return servers.stopped(self.slurm.daemon("slurmctld"))
 
 
 class InKubernetes:
@@ -68,7 +58,7 @@ class InKubernetes:
         return self.cluster.run("get", "node", node, "-o=jsonpath={.spec.unschedulable}") == "true"
 
     def hung(self):
-        return stopped(self.cluster.daemon("kube-apiserver"))
+        return servers.stopped(self.cluster.daemon("kube-apiserver"))
 
 
 class InTheExampleScript:

@@ -4,6 +4,7 @@ import contextlib
 import json
 import os
 import shlex
+import signal
 import subprocess
 import sys
 import tempfile
@@ -33,6 +34,16 @@ def _server(script, *arguments, **environment):
             yield folder, dict(word.split("=", 1) for word in shlex.split(exports)[1:])
         finally:
             subprocess.run(["bash", HERE / script, folder, "stop"], check=True)
+
+
+@contextlib.contextmanager
+def stopped(pid):
+    """A hung server: it accepts connections, and answers none."""
+    os.kill(pid, signal.SIGSTOP)
+    try:
+        yield
+    finally:
+        os.kill(pid, signal.SIGCONT)
 
 
 class Cluster:

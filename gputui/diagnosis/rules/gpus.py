@@ -18,7 +18,7 @@ MISSING = Rule("gpu-missing", _CRITICAL, Component.GPU, Remedy.REBOOT.action)
 WITHHELD = Rule(
     "gpu-withheld",
     _WARNING,
-    Component.GPU,
+    Component.SOFTWARE,  # a restart of the plugin does it too, and that is no GPU's failure
     "See why in the log of the node's device plugin. Restart that once the GPU is mended.",
 )
 CONFINED = Rule(
