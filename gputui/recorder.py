@@ -20,6 +20,7 @@ _CONFIRM_EVERY_S = 30
 # Longer than any rule needs to see a fault that was there all along.
 SETTLED_AFTER_S = 45
 _MAX_PENDING_EVENTS = 50_000
+_MAX_EARLY_EVENTS = 2000
 _CHECK_IS_NEWS_FOR_S = 60
 
 
@@ -35,6 +36,8 @@ class Recorder:
         self._store = store
         self._pending = Observations()
         self._in_sight_since: dict[str, float] = {}
+        #: Events of nodes whose GPUs are not known yet.
+        self._early: dict[str, list[KernelEvent]] = {}
         self._confirmed_at = 0.0
         self._by_name = {node.name: node for node in nodes}
         self._failed_checks: list[IncidentKey] = []
@@ -51,11 +54,17 @@ class Recorder:
         self._pending.gpus[node.name] = node.gpus
 
     def saw_events(self, node: Node, events: Sequence[KernelEvent], now: float) -> None:
+        events = [*self._early.pop(node.name, ()), *events]
+        if node.awaits_gpus:
+            self._early[node.name] = events[:_MAX_EARLY_EVENTS]
+            return
         room = _MAX_PENDING_EVENTS - len(self._pending.events)
         self._pending.events += [(node.name, event) for event in events[: max(0, room)]]
         self._pending.missed += missed(node, events[: max(0, room)], now)
 
     def saw_findings(self, node: Node, before: Sequence[Finding], now: float) -> None:
+        if node.name in self._early:
+            self.saw_events(node, (), now)
         was = {(finding.key, finding.severity) for finding in before if finding.is_fault}
         faults = [finding for finding in node.findings if finding.is_fault]
         new = [fault for fault in faults if (fault.key, fault.severity) not in was]

@@ -9,13 +9,14 @@ from gputui import hostlist
 from gputui.errors import GputuiError, InputError
 from gputui.forecast import Forecast
 from gputui.logbook import Logbook
-from gputui.monitor import Monitor
+from gputui.monitor import STORE_FAILING, Monitor
 from gputui.site import Site
 from gputui.store.database import UnavailableError
 from gputui.text import counted
 
 #: It runs beside a monitor until it is cancelled. When the fleet changes, it gets a new monitor.
 Companion = Callable[[Monitor, Forecast], Coroutine[Any, Any, None]]
+Hosts = Mapping[str, str]
 
 _RETRY_S = (1, 2, 5, 10, 30)
 _LIST_NODES_EVERY_S = 60
@@ -23,16 +24,17 @@ _LIST_NODES_EVERY_S = 60
 
 async def keep_recording(site: Site, log: Logbook, companions: Sequence[Companion] = ()) -> None:
     """Until it is cancelled."""
+    hosts: Hosts = {}
     while True:
-        await _record(await _patiently_started(site, log), log, companions)
+        hosts = await _record(await _patiently_started(site, hosts, log), log, companions)
 
 
-async def _patiently_started(site: Site, log: Logbook) -> Monitor:
+async def _patiently_started(site: Site, hosts: Hosts, log: Logbook) -> Monitor:
     """What time may mend is tried again. A mistake in the config is not."""
     told, delays = "", iter(_RETRY_S)
     while True:
         try:
-            hosts = await site.hosts()
+            hosts = hosts or await site.hosts()
             await asyncio.to_thread(lambda: site.store)  # it may wait long for a lock
             return Monitor(site, hosts, unattended=True)
         except GputuiError as error:
@@ -43,8 +45,8 @@ async def _patiently_started(site: Site, log: Logbook) -> Monitor:
         await asyncio.sleep(next(delays, _RETRY_S[-1]))
 
 
-async def _record(monitor: Monitor, log: Logbook, companions: Sequence[Companion]) -> None:
-    """Until the fleet is another."""
+async def _record(monitor: Monitor, log: Logbook, companions: Sequence[Companion]) -> Hosts:
+    """Until the fleet is another, which it returns."""
     site, forecast = monitor.site, Forecast(monitor)
     log.note("recording", f"{counted(len(monitor.nodes), 'node')} into {site.database_path}")
     log.start_over(time.time())
@@ -52,7 +54,7 @@ async def _record(monitor: Monitor, log: Logbook, companions: Sequence[Companion
     async with monitor.running(), asyncio.TaskGroup() as tasks:
         beside = [forecast.run(), *(companion(monitor, forecast) for companion in companions)]
         running = [tasks.create_task(each) for each in beside]
-        hosts = await _next_fleet(site, monitor.hosts)
+        hosts = await _next_fleet(monitor)
         for task in running:
             task.cancel()
     for event, names in (
@@ -61,14 +63,16 @@ async def _record(monitor: Monitor, log: Logbook, companions: Sequence[Companion
     ):
         if names:
             log.note(event, hostlist.compress(sorted(names)))
+    return hosts
 
 
-async def _next_fleet(site: Site, hosts: Mapping[str, str]) -> Mapping[str, str]:
+async def _next_fleet(monitor: Monitor) -> Hosts:
     while True:
         await asyncio.sleep(_LIST_NODES_EVERY_S)
         try:
-            listed = await site.hosts()
+            listed = await monitor.site.hosts()
         except GputuiError:
             continue  # the monitor has a notice of its own for that
-        if listed != hosts:
+        holds_unstored = any(notice.rule == STORE_FAILING.id for notice in monitor.notices)
+        if listed != monitor.hosts and not holds_unstored:
             return listed

@@ -88,7 +88,8 @@ def acknowledgement(ack: Ack) -> str:
 
 def ack_in_brief(ack: Ack, now: float) -> str:
     done = "silenced" if ack.silence else "acked"
-    return f"{done} by {ack.operator}, {duration(ack.until - now)} left"
+    day, time = minute(ack.until).split()
+    return f"{done} by {ack.operator} until {f'{time} UTC' if ack.until - now < 86_400 else day}"
 
 
 def headline(node: Node, now: float) -> str:

@@ -107,6 +107,11 @@ class Node:
             return None
         return min(filter(None, acks), key=lambda ack: ack.until, default=None)
 
+    @property
+    def awaits_gpus(self) -> bool:
+        """The kernel log answers ahead of NVML. Until then its addresses name no GPU."""
+        return not self.gpus and (self.health is None or self.health.driver == "starting")
+
     def ack_of(self, finding: Finding) -> Ack | None:
         ack = self.acks.get(finding.key)
         return ack if ack is not None and ack.holds_for(finding.severity) else None

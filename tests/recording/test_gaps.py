@@ -73,6 +73,23 @@ async def test_faults_from_a_gap_become_incidents_at_their_own_times_once(make_f
     assert "Nothing was recorded from" in invoke("history").out
 
 
+async def test_a_backlog_that_comes_ahead_of_the_gpus_names_them_all_the_same(make_fleet):
+    before, fleet = make_fleet("n01"), make_fleet("n01")
+    before.now -= 10 * DAY
+    fleet["n01"].lose_driver("starting")
+    fleet["n01"].log(XID_48, age_s=3 * DAY)
+    fleet["n01"].log(XID_48, age_s=HOUR)
+    for monitor in (before, fleet):
+        await monitor.run_for(1)
+        await monitor.store_now()
+    fleet["n01"].fit(8)
+    fleet["n01"].set_health(driver="ok")
+    await fleet.run_for(1)
+    await fleet.store_now()
+    parts = fleet.site.store._sql.query("SELECT part, serial FROM incidents")
+    assert parts == [("gpu3", "n01-3")] * 2
+
+
 def test_the_time_chart_marks_the_weeks_with_a_gap():
     gap = Gap(1.5 * WEEK_S, 2.5 * WEEK_S)
     lines = over_time([1, 0, 0, 2], Calendar(0, WEEK_S, 4), [gap], 40, 8)

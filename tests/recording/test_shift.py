@@ -4,7 +4,7 @@ import time
 
 import pytest
 
-from gputui import acknowledging, views
+from gputui import acknowledging, news, views
 from gputui.cli import acks, reports
 from gputui.coverage import Stretch
 from gputui.model import AuditEntry, Outcome, Severity
@@ -86,6 +86,33 @@ async def test_the_commands_acknowledge_show_and_lift(sick, invoke, monkeypatch)
     assert [entry.action for entry in sick.site.store.audit(["n01"], 9)] == ["ack", "unack"]
 
 
+async def test_news_of_what_ended_is_for_each_operator(sick):
+    store, last = sick.site.store, sick.site.store.looks.as_of(sick.now)
+    store.looks.note("alice", last)
+    assert (store.looks.last("alice"), store.looks.last("bob")) == (last, None)
+    assert not news.gather(store, "alice", last, sick.now + 1).eventful
+    sick["n01"].set_health(0, remap_failed=False)
+    await step(sick)
+    verdicts = {"n03": ["pass", "pass"], "n04": ["pass", "fail"], "n05": ["pass"], "n06": []}
+    with store._sql.writing() as db:
+        db.execute(
+            "INSERT INTO runs VALUES (1, 'finished', '', 't1', 'quick', '', NULL, 'bob', '', 1, 0,"
+            " 0, ?)",
+            [sick.now],
+        )
+        for step_name in "01":
+            db.execute("INSERT INTO run_steps VALUES (1, ?, 0, '', 0, 0, 0, 0)", [step_name])
+        for node, its in verdicts.items():
+            db.execute("INSERT INTO run_nodes (run, node, position) VALUES (1, ?, 0)", [node])
+            for place, verdict in enumerate(its):
+                db.execute(
+                    "INSERT INTO results VALUES (1, ?, ?, '', ?, 0, '')", [place, node, verdict]
+                )
+    found = news.gather(store, "alice", last, sick.now + 1)
+    assert news.gist(found) == "1 incident ended, 1 burn-in finished"
+    assert news.sections(found)[-1][1][0][1] == "run 1, quick on t1: 1 of 4 nodes passed, 1 failed"
+
+
 async def test_the_ui_tells_the_news_takes_no_key_and_acknowledges(sick):
     store, now = sick.site.store, time.time()
     store.looks.note(operator_name(), Look(now - 8 * 3600, 0))
@@ -105,7 +132,8 @@ async def test_the_ui_tells_the_news_takes_no_key_and_acknowledges(sick):
         await pilot.press("a", "right", "e", "l", "enter")
         await shows(app, "❯ ✖ n01: GPU 0 failed to remap", "fleet: r1 is hot", "[12h]")
         await pilot.press("y")
-        await shows(app, f"acked by {operator_name()}, 11h left")
+        await shows(app, f"acked by {operator_name()} until")
+        assert store.acks.in_force(now)[REMAP].until == pytest.approx(now + 12 * 3600, abs=600)
         assert listed(app)[:2] == ["n02", "n01"]
         await shows(app, f"Acknowledged by {operator_name()} until", "UTC: l")
         await pilot.press("a", "down", "s")

@@ -73,6 +73,8 @@ def event_findings(node: Node, now: float) -> list[Finding]:
         recovered_at = 0.0 if gpu is None else node.recovered_at.get(gpu, 0.0)
         return event.at <= max(node.returned_at, recovered_at)
 
+    if node.awaits_gpus:
+        return []  # or one fault would be two: under its address, and then under its GPU
     return judge([event for event in node.events if not dealt_with(event)], node.gpu_at, now)
 
 
