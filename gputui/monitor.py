@@ -24,6 +24,7 @@ from gputui.pacing import Pacer
 from gputui.recorder import Recorder
 from gputui.schedulers.protocol import Scheduler, SchedulerError
 from gputui.site import Site
+from gputui.slicing import SLICE_S, in_slices
 from gputui.store.records import Directives, IncidentKey
 from gputui.telemetry import Health, Inventory, KernelLines, Report, Timings, Xids
 
@@ -35,8 +36,6 @@ _STALE_AFTER_TICKS = 3
 _STALE_SLACK_S = 1.5
 # Agents sample on the clock's tick. Judging a little later finds their samples in.
 _TICK_PHASE = 0.6
-# A burst of reviews is cut into slices, so that a key never waits long behind it.
-_SLICE_S = 0.003
 _STORED_EVENTS_PER_NODE = 200
 _INCIDENT_GOES_ON_WITHIN_S = 600
 _UNDECIDED = {rule.id for rule in (sight.CONNECTING, sight.STARTING, gpus.SLOW)}
@@ -45,14 +44,6 @@ _ANSWER_WITHIN_S = 25
 
 def _gives_readings(node: Node) -> bool:
     return node.live and node.health is not None and node.health.driver == "ok"
-
-
-async def _in_slices(work: Iterator[None]) -> None:
-    slice_began = time.monotonic()
-    for _ in work:
-        if time.monotonic() - slice_began > _SLICE_S:
-            await asyncio.sleep(_SLICE_S)
-            slice_began = time.monotonic()
 
 
 class Monitor:
@@ -201,7 +192,7 @@ class Monitor:
         for node, live, at in zip(self.nodes, fresh.tolist(), sampled_at.tolist(), strict=True):
             node.needs_review |= live != node.live
             node.live, node.heard_at = live, at or node.heard_at
-        await _in_slices(self._review_nodes(now))
+        await in_slices(self._review_nodes(now))
         self._recorder.telemetry.saw_tick(now, fresh, self.diagnostician.groups)
         if self._ticks % self.jobs.every_ticks == 0:
             await self._review_jobs(now)
@@ -209,7 +200,7 @@ class Monitor:
         self._share_acks(now)
         notices = [*self._own_notices(now), *self.diagnostician.notices, *self.jobs.hangs]
         self.notices = merged(notices, self.notices)
-        await asyncio.sleep(_SLICE_S)
+        await asyncio.sleep(SLICE_S)
         self._exchange_due.set()
         self._ticked.set()
         self._ticked.clear()
@@ -233,7 +224,7 @@ class Monitor:
         await self._review_jobs(now)
 
     async def _review_jobs(self, now: float) -> None:
-        await _in_slices(self.jobs.review(now, self._recorder.jobs.recalled))
+        await in_slices(self.jobs.review(now, self._recorder.jobs.recalled))
         self._recorder.jobs.saw(self.jobs.reports, now)
 
     def _tell_listeners(self) -> None:

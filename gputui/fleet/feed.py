@@ -5,7 +5,7 @@ import contextlib
 import sys
 import tempfile
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 
 import msgspec
 
@@ -22,10 +22,12 @@ from gputui.fleet.messages import (
     read_frame,
 )
 from gputui.model import LinkProblem
+from gputui.slicing import in_slices
 from gputui.text import last_line
 
 _RESTART_AFTER_S = 2.0
 _EXIT_WITHIN_S = 2.0
+_EVENTS_AT_ONCE = 8
 _decode_batch = msgspec.msgpack.Decoder(Batch).decode
 
 
@@ -74,7 +76,7 @@ class Feed:
             try:
                 self._send(self._settings)
                 while (body := await read_frame(collector.stdout)) is not None:
-                    self._receive(_decode_batch(body))
+                    await in_slices(map(self._receive, _pieces(_decode_batch(body))))
             finally:
                 self._commands = None
                 collector.stdin.close()
@@ -85,6 +87,13 @@ class Feed:
     def _send(self, command: Command) -> None:
         if self._commands is not None and not self._commands.is_closing():
             self._commands.write(frame(command))
+
+
+def _pieces(batch: Batch) -> Iterator[Batch]:
+    """The samples come last, so that no tick finds one ahead of its node's reports."""
+    for first in range(0, len(batch.events), _EVENTS_AT_ONCE):
+        yield Batch(batch.at, batch.events[first : first + _EVENTS_AT_ONCE], [])
+    yield msgspec.structs.replace(batch, events=[])
 
 
 async def _see_out(collector: asyncio.subprocess.Process) -> None:

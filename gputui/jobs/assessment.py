@@ -1,6 +1,6 @@
 """One job's report, from all that is known of it."""
 
-from collections.abc import Sequence
+from collections.abc import Generator, Sequence
 
 from msgspec import structs
 
@@ -21,12 +21,17 @@ _WITHOUT_STEPS = {
 
 def of_timed(
     key: JobKey, heard: Sequence[Reading], unheard: Sequence[Reading], setting: Setting
-) -> JobReport:
-    """`unheard` were last seen running on nodes that no longer answer."""
+) -> Generator[None, None, JobReport]:
+    """`unheard` were last seen running on nodes that no longer answer.
+
+    It yields between its passes over the ranks: thousands of them would hold up a key.
+    """
     running = [reading for reading in heard if reading.running]
     over = not running and not unheard
     anatomy = anatomy_of(heard if over else running)
+    yield
     hang = hang_of(key, heard, unheard, setting.faults)
+    yield
     state = "hung" if hang else _state(heard, unheard, stepping=anatomy is not None)
     if hang is not None:
         verdict = hang.verdict
@@ -36,6 +41,7 @@ def of_timed(
         # What ails its nodes now says nothing of a job that is over.
         setting = setting._replace(faults={}) if over else setting
         verdict = verdicts.of_timed(anatomy, running or heard, setting)
+    yield
     if hang is None:
         verdict = with_casualties(verdict, heard, over)
     everyone = sorted([*heard, *unheard], key=lambda reading: reading.told.rank)

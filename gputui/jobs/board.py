@@ -1,7 +1,7 @@
 """The fleet's jobs: hears their ranks, and keeps a report and a short past of each."""
 
 from collections import defaultdict, deque
-from collections.abc import Iterator, Sequence
+from collections.abc import Generator, Iterator, Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -74,7 +74,7 @@ class JobBoard:
         )
 
     def review(self, now: float, recalled: Recalled) -> Iterator[None]:
-        """Yields after each job, so that the caller may let other work in."""
+        """Yields often, so that the caller may let other work in."""
         in_sight = self._in_sight(now)
         self._node_traces.add(np.where(np.array(in_sight)[:, None], self._node_points, np.nan))
         faults = {
@@ -85,7 +85,9 @@ class JobBoard:
         reports: dict[JobKey, JobReport] = {}
         for key, readings in ranks.by_job(r for each in self._readings for r in each).items():
             yield
-            reports[key] = self._of_timed(key, ranks.current(readings), in_sight, faults, recalled)
+            current = ranks.current(readings)
+            yield
+            reports[key] = yield from self._of_timed(key, current, in_sight, faults, recalled)
         timed_ids = {key.id for key, report in reports.items() if key.id and not report.ended_at}
         for key, held in footprint.of_untimed(self._nodes, timed_ids, self._readings).items():
             yield
@@ -115,7 +117,7 @@ class JobBoard:
         in_sight: Sequence[bool],
         faults: Faults,
         recalled: Recalled,
-    ) -> JobReport:
+    ) -> Generator[None, None, JobReport]:
         heard = [r for r in readings if in_sight[r.node_index] or not r.running]
         unheard = [r for r in readings if not in_sight[r.node_index] and r.running]
         held, past = footprint.of_ranks(readings), self._pasts[key]
@@ -125,7 +127,8 @@ class JobBoard:
             past.trace = past.trace or traces.Traces(1)
             past.trace.add(traces.combined([point for point in points if point]))
         setting = self._setting(key, held, faults, recalled, running)
-        report = assessment.of_timed(key, heard, unheard, setting)
+        yield
+        report = yield from assessment.of_timed(key, heard, unheard, setting)
         return structs.replace(report, baseline=recalled.baselines.get(report.likeness))
 
     def _setting(

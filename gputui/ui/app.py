@@ -139,6 +139,7 @@ def run(monitor: Monitor, *, ascii_only: bool) -> int:
 
     # What is loaded by now stays for good. Sweeping it for garbage makes keys stutter.
     gc.freeze()
+    gc.set_threshold(2000, 3, 200)  # and so does a long sweep of what is new
     # The threads that read keys and write frames each wait this long for their turn.
     sys.setswitchinterval(0.001)
     uvloop.run(main())
