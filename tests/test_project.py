@@ -50,7 +50,7 @@ def test_the_wheel_holds_everything_and_works_outside_the_checkout(tmp_path, har
         ("checks", "gputui/checks"),
         ("fixtures", "gputui/fixtures"),
     ):
-        for file in (source / folder).rglob("*.*"):
+        for file in (f for f in (source / folder).rglob("*.*") if f.suffix != ".db"):
             assert (installed / package / file.relative_to(source / folder)).exists()
     assert [path.name for path in installed.iterdir() if "dist-info" not in path.name] == ["gputui"]
 
@@ -104,6 +104,11 @@ def test_every_command_and_flag_is_documented():
         assert f"`gputui {name}" in doc("commands.md")
         for option in subcommand.params:
             assert option.param_type_name == "argument" or option.opts[-1] in doc("commands.md")
+
+
+def test_the_command_reference_is_as_make_reference_writes_it():
+    written = subprocess.check_output([sys.executable, ROOT / "scripts/reference.py"])
+    assert doc("reference.md") == written.decode()
 
 
 def test_every_check_is_documented_with_its_settings():

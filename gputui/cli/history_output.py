@@ -86,7 +86,8 @@ def print_incident(incident: Incident, events: Sequence[KernelEvent]) -> None:
         f"{lead.component}"
         + "".join(f"  {name} {value}" for name, value in places.items() if value)
     )
-    say(f"  from {timestamp(incident.started_at)}, lasted {lasted(incident)}")
+    length = "still open" if incident.open else f"lasted {lasted(incident)}"
+    say(f"  from {timestamp(incident.started_at)}, {length}")
     for fault in incident.faults:
         say(
             f"  {timestamp(fault.started_at)}  {fault.source}  {fault.component}  {fault.summary}",

@@ -1,0 +1,58 @@
+"""Each `fixtures/format-N.db` was written from the demo's simulated fleet, and is never edited."""
+
+import contextlib
+import shutil
+import sqlite3
+import zipfile
+
+import pytest
+
+from gputui.store.store import Store
+from tests.support.needs import ROOT
+
+
+def contents(path, columns=None):
+    """Each table's rows, in the given columns or else in all."""
+    with contextlib.closing(sqlite3.connect(path)) as db:
+        tables = db.execute("SELECT name FROM sqlite_master WHERE type = 'table'").fetchall()
+        columns = columns or {
+            table: [row[1] for row in db.execute(f"PRAGMA table_info({table})")]
+            for (table,) in tables
+        }
+        return columns, {
+            table: set(db.execute(f"SELECT {', '.join(names)} FROM {table}"))
+            for table, names in columns.items()
+        }
+
+
+@pytest.fixture
+def first_format(tmp_path):
+    return shutil.copy(ROOT / "fixtures/format-1.db", tmp_path / "team.db")
+
+
+def test_no_row_of_the_first_format_is_lost(first_format):
+    columns, before = contents(first_format)
+    Store(first_format).close()
+    _, after = contents(first_format, columns)
+    assert all(before.values())
+    assert [table for table, rows in before.items() if not rows <= after[table]] == []
+
+
+def test_what_the_first_format_holds_can_be_read(first_format, invoke, make_site, tmp_path):
+    history = invoke("history", "--json").json
+    assert (history["total"], history["faults"]) == (4233, 4236)
+    incident = invoke("history", "show", 4235, "--json").json
+    assert (incident["serial"], incident["notes"][0]["text"]) == ("SIM-gpu023-3", "Simulated note")
+    frames = invoke("replay", "--incident", 4235, "--json").json["frames"]
+    assert (len(frames), frames[-1]["gpus"][0]["temperature_c"]) == (51, 52)
+    run = invoke("burnin", "show", 7, "--json").json
+    assert [node["verdict"] for node in run["nodes"]] == ["pass", "fail", "pass"]
+    assert invoke("burnin", "show", 7, "--output", "gpu045", "stress").out
+    assert "HW-1042" in invoke("repair", "list").out
+
+    invoke("history", "warranty", "gpu023", "--output", tmp_path / "claim.zip")
+    with zipfile.ZipFile(tmp_path / "claim.zip") as bundle:
+        assert any("nvidia-smi" in name for name in bundle.namelist())
+    store = make_site().store
+    assert (store.plans.minimum(), store.plans.amendments()[-1].stage) == (128, "optics")
+    assert list(store.directives().pauses) == ["gpu023"]
