@@ -4,6 +4,7 @@
  * "temperature" for all, else the default given here. A file holds a value, or "error CODE".
  * "error" fails every query, "hang" blocks every query while it exists, and "crash" aborts.
  */
+#include <fcntl.h>
 #include <stdint.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -21,13 +22,22 @@ static const char *path_of(char *path, int gpu, const char *key) {
     return path;
 }
 
+/* Most files are absent, and the benchmark counts the search for them as the agent's time. */
+static int open_if_there(const char *name) {
+    static int folder = -1;
+    if (folder < 0) folder = open(getenv("STAND_IN_DIR"), O_RDONLY | O_CLOEXEC);
+    return faccessat(folder, name, F_OK, 0) ? -1 : openat(folder, name, O_RDONLY);
+}
+
 static int look_up(int gpu, const char *key, char *text) {
-    char path[1024];
-    FILE *file = fopen(path_of(path, gpu, key), "r");
-    if (!file) file = fopen(path_of(path, SYSTEM, key), "r");
-    if (!file) return 0;
-    text[fread(text, 1, 79, file)] = 0;
-    fclose(file);
+    char name[64];
+    sprintf(name, "%d.%s", gpu, key);
+    int file = gpu == SYSTEM ? -1 : open_if_there(name);
+    if (file < 0) file = open_if_there(key);
+    if (file < 0) return 0;
+    int length = read(file, text, 79);
+    text[length > 0 ? length : 0] = 0;
+    close(file);
     return 1;
 }
 
