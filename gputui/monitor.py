@@ -50,7 +50,8 @@ class Monitor:
     def __init__(self, site: Site, hosts: Mapping[str, str], unattended: bool = False) -> None:
         config, now = site.config, time.time()
         rack_of = config.rack_by_node()
-        undelivered = config.undelivered(datetime.date.today())
+        self._began_at, self._today = now, datetime.date.fromtimestamp(now)
+        undelivered = config.undelivered(self._today)
         self.site = site
         self.hosts = hosts
         self.interval_s = config.fleet.interval_s
@@ -182,6 +183,7 @@ class Monitor:
                     node.garbled_lines = lines
 
     async def tick(self, now: float) -> None:
+        self._outgrow_the_start(now)
         sampled_at = self.window.sampled_at
         stale_after_s = _STALE_AFTER_TICKS * self.interval_s + _STALE_SLACK_S
         # A sample from the future is an old one too: this host's clock was set back.
@@ -226,6 +228,16 @@ class Monitor:
     async def _review_jobs(self, now: float) -> None:
         await in_slices(self.jobs.review(now, self._recorder.jobs.recalled))
         self._recorder.jobs.saw(self.jobs.reports, now)
+
+    def _outgrow_the_start(self, now: float) -> None:
+        """A monitor runs for months, and what held when it began does not."""
+        if now - self._began_at > _INCIDENT_GOES_ON_WITHIN_S:
+            self._open_incidents.clear()
+        if (today := datetime.date.fromtimestamp(now)) != self._today:
+            self._today, undelivered = today, self.site.config.undelivered(today)
+            for node in self.nodes:
+                node.needs_review |= node.undelivered
+                node.undelivered = node.name in undelivered
 
     def _tell_listeners(self) -> None:
         for listener in self.listeners:

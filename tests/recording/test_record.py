@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import datetime
 import json
 import shutil
 import signal
@@ -125,3 +126,26 @@ def test_systemd_accepts_the_unit(tmp_path):
     unit.write_text(text.replace("/usr/local/bin/gputui", shutil.which("true")))
     done = subprocess.run(["systemd-analyze", "verify", unit], capture_output=True, text=True)
     assert (done.returncode, unit.name in done.stderr) == (0, False)
+
+
+async def test_a_tranche_that_falls_due_while_it_runs_is_expected_to_answer(make_fleet):
+    due = datetime.date.today() + datetime.timedelta(days=2)
+    fleet = make_fleet(tranches=[{"name": "t2", "nodes": "n12", "due": due}])
+    fleet["n12"].reachable = False
+    await fleet.run_for(2)
+    assert fleet.rules("n12") == ["not-expected"]
+    fleet.now += 3 * 86_400
+    await fleet.run_for(1)
+    assert fleet.rules("n12") == ["unreachable"]
+
+
+async def test_a_later_fault_is_not_dated_from_an_incident_open_at_the_start(fleet, make_fleet):
+    fleet["n01"].set_health(0, remap_failed=True)
+    await fleet.run_for(1)
+    await fleet.store_now()
+    successor = make_fleet()
+    await successor.run_for(2)
+    successor.now += 30 * 86_400
+    successor["n01"].set_health(0, remap_failed=True)
+    await successor.run_for(1)
+    assert [finding.since for finding in successor.by_name["n01"].findings] == [successor.now]
