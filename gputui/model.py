@@ -126,6 +126,8 @@ class SchedulerNode(Struct, frozen=True, kw_only=True):
     gpus: int = 0
     #: Of those, how many it gives to no job, since it takes them for unhealthy.
     gpus_withheld: int = 0
+    #: It is a GPU node, even if it counts none now.
+    had_gpus: bool = False
     hostname: str | None = None
     address: str | None = None
     reason: str | None = None

@@ -134,6 +134,8 @@ def node_of(node: NodeObject, gpus_in_use: int = 0) -> SchedulerNode:
         flags=frozenset(["drain"] if node.spec.unschedulable else []),
         gpus=capacity // replicas,
         gpus_withheld=-(max(0, capacity - allocatable) // -replicas) if ready else 0,
+        # Once its device plugin has died, the resource stays, with a capacity of 0.
+        had_gpus=any(map(_GPU_RESOURCE.match, status.capacity)),
         hostname=hostname if hostlist.is_name(hostname) else None,
         address=address if re.fullmatch(r"[\w:][\w.:-]*", address) else None,
         reason=reason,

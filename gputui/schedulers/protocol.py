@@ -85,5 +85,5 @@ class Evictor(Protocol):
 
 
 def gpu_nodes(nodes: Mapping[str, SchedulerNode]) -> list[str]:
-    """Those that have GPUs, or all where the scheduler tracks none."""
-    return [name for name, node in nodes.items() if node.gpus] or list(nodes)
+    """Those that have or had GPUs, or all where the scheduler tracks none."""
+    return [name for name, node in nodes.items() if node.gpus or node.had_gpus] or list(nodes)

@@ -53,14 +53,16 @@ class Runner:
         except OSError as error:
             cause = f"Cannot run {command[0]}: {error.strerror}"
             raise SchedulerError(cause, self.if_absent) from None
+        answer = None
         try:
             async with asyncio.timeout(self.timeout_s):
-                return await self._answer(process, stdin)
+                answer = await self._answer(process, stdin)
+            return answer
         except TimeoutError:
             cause = f"{self.subject} did not answer (timed out after {self.timeout_s:g} s)"
             raise NoAnswerError(cause, self.if_silent) from None
         finally:
-            if process.returncode is None:
+            if answer is None:  # also if it has ended itself, and a child of its hangs
                 # Under sudo it is not ours to kill, and a child of its may keep the pipes open.
                 with contextlib.suppress(OSError, TimeoutError):
                     os.killpg(process.pid, signal.SIGKILL)

@@ -1,3 +1,5 @@
+import contextlib
+import fcntl
 import shutil
 
 import msgspec
@@ -12,8 +14,9 @@ from gputui.node.processes import describe_processes
 from gputui.operations import Operations
 from gputui.schedulers import command, scheduler_for
 from gputui.schedulers.kubernetes_objects import NodeObject, PodObject, node_of, pod_of
-from gputui.schedulers.protocol import NoAnswerError, PerNodeError, SchedulerError
-from gputui.schedulers.runner import write_each
+from gputui.schedulers.protocol import NoAnswerError, PerNodeError, SchedulerError, gpu_nodes
+from gputui.schedulers.runner import Runner, write_each
+from tests.support.waiting import eventually
 
 UID = "ef47de84-5d8d-46cf-b4de-2d5a429dc1c5"
 READY = [{"type": "Ready", "status": "True"}]
@@ -66,6 +69,29 @@ def test_a_nodes_gpus(replicas, capacity, allocatable, conditions, read):
     }
     node = node_of(msgspec.convert(found, NodeObject))
     assert (node.label, node.gpus, node.gpus_withheld) == read
+
+
+def test_a_node_whose_device_plugin_has_died_stays_in_the_fleet():
+    capacities = {"well": {"nvidia.com/gpu": "8"}, "sick": {"nvidia.com/gpu": "0"}, "login": {}}
+    nodes = {}
+    for name, held in capacities.items():
+        found = {"metadata": {"name": name, "resourceVersion": "1"}, "status": {"capacity": held}}
+        nodes[name] = node_of(msgspec.convert(found, NodeObject))
+    assert gpu_nodes(nodes) == ["well", "sick"]
+
+
+async def test_a_child_that_a_script_leaves_hanging_is_ended(tmp_path):
+    runner = Runner("The script", "", "", bin_dir=None, timeout_s=0.3)
+    with pytest.raises(NoAnswerError):
+        await runner.run("sh", "-c", 'exec 9>"$0"; flock 9; sleep 60 &', str(tmp_path / "lock"))
+
+    def is_free():
+        with (tmp_path / "lock").open("w") as lock, contextlib.suppress(BlockingIOError):
+            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            return True
+        return False
+
+    await eventually(is_free, 10)
 
 
 def test_a_sites_listing():
