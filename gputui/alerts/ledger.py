@@ -154,8 +154,9 @@ def failed(ledger: Ledger, message: Message, failure: Failure, now: float) -> Le
     wait_s: float = min(_FIRST_RETRY_S * 2 ** (tries - 1), _LONGEST_RETRY_S)
     if failure.final or tries >= MAX_TRIES:
         tries, wait_s = 0, _LONGEST_RETRY_S
-        # What still fires stays untold, and so rides along with the next message.
-        for alert in message.firing:
+        # What still fires stays untold. After an outage it is tried afresh, since a receiver that
+        # is back must hear of it. After a refusal it rides along with the next message.
+        for alert in message.firing if failure.final else ():
             if entry := entries.get(alert.key):
                 entries[alert.key] = replace(entry, news_at=entry.ended_at)
         for alert, _ in message.resolved:

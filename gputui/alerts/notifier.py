@@ -45,7 +45,8 @@ class Notifier:
             return
         (message, failure), name = tried, channel.webhook.name
         if failure is not None:
-            then = "It will be tried again." if channel.ledger.failed_tries else "Given up."
+            then = "Given up." if failure.final else "Only what still fires will be tried again."
+            then = "It will be tried again." if channel.ledger.failed_tries else then
             self._log.note("not-sent", f"webhook {name}: {failure.cause} {then}")
         elif message.firing or message.resolved:
             firing, resolved = len(message.firing), len(message.resolved)

@@ -198,16 +198,14 @@ async def test_a_silenced_finding_is_sent_only_if_it_outlasts_its_silence(
     assert all(at >= now + 300 for at in recorder.tried_at)
 
 
-async def test_retries_back_off_honour_retry_after_and_end(start, receiver):
+async def test_retries_back_off_honour_retry_after_and_outlast_an_outage(start, receiver):
     recorder = start()
     receiver.answers = [(429, {"Retry-After": "95"}), *[(503, {})] * (ledger.MAX_TRIES - 1)]
     break_gpu(recorder)
     await recorder.run(3000, step_s=20)
     gaps = [round(b - a) for a, b in itertools.pairwise(recorder.tried_at)]
-    assert gaps == [100, 20, 40, 60, 100, 180, 320, 320, 320]  # each up to the next step
-    break_gpu(recorder, "n2")
-    await recorder.run(20)
-    assert told(receiver) == [[*FIRING, ("firing", "n2", "remap-failed")]]
+    assert gaps == [100, 20, 40, 60, 100, 180, 320, 320, 320, 320]  # each up to the next step
+    assert told(receiver) == [FIRING]
 
 
 @pytest.mark.parametrize(
