@@ -51,11 +51,14 @@ class Feed:
 
     async def run(self) -> None:
         while True:
-            said = await self._run_collector()
+            try:
+                said = await self._run_collector()
+            except OSError as error:  # no memory, descriptor or disk to start it with
+                said = error.strerror or str(error)
             problem = LinkProblem(
                 "stream",
                 "gputui's collector process ended" + (f": {said}" if said else ""),
-                "It is being restarted. If this repeats, check this host's memory.",
+                "It is being restarted. If this repeats, check this host's memory and /tmp.",
             )
             events: list[Event] = [LinkDown(n, problem) for n in range(len(self._settings.hosts))]
             self._receive(Batch(time.time(), events, []))

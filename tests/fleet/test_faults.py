@@ -4,6 +4,7 @@ import contextlib
 import socket
 import subprocess
 import sys
+import tempfile
 import time
 
 import numpy as np
@@ -111,3 +112,10 @@ async def test_a_bastion_whose_clock_is_set_back_takes_no_old_sample_for_new(fle
     await fleet.tick(fleet.now - 3 * 3600)
     assert not any(node.live for node in fleet.nodes)
     assert np.isnan(fleet.window.gpus).all()
+
+
+async def test_a_collector_that_cannot_be_started_ends_no_monitor(make_site, monkeypatch, tmp_path):
+    monkeypatch.setattr(tempfile, "tempdir", str(tmp_path / "gone"))
+    async with Monitor(make_site(), {"localhost": "localhost"}).running() as monitor:
+        await eventually(lambda: monitor.nodes[0].problem)
+    assert "No such file" in monitor.nodes[0].problem.cause
