@@ -10,7 +10,7 @@ from gputui.errors import InputError
 from gputui.history.records import DAY_S, NewFault, Stay
 from gputui.importing import failures, inventory
 from gputui.importing.kernel_log import KernelLog, is_kernel_log
-from gputui.importing.names import Spellings
+from gputui.importing.names import NodeSpellings, Spellings
 from gputui.importing.reading import Hints, Kind, TableReader
 from gputui.model import AuditEntry, Outcome
 from gputui.site import Site, operator_name
@@ -219,7 +219,7 @@ def _spellings(site: Site, told: list[Stay]) -> dict[str, Spellings]:
     racks = site.config.rack_by_node()
     configured = {"node": [*racks, *(site.config.fleet.nodes or ())], "rack": list(racks.values())}
     return {
-        name: Spellings(
+        name: (NodeSpellings if name == "node" else Spellings)(
             itertools.chain(
                 getattr(faults, name).names,
                 (getattr(stay, name) for stay in stays),

@@ -8,6 +8,7 @@ from gputui.tables.cells import CellError, is_blank, text_of
 MAX_NAME = 253
 _MOST_REMEMBERED = 200_000
 _ROUNDED = re.compile(r"\d[.,]\d+E\+\d+", re.IGNORECASE)
+_LIKE_AN_OPTION = re.compile(r"(?:^|,)\s*-")
 
 
 class Spellings:
@@ -29,3 +30,11 @@ class Spellings:
         if len(self._of) < _MOST_REMEMBERED:
             return self._of.setdefault(name.lower(), name)
         return self._of.get(name.lower(), name)
+
+
+class NodeSpellings(Spellings):
+    def read(self, cell: str) -> str:
+        name = super().read(cell)
+        if "-" in name and _LIKE_AN_OPTION.search(name):
+            raise CellError(cell, "has a name that starts with '-', as no node's may. Correct it.")
+        return name

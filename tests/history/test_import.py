@@ -243,3 +243,17 @@ def test_a_kernel_log_needs_dates_and_a_node(bring_in):
 def test_harmless_kernel_lines_give_no_fault(bring_in):
     ran = bring_in(need_path(SAMPLES / "kernel-log" / "harmless.log").read_text())
     assert (ran.json["kind"], ran.json["rows"]) == ("kernel-log", 0)
+
+
+@pytest.mark.parametrize(
+    ("text", "flags"),
+    [
+        (LOG.replace(",n2,", ",-n2,"), []),
+        (LOG.replace(",n2,", ',"n3,-n2",'), []),
+        ("node,in service\n-n2,2024-03-04", []),
+        (f"[Mon Mar  4 10:15:00 2024] {XID}", ["--node=-n2"]),
+    ],
+)
+def test_a_node_that_would_read_as_an_option_is_refused(bring_in, faults, text, flags):
+    ran = bring_in(text, *flags)
+    assert (ran.code, "starts with '-'" in ran.err, faults()) == (2, True, [])
