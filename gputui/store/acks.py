@@ -27,11 +27,6 @@ class Acks:
             for node, part, rule, severity, who, at, until, why, mute in rows
         }
 
-    def covering(self, key: IncidentKey, severity: Severity, now: float) -> Ack | None:
-        """What acknowledges or silences this finding. A fleet notice's node is empty."""
-        ack = self.in_force(now).get(key)
-        return ack if ack is not None and ack.covers(severity, now) else None
-
     def put(self, key: IncidentKey, ack: Ack) -> None:
         """Inside a write."""
         self._sql.db.execute("DELETE FROM acks WHERE until <= ?", [ack.at])

@@ -43,7 +43,7 @@ async def test_an_acknowledged_node_sorts_low_and_comes_back(sick, make_site, ch
     await step(sick)
     if change != "worse":
         assert top(sick) == "n02"
-        assert sick.site.store.acks.covering(REMAP, severity, sick.now).operator == operator_name()
+        assert sick.site.store.acks.in_force(sick.now)[REMAP].operator == operator_name()
     if change == "another fault":
         sick["n01"].set_health(1, remap_failed=True)
     await sick.run_for(10 if change == "expiry" else 1)
