@@ -23,6 +23,7 @@ class Tmux:
         self.run(
             "new", "-d", "-x", 80, "-y", 24, *wrapper, sys.executable, "-m", "gputui", *arguments
         )
+        self.run("set", "remain-on-exit", "on")  # so that a failure shows its last words
         return psutil.Process(int(self.run("display", "-p", "#{pane_pid}")))
 
     def press(self, *keys):

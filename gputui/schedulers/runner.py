@@ -70,7 +70,8 @@ class Runner:
 
     async def _answer(self, process: asyncio.subprocess.Process, stdin: bytes) -> Answer:
         assert process.stdin is not None
-        process.stdin.write(stdin)
+        if not process.stdin.is_closing():  # it may have ended, and uvloop would then raise
+            process.stdin.write(stdin)
         process.stdin.close()
         output, errors = await asyncio.gather(self._all(process.stdout), self._all(process.stderr))
         return Answer(await process.wait(), output, errors)
