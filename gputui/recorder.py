@@ -83,6 +83,9 @@ class Recorder:
         """Writes what is pending and reads what operators have decided, if the store lets us."""
         if last or now - self._confirmed_at >= _CONFIRM_EVERY_S:
             self._confirm(nodes, now)
+        while last and self._early:  # no GPU will be known now, but the lines are worth keeping
+            name, events = self._early.popitem()
+            self._pending.events += [(name, event) for event in events]
         seen, self._pending = self._pending, Observations()
         frames = self.telemetry.take(now, last=last)
         self.error, directives = await asyncio.to_thread(self._exchange, seen, frames, now, last)
@@ -131,7 +134,7 @@ def _combined(older: Observations, newer: Observations) -> Observations:
     return Observations(
         gpus=older.gpus | newer.gpus,
         events=(older.events + newer.events)[:_MAX_PENDING_EVENTS],
-        missed=older.missed + newer.missed,
+        missed=(older.missed + newer.missed)[:_MAX_PENDING_EVENTS],
         faults=older.faults | newer.faults,
         recovered=(older.recovered - newer.faults.keys()) | newer.recovered,
         settled=newer.settled,
