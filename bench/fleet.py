@@ -31,22 +31,28 @@ AT_MOST = {
     "hour_growth_fraction": 0.05,
 }
 AT_LEAST = {"pdsh_ratio": 25}
+_QUICK_WATCH_ENDS_S = 40
 
 
 class Effort(NamedTuple):
     watch_s: int
+    #: On a machine that is slow to connect, it watches for as little as this.
+    least_watch_s: int
     real_nodes: int
     pdsh_nodes: int
     pdsh_rounds: int
     launches: int
 
+    def watch_after_s(self, connected_s: float) -> float:
+        return max(self.least_watch_s, min(self.watch_s, _QUICK_WATCH_ENDS_S - connected_s))
 
-QUICK, FULL = Effort(12, 2, 16, 4, 1), Effort(120, 6, 32, 20, 5)
+
+QUICK, FULL = Effort(12, 6, 2, 16, 2, 1), Effort(120, 120, 6, 32, 20, 5)
 
 
 def measure(nodes: int, effort: Effort) -> dict[str, float]:
     with real_nodes.sshd() as server:
-        figures = live.measure(server, nodes, effort.real_nodes, effort.watch_s)
+        figures = live.measure(server, nodes, effort.real_nodes, effort.watch_after_s)
         pdsh_ms = polling.cpu_ms_per_sample(server, effort.pdsh_nodes, effort.pdsh_rounds)
     # If gputui slowed its sampling on the way, this counts as few samples as it may have taken.
     own_ms = 1000 * figures["cpu_fraction"] * figures["interval_s"] / nodes

@@ -4,7 +4,7 @@ import random
 import statistics
 import sys
 import time
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 
 import psutil
@@ -28,7 +28,10 @@ def rss_mb(processes: Iterable[psutil.Process]) -> float:
     return sum(process.memory_info().rss for process in processes) / 1e6
 
 
-def measure(server: Server, nodes: int, real_nodes: int, seconds: float) -> dict[str, float]:
+def measure(
+    server: Server, nodes: int, real_nodes: int, watch_s: Callable[[float], float]
+) -> dict[str, float]:
+    """`watch_s` is given the seconds that connecting took."""
     real, ssh_config = server.add_nodes(real_nodes)
     command = [sys.executable, str(Path(__file__).with_name("mixed_fleet.py"))]
     command += [str(nodes - real_nodes), str(ssh_config), *(node.name for node in real)]
@@ -42,7 +45,7 @@ def measure(server: Server, nodes: int, real_nodes: int, seconds: float) -> dict
         return {
             "nodes": nodes,
             "connected_s": round(connected_s, 1),
-            **_under_keys(ui, nodes, real, seconds),
+            **_under_keys(ui, nodes, real, watch_s(connected_s)),
             **_under_faults(ui, real),
             "interval_s": ui.slowest_interval_s,
         }
