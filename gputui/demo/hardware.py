@@ -1,6 +1,7 @@
 """A simulated node: eight GPUs that heat and throttle, and the files that its kernel would keep."""
 
 import math
+import os
 import random
 import zlib
 from dataclasses import dataclass, field
@@ -177,7 +178,16 @@ class SimulatedNode:
             errors = min(65_535, int(23 * (self._elapsed_s - fault.at_s)))
             files[f"{_port_folder(3)}/counters/symbol_error"] = str(errors)
         for path, text in files.items():
-            (self.root / path).write_text(text)
+            _overwrite(self.root / path, text)
+
+
+def _overwrite(path: Path, text: str) -> None:
+    """In place: ext4 sends a file that was emptied and rewritten to the disk at once."""
+    file = os.open(path, os.O_WRONLY | os.O_CREAT, 0o666)
+    try:
+        os.ftruncate(file, os.write(file, text.encode()))
+    finally:
+        os.close(file)
 
 
 def serial_of(node: str, gpu: int) -> str:
