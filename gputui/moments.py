@@ -1,7 +1,7 @@
-"""Times as an operator types them."""
+"""Times as an operator types them, and days in UTC."""
 
 import re
-from datetime import UTC, datetime
+from datetime import UTC, date, datetime, time
 
 from gputui.errors import InputError
 from gputui.text import clean
@@ -36,3 +36,11 @@ def moment(text: str, now: float, field: str) -> float:
         f"{field} is {clean(text, 40)!r}, which is no time. Write 2026-10-05, '2026-10-05 03:00' "
         "(UTC), or how long ago, as 90m or 30d."
     )
+
+
+def midnight(day: date) -> float:
+    return datetime.combine(day, time(), UTC).timestamp()
+
+
+def day_of(at: float) -> date:
+    return datetime.fromtimestamp(at, UTC).date()

@@ -11,6 +11,7 @@ from gputui.drain_policy import checked_reason
 from gputui.errors import InputError, did_you_mean
 from gputui.history.records import DAY_S, Scope
 from gputui.model import AuditEntry, Outcome
+from gputui.moments import midnight
 from gputui.planner.plan import BURN_IN, STAGES, VENDOR_STAGES, Plan
 from gputui.planner.standing import Amendment, Failures, Standing
 from gputui.site import Site, operator_name
@@ -24,7 +25,7 @@ def standing(site: Site, now: float) -> Standing:
     """It blocks on the store."""
     store, wanted, archive = site.store, site.config.plan, Archive(site)
     counted_from = wanted.done.by + datetime.timedelta(days=1) if wanted.done else wanted.start
-    since = _midnight(counted_from) if counted_from else 0
+    since = midnight(counted_from) if counted_from else 0
     return Standing(
         amendments=store.plans.amendments(),
         min_gpus=store.plans.minimum(),
@@ -113,10 +114,6 @@ def _entry(action: str, subject: str, reason: str, detail: str) -> AuditEntry:
     return AuditEntry(
         time.time(), operator_name(), action, subject, reason, Outcome.RECORDED, detail
     )
-
-
-def _midnight(date: datetime.date) -> float:
-    return datetime.datetime.combine(date, datetime.time(), datetime.UTC).timestamp()
 
 
 def _failures(archive: Archive, now: float) -> Failures | None:

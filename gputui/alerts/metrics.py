@@ -1,6 +1,5 @@
 """All that a scrape tells. What is unknown or stale is left out."""
 
-import datetime
 import math
 from collections.abc import Iterable, Iterator, Sequence
 from importlib.metadata import version
@@ -14,6 +13,7 @@ from gputui.alerts.gpu_metrics import NodeGpus
 from gputui.forecast import Forecast
 from gputui.jobs.model import JobReport, Shares
 from gputui.model import State
+from gputui.moments import midnight
 from gputui.monitor import STORE_FAILING, Monitor
 from gputui.text import clean
 
@@ -122,14 +122,14 @@ class Scrape:
     def _of_plan(self) -> Iterator[Metric]:
         if (outlook := self._outlook) is None:
             return
-        start = datetime.datetime.combine(outlook.plan.start, datetime.time(), datetime.UTC)
+        start = midnight(outlook.plan.start)
         weeks = {"projected": outlook.finish, "promised": outlook.promised}
         weeks |= dict(zip(("p10", "p90"), outlook.band or (), strict=False))
         yield _family(
             "plan_finish_timestamp_seconds",
             "When the run finishes. +Inf is never.",
             (
-                ({"estimate": name}, math.inf if w is None else start.timestamp() + w * _WEEK_S)
+                ({"estimate": name}, math.inf if w is None else start + w * _WEEK_S)
                 for name, w in weeks.items()
             ),
         )

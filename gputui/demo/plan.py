@@ -9,6 +9,7 @@ from msgspec import Struct
 from gputui import config
 from gputui.demo.scenario import GPUS, NodePlan, read_story
 from gputui.jobs.model import Bound
+from gputui.moments import day_of
 from gputui.planner.plan import Terms
 from gputui.planner.standing import Amendment
 from gputui.store.records import Stint
@@ -73,7 +74,7 @@ class SimulatedPlan(NamedTuple):
 def simulated_plan(fleet: list[NodePlan], now: float) -> SimulatedPlan:
     story, size = read_story(_Story), len(fleet)
     told, recorded = story.plan, story.plan.recorded
-    today, midnight = datetime.datetime.fromtimestamp(now, datetime.UTC).date(), now - now % _DAY_S
+    today, midnight = day_of(now), now - now % _DAY_S
 
     def day(number: int) -> datetime.date:
         return today + datetime.timedelta(days=number)

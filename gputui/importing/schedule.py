@@ -1,6 +1,5 @@
 """A vendor's delivery schedule as tranches."""
 
-import datetime
 import re
 from collections.abc import Mapping
 from typing import Any
@@ -8,6 +7,7 @@ from typing import Any
 from gputui import config
 from gputui.errors import InputError
 from gputui.importing.reading import Hints, TableReader
+from gputui.moments import day_of
 from gputui.planner.plan import DELIVERY, STAGES
 from gputui.tables.cells import CellError, is_blank, number_of, text_of
 from gputui.tables.headers import Synonyms, locate, vocabulary
@@ -118,7 +118,7 @@ class _Schedule(TableReader):
             if column == "week" and not re.search(r"\d\D+\d|\d{5}|\D{3}.*\d{4}", cell):
                 raise self.fault(column, f"is no week. Write a number from 0 to {_MOST_WEEKS}.")
             at = self.read(column, self.dates.read)
-            return {"due": datetime.datetime.fromtimestamp(at, datetime.UTC).date()}
+            return {"due": day_of(at)}
         if week < 0:
             raise self.fault(column, "is negative. Week 0 is the first.")
         if column == "date" and not _WEEK_WORD.match(cell):

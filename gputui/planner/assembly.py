@@ -7,6 +7,7 @@ from msgspec import structs
 
 from gputui import config
 from gputui.errors import InputError
+from gputui.moments import day_of
 from gputui.planner.fleet_state import outages_in, progress
 from gputui.planner.measures import reliability, weighted
 from gputui.planner.plan import (
@@ -32,7 +33,7 @@ def assemble(
             "Say what the run needs: gpu_hours under [plan] in the config, with its [[tranches]], "
             "or `gputui plan --gpu-hours 1500000 --tranche 4:128 --tranche 10:256`."
         )
-    today = datetime.datetime.fromtimestamp(now, datetime.UTC).date()
+    today = day_of(now)
     assumed = Reliability(
         failures_per_node_day=wanted.failures_per_1000_node_days / 1000,
         stall_s=wanted.checkpoint_stall_s,

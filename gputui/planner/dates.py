@@ -3,6 +3,7 @@
 import datetime
 
 from gputui.errors import InputError
+from gputui.moments import day_of
 from gputui.tables.cells import CellError
 from gputui.tables.dates import Dates, Order
 from gputui.text import clean
@@ -17,4 +18,4 @@ def date_of(text: str, field: str, order: Order | None = None) -> datetime.date:
         raise InputError(
             f"{field} is {clean(text, 40)!r}, which is no sure date. Write it as 2026-10-05."
         ) from None
-    return datetime.datetime.fromtimestamp(at, datetime.UTC).date()
+    return day_of(at)

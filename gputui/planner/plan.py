@@ -6,6 +6,7 @@ from typing import Literal
 
 from msgspec import Struct, structs
 
+from gputui.moments import midnight
 from gputui.planner.course import period_of
 from gputui.planner.goodput import TYPICAL_FAILURES_PER_NODE_DAY, TYPICAL_RESTART_S
 
@@ -154,5 +155,4 @@ class Plan(Struct, frozen=True, kw_only=True):
         return (date - self.start).days / 7
 
     def week_at(self, epoch_s: float) -> float:
-        midnight = datetime.datetime.combine(self.start, datetime.time(), datetime.UTC)
-        return (epoch_s - midnight.timestamp()) / (7 * 86_400)
+        return (epoch_s - midnight(self.start)) / (7 * 86_400)
