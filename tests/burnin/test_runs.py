@@ -244,13 +244,10 @@ def test_trouble_is_neither_a_pass_nor_a_failure(hall, trouble, verdict, cause):
 
 def test_a_step_that_is_killed_on_the_node_takes_its_command_with_it(hall):
     hall.start_gated("first")
-    steps = [p for p in hall.nodes["node01"].processes if "gputui-steps" in p.cmdline()]
-    next(p for p in steps if os.getsid(p.pid) == p.pid and "first" in p.cwd()).kill()
-    until(
-        lambda: (
-            not any("sleep" in p.name() for p in hall.nodes["node01"].processes if p.is_running())
-        )
-    )
+    node = hall.nodes["node01"]
+    steps = [p for p in node.processes if "gputui-steps" in (p.info["cmdline"] or ())]
+    next(p for p in steps if "first" in (p.info["cwd"] or "") and os.getsid(p.pid) == p.pid).kill()
+    until(lambda: not any("sleep" in p.info["name"] for p in node.processes))
     hall.open_gate("first")
     result = hall("burnin", "show", 1, "--wait", "--json").json["results"][0]
     assert (result["verdict"], "died" in result["summary"]) == ("error", True)

@@ -213,7 +213,7 @@ async def test_a_silent_node_shows_no_stale_value(cluster, watch):
     hardware = cluster.node("n1")
     async with watch("n1") as monitor:
         await all_ok(monitor)
-        agent = next(p for p in hardware.processes if "gputui-agent" in p.cmdline())
+        agent = next(p for p in hardware.processes if "gputui-agent" in (p.info["cmdline"] or ()))
         agent.suspend()
         try:
             await eventually(lambda: monitor.nodes[0].state is State.UNKNOWN)

@@ -70,10 +70,10 @@ class Hardware:
 
     @property
     def processes(self):
-        """All that runs on this node."""
+        """All that runs on this node. Read their `info`: one may have ended since."""
         return [
             process
-            for process in psutil.process_iter(["environ", "status"])
+            for process in psutil.process_iter(["environ", "status", "cmdline", "name", "cwd"])
             if (process.info["environ"] or {}).get("STAND_IN_DIR") == str(self.folder)
             and process.info["status"] != psutil.STATUS_ZOMBIE
         ]

@@ -137,8 +137,11 @@ async def test_a_job_that_has_only_slowed_is_marked_and_long_names_clip_no_figur
         await pilot.press("2")
         await shows(app, "▲ 4711", "25% slower than yesterday; ")
         await pilot.resize_terminal(80, 24)
+        await eventually(lambda: max(map(len, lines(app))) == 80)
         await shows(app, "GPU-H/D")
-        assert next(line for line in lines(app) if line.startswith("❯")).rstrip().endswith("–")
+        await eventually(
+            lambda: any(row.startswith("❯") and row.rstrip().endswith("–") for row in lines(app))
+        )
 
 
 async def test_a_cell_of_a_large_job_shows_the_worst_of_its_ranks(make_fleet):
