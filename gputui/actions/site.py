@@ -4,6 +4,7 @@ import functools
 import os
 import pwd
 from collections.abc import Sequence
+from contextvars import ContextVar
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -26,8 +27,19 @@ if TYPE_CHECKING:
     from gputui.store.store import Store
 
 
+#: Follows the user's name on whatever the recorder does by itself.
+AUTO = "/auto"
+#: Set in a task or a process that acts with nobody at the keys.
+is_unattended = ContextVar("is_unattended", default=False)
+
+
 def operator_name() -> str:
-    """The user's name. Under sudo, the name of whoever ran sudo."""
+    """Who is acting: the user, or the recorder's automation under that user's account."""
+    return user_name() + AUTO * is_unattended.get()
+
+
+def user_name() -> str:
+    """Under sudo, the name of whoever ran sudo."""
     if os.getuid() == 0 and (behind_sudo := os.environ.get("SUDO_USER")):
         return clean(behind_sudo, 64)
     try:

@@ -309,6 +309,9 @@ class Outcome(StrEnum):
     DRAINED = "drained"
     UNDRAINED = "undrained"
     EVICTED = "evicted"
+    REQUEUED = "requeued"
+    RESET = "reset"
+    REBOOTED = "rebooted"
     PAUSED = "paused"
     UNPAUSED = "unpaused"
     TRUSTED = "trusted"
@@ -330,6 +333,20 @@ class Result(Struct, frozen=True):
     name: str
     outcome: Outcome
     detail: str = ""
+
+
+class Announcement(Struct, frozen=True):
+    """Something that automation or a recovery did, for the recorder's log and its webhooks."""
+
+    at: float
+    #: Empty for the whole fleet.
+    node: str
+    #: Such as drain, collect, requeue, reset, reboot, check, undrain or recover.
+    action: str
+    #: A sentence that follows the node's name, such as "rebooted, and back after 4 min".
+    text: str
+    #: It went wrong, or ends with the node out of service, so a person must look.
+    needs_attention: bool = False
 
 
 class AuditEntry(Struct, frozen=True):

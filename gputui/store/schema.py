@@ -336,4 +336,54 @@ MIGRATIONS: dict[str, tuple[MigrationStep, ...]] = {
             PRIMARY KEY (fault, job_id)
         )""",
     ),
+    "012_recovery": (
+        """CREATE TABLE recoveries (
+            run INTEGER NOT NULL REFERENCES runs (id),
+            node TEXT NOT NULL,
+            fault TEXT NOT NULL,  -- JSON: the finding that it set out to fix
+            outcome TEXT,
+            detail TEXT NOT NULL DEFAULT '',
+            ended_at REAL,
+            repair INTEGER REFERENCES repairs (id),  -- the row that holds its probation
+            PRIMARY KEY (run, node)
+        )""",
+        "CREATE INDEX recoveries_by_end ON recoveries (ended_at)",
+        """CREATE TABLE recovery_steps (
+            run INTEGER NOT NULL REFERENCES runs (id),
+            node TEXT NOT NULL,
+            position INTEGER NOT NULL,
+            step TEXT NOT NULL,  -- JSON
+            PRIMARY KEY (run, node, position)
+        )""",
+        """CREATE TABLE auto_acts (
+            id INTEGER PRIMARY KEY,
+            at REAL NOT NULL,
+            node TEXT NOT NULL,
+            part TEXT NOT NULL,
+            rule TEXT NOT NULL,
+            action TEXT NOT NULL,  -- drain, requeue, reset, reboot, or leave: a person has it
+            dry_run INTEGER NOT NULL
+        )""",
+        "CREATE INDEX auto_acts_by_node ON auto_acts (node, at)",
+        """CREATE TABLE breaker_trips (
+            id INTEGER PRIMARY KEY,
+            at REAL NOT NULL,
+            reason TEXT NOT NULL,
+            reset_at REAL
+        )""",
+        """CREATE TABLE auto_modes (
+            host TEXT NOT NULL,  -- with the pid, a row of `recorders`
+            pid INTEGER NOT NULL,
+            mode TEXT NOT NULL,
+            PRIMARY KEY (host, pid)
+        )""",
+        """CREATE TABLE announcements (
+            id INTEGER PRIMARY KEY,
+            at REAL NOT NULL,
+            node TEXT NOT NULL,  -- empty for the whole fleet
+            action TEXT NOT NULL,
+            text TEXT NOT NULL,
+            needs_attention INTEGER NOT NULL
+        )""",
+    ),
 }

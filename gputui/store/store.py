@@ -8,6 +8,7 @@ from pathlib import Path
 from gputui.core.model import AuditEntry, KernelEvent, Outcome, Pause, Severity
 from gputui.store.acks import Acks
 from gputui.store.alerts import DeliveryStateStore
+from gputui.store.announcements import Announcements
 from gputui.store.audit import AuditLog
 from gputui.store.baselines import Baselines
 from gputui.store.collected import Collected
@@ -53,6 +54,7 @@ class Store:
         self.last_seen = LastSeenStore(self._sql)
         self.acks = Acks(self._sql)
         self.alerts = DeliveryStateStore(self._sql)
+        self.announcements = Announcements(self._sql)
         self.coverage = Coverage(self._sql)
         self.baselines = Baselines(self._sql)
 

@@ -1,0 +1,1 @@
+"""The config's sections. `core.config` joins them, and reads the files."""

@@ -1,0 +1,73 @@
+"""`[recovery]` and `[auto]`."""
+
+from typing import Literal
+
+from pydantic import Field
+
+from gputui.core.settings.values import Command, Section, Text
+
+AutoMode = Literal["off", "dry-run", "drain", "recover"]
+
+
+class RecoverySettings(Section):
+    """How a GPU is reset, a node is rebooted, and a recovered node is tested."""
+
+    reboot_command: Command = Field(
+        default=[],
+        description="Runs on the bastion, with the node's name appended. Left out: the scheduler "
+        "reboots the node, with Slurm's `RebootProgram`.",
+    )
+    reset_command: list[Text] = Field(
+        default=["sudo", "-n", "nvidia-smi", "-r", "-i"],
+        min_length=1,
+        description="Runs on the node, with the GPU appended",
+    )
+    suite: Text = Field(
+        default="after-recovery",
+        description="The suite, or the file of one, that a node must pass to return to service",
+    )
+    command_timeout_s: float = Field(
+        default=120, ge=0.1, le=3600, description="The time allowed for either command"
+    )
+    boot_timeout_s: float = Field(
+        default=1200,
+        ge=1,
+        le=86_400,
+        description="How long a node may take to answer again after a reboot",
+    )
+
+
+class AutoSettings(Section):
+    """What `gputui record` does by itself. No other command acts on this section."""
+
+    mode: AutoMode = Field(
+        default="off",
+        description="`dry-run` says what it would have done, `drain` drains and collects "
+        "evidence, and `recover` goes all the way",
+    )
+    rules: list[Text] = Field(
+        default=[], description="Rules to act on besides the certain ones, such as `driver-hung`"
+    )
+    max_per_hour: int = Field(
+        default=4,
+        ge=1,
+        le=10_000,
+        description="The most nodes that it drains in an hour. One more trips the breaker.",
+    )
+    requeue: bool = Field(
+        default=False,
+        description="A recovery requeues its node's jobs, or evicts its pods, and does not wait "
+        "for them to end",
+    )
+    idle_check_days: float | None = Field(
+        default=None,
+        gt=0,
+        le=3650,
+        description="An idle node is tested when its last check is this old. Left out: never.",
+    )
+    idle_check_suite: Text | None = Field(
+        default=None, description="The suite for that. Left out: `suite` of `[recovery]`."
+    )
+    idle_check_nodes: int = Field(
+        default=2, ge=1, le=64, description="How many idle nodes are tested at a time"
+    )

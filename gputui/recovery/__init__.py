@@ -1,0 +1,1 @@
+"""From a fault to service again: recoveries, and what the recorder does by itself."""
