@@ -1,7 +1,6 @@
 """How every write to the scheduler is made: under a lock, audited first, and read back."""
 
 import asyncio
-import contextlib
 import time
 from collections import defaultdict
 from collections.abc import Awaitable, Callable, Collection, Mapping, Sequence
@@ -75,8 +74,7 @@ class SchedulerAction(Action):
     async def _commit(self, change: SchedulerWrite) -> list[Result]:
         scheduler = self.site.require_scheduler()
         store = await asyncio.to_thread(lambda: self.site.store)  # it may still be opening
-        with contextlib.ExitStack() as lock:
-            await asyncio.to_thread(lock.enter_context, store.exclusively())
+        async with store.drain_lock():
             try:
                 before = await scheduler.nodes()
                 plan = refuse_changed_nodes(change.plan(before), self.shown or before, before)

@@ -16,6 +16,9 @@ if TYPE_CHECKING:
 def carry_out(action: "Action", *, ask: bool = False) -> list["Result"]:
     import asyncio
 
+    from gputui.store.locks import on_lock_wait
+
+    on_lock_wait.set(warn)
     if ask:
         asyncio.run(action.read())
         ask_about(action)

@@ -7,7 +7,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from gputui.store.database import StoreError, open_database
+from gputui.store.database import DatabaseGoneError, StoreError, file_identity, open_database
 
 if TYPE_CHECKING:
     from sqlite_utils.db import Table
@@ -24,6 +24,8 @@ class Connection:
 
         self.path = path
         self.db = open_database(path)
+        self._absolute_path = path.absolute()
+        self._identity = file_identity(path)
         self._database = tables.SharedDatabase(self.db)
         self._table_type = tables.ExistingTable
         self._lock = threading.RLock()
@@ -31,6 +33,11 @@ class Connection:
     def close(self) -> None:
         with self._lock:
             self.db.close()
+
+    def require_same_file(self) -> None:
+        """SQLite goes on writing to a file that was deleted, where nobody can read it."""
+        if file_identity(self._absolute_path) != self._identity:
+            raise DatabaseGoneError(self.path)
 
     def rows(
         self,
@@ -78,6 +85,7 @@ class Connection:
         # at once if another process wrote between our read and our write.
         with self._locked(), self.db:
             self.db.execute("BEGIN IMMEDIATE")
+            self.require_same_file()  # after the wait for the lock, which can be long
             yield self.db
 
     @contextlib.contextmanager

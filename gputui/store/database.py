@@ -1,15 +1,16 @@
 """Opens the file: checks that it is gputui's, picks a safe journal mode and migrates it."""
 
 import contextlib
-import fcntl
 import os
 import re
 import sqlite3
 import time
-from collections.abc import Iterator
+from collections.abc import AsyncIterator, Iterator
 from pathlib import Path
 
 from gputui.core.errors import GputuiError, InputError
+from gputui.store.locks import LockHeldError as LockHeldError
+from gputui.store.locks import pauses_until_locked, signed
 from gputui.store.schema import APPLICATION_ID, MIGRATIONS
 
 _BUSY_TIMEOUT_S = 10
@@ -31,6 +32,18 @@ class StoreError(GputuiError):
         }
         fix = next((fix for word, fix in fixes.items() if word in str(cause)), _USE_ANOTHER_FILE)
         super().__init__(f"Cannot use the database {path}: {cause}. {fix}")
+
+
+class DatabaseGoneError(StoreError):
+    """The open file is no longer the one at its path, so nobody else would see a write."""
+
+    def __init__(self, path: Path) -> None:
+        GputuiError.__init__(
+            self,
+            f"The database {path} was deleted or replaced after this gputui opened it, so nothing "
+            "is stored and no action is taken. Restore it and restart gputui. A new file has no "
+            "audit log, pauses or tripped breaker.",
+        )
 
 
 class UnavailableError(InputError):
@@ -61,22 +74,52 @@ def lock_file(database: Path, purpose: str) -> Path:
 
 
 @contextlib.contextmanager
-def file_lock(database: Path, purpose: str) -> Iterator[None]:
-    """Locks out every other gputui that uses this database. The kernel unlocks it if we die."""
+def file_lock(database: Path, purpose: str, *, wait_s: float | None = None) -> Iterator[None]:
+    """Locks out every other gputui that uses this database. The kernel unlocks it if we die.
+
+    Raises `LockHeldError` after `wait_s`, or at once if the holder is stopped. A task waits with
+    `async_file_lock`: a thread that waits here cannot be cancelled, and delays the process's exit.
+    """
     path = lock_file(database, purpose)
-    deadline = time.monotonic() + _LOCK_TIMEOUT_S
     with path.open("r+") as file:
-        while True:
-            try:
-                fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-                break
-            except BlockingIOError:
-                if time.monotonic() > deadline:
-                    raise GputuiError(
-                        f"Another gputui holds {path}. Find it with `fuser`, and try again."
-                    ) from None
-                time.sleep(0.05)
-        yield
+        for pause_s in pauses_until_locked(file.fileno(), path, _or_default(wait_s)):
+            time.sleep(pause_s)
+        with signed(file.fileno()):
+            yield
+
+
+@contextlib.asynccontextmanager
+async def async_file_lock(
+    database: Path, purpose: str, *, wait_s: float | None = None
+) -> AsyncIterator[None]:
+    """The same lock as `file_lock`. It waits on the event loop, so the wait can be cancelled."""
+    import asyncio  # most commands that read the database need none
+
+    with contextlib.ExitStack() as stack:
+        try:
+            path = lock_file(database, purpose)
+            descriptor = stack.enter_context(path.open("r+")).fileno()
+            for pause_s in pauses_until_locked(descriptor, path, _or_default(wait_s)):
+                await asyncio.sleep(pause_s)
+        except OSError as error:
+            raise StoreError(database, error) from None
+        with signed(descriptor):
+            yield
+
+
+def _or_default(wait_s: float | None) -> float:
+    return _LOCK_TIMEOUT_S if wait_s is None else wait_s
+
+
+def file_identity(path: Path) -> tuple[int, int] | None:
+    """None if there is no such file. No other file can take the identity of one that is open."""
+    try:
+        status = path.stat()
+    except (FileNotFoundError, NotADirectoryError):
+        return None
+    except OSError as error:
+        raise StoreError(path, error) from None
+    return status.st_dev, status.st_ino
 
 
 def filesystem_of(path: Path, mounts: str) -> str:

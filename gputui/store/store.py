@@ -14,7 +14,7 @@ from gputui.store.baselines import Baselines
 from gputui.store.collected import Collected
 from gputui.store.connection import Connection
 from gputui.store.coverage import Coverage
-from gputui.store.database import StoreError, file_lock
+from gputui.store.database import StoreError, async_file_lock, file_lock
 from gputui.store.faults import Faults
 from gputui.store.inventory import Inventory
 from gputui.store.job_records import JobRecords
@@ -74,6 +74,11 @@ class Store:
             except OSError as error:
                 raise StoreError(self.path, error) from None
             yield
+
+    def drain_lock(self) -> contextlib.AbstractAsyncContextManager[None]:
+        """`exclusively` for a task, whose wait can be cancelled."""
+        self._sql.require_same_file()
+        return async_file_lock(self.path, "drain")
 
     @contextlib.contextmanager
     def audited(self, entries: Sequence[AuditEntry]) -> Iterator[None]:
@@ -136,6 +141,7 @@ class Store:
         return self._events.first_between(node, since, until, most)
 
     def operator_state(self) -> OperatorState:
+        self._sql.require_same_file()  # or the pauses in a new file would go unseen
         now = time.time()
         return OperatorState(
             pauses=self._pauses.by_node(),

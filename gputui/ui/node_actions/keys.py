@@ -21,6 +21,7 @@ from gputui.core.model import Outcome, Result
 from gputui.core.repair_state import SUITE
 from gputui.diagnosis.node import Node
 from gputui.monitoring.monitor import Monitor
+from gputui.store.locks import on_lock_wait
 from gputui.ui.base_screen import OPERATIONS_GROUP
 from gputui.ui.node_actions.ack_dialog import AckDialog, Answer, choices
 from gputui.ui.node_actions.action_dialog import ActionDialog
@@ -163,6 +164,7 @@ class Actions:
         self._app.push_screen(dialog, answered)
 
     async def _report(self, operation: Awaitable[list[Result]]) -> None:
+        report_lock_waits(self._app)
         try:
             results = await operation
         except GputuiError as error:
@@ -185,6 +187,13 @@ class Actions:
         self._app.screen.refresh(layout=True)
         if problem:
             self._app.notify(problem, severity="error", markup=False)
+
+
+def report_lock_waits(app: App[int]) -> None:
+    """For the calling task: shows who holds a lock that it has to wait for."""
+    on_lock_wait.set(
+        lambda text: app.notify(text, severity="warning", timeout=_TROUBLE_SHOWN_S, markup=False)
+    )
 
 
 def complain(app: App[int], error: GputuiError) -> None:
