@@ -13,7 +13,7 @@ from dataclasses import dataclass
 from gputui.actions.drain_policy import plan_hold
 from gputui.actions.site import Site, operator_name
 from gputui.burnin.holds import Holds, has_job
-from gputui.burnin.process import site_of_run
+from gputui.burnin.process import other_owner, site_of_run
 from gputui.burnin.suites import Suite
 from gputui.core import hostlist
 from gputui.core.check_results import CheckVerdict, Run, RunPlan, StepProgress, node_verdicts
@@ -141,8 +141,8 @@ class RunControl:
             raise
         await asyncio.to_thread(self._launch, run_id, lock, "retry" if retry_failed else "resume")
 
-    async def cancel(self, run_id: int) -> None:
-        """Returns once the run's processes on the nodes have ended."""
+    async def cancel(self, run_id: int) -> str:
+        """Returns once the run's processes on the nodes have ended, with what is left there."""
         run = await self._wait_for_exit(run_id)
         if run.state == "finished" or (run.state == "cancelled" and not run.note):
             raise GputuiError(f"Run {run_id} is {run.state} already.")
@@ -156,6 +156,13 @@ class RunControl:
             await asyncio.sleep(_POLL_S)
         if run.state == "interrupted" or (run.state == "cancelled" and run.note):
             raise GputuiError(f"Run {run_id} is not fully cleaned up. {run.note} Cancel it again.")
+        if lock is None or not (owner := other_owner(run)):
+            return ""
+        plan = self._runs.status(run_id).plan
+        return (
+            f"No step of {owner} is running now. Only they can remove the run's files on the "
+            f"nodes: gputui-*/{plan.token}-* under `work_dir` of [checks]."
+        )
 
     async def release(self, run_id: int) -> list[Result]:
         """Undrains the nodes that this run drained and that passed every step."""

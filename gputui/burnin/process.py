@@ -5,11 +5,12 @@ Run as `python -m gputui.burnin.process DATABASE RUN_ID`, with the lock's descri
 
 import asyncio
 import contextlib
+import os
 import sys
 import time
 from pathlib import Path
 
-from gputui.actions.site import Site, operator_name
+from gputui.actions.site import AUTO, Site, user_name
 from gputui.burnin.holds import Holds
 from gputui.burnin.remote_steps import RemoteSteps
 from gputui.burnin.runner import Runner
@@ -101,12 +102,17 @@ class RunProcess:
     async def _clean_nodes(self) -> dict[str, str]:
         """Cleans up every node, and returns the error of each on which that failed."""
         run = self._run
-        if operator_name() != run.operator and self._inherited:
-            return dict.fromkeys(run.nodes, f"its steps run under the account of {run.operator}")
-        problems = await asyncio.gather(*map(self._remote_steps.clean, run.nodes))
+        owner = other_owner(run) if self._inherited else ""
+        problems = await asyncio.gather(*(self._remote_steps.clean(n, owner) for n in run.nodes))
         return {node: why for node, why in zip(run.nodes, problems, strict=True) if why}
 
     carry_out = run_to_end  # its released name
+
+
+def other_owner(run: Run) -> str:
+    """The user whose account the run's steps use. Empty if that is this user."""
+    owner = run.operator.removesuffix(AUTO)
+    return "" if owner == user_name() else owner
 
 
 def _unclean_note(unclean: dict[str, str]) -> str:
@@ -116,6 +122,11 @@ def _unclean_note(unclean: dict[str, str]) -> str:
 
 def site_of_run(store: Store, run_id: int) -> Site:
     config = Config.model_validate(store.runs.status(run_id).plan.config, strict=False)
+    ssh_config = config.fleet.ssh_config
+    if ssh_config and not os.access(ssh_config, os.R_OK) and other_owner(store.runs.get(run_id)):
+        # It is in the owner's home. A colleague reaches the nodes by their own ~/.ssh/config.
+        fleet = config.fleet.model_copy(update={"ssh_config": None})
+        config = config.model_copy(update={"fleet": fleet})
     return Site(config.model_copy(update={"store": StoreSettings(path=store.path)}))
 
 

@@ -101,11 +101,15 @@ class RemoteSteps:
         if self.dead.pop(node, None):
             await self.cancel(node, "none")
 
-    async def clean(self, node: str) -> str | None:
-        """Ends the run's processes on the node and removes its files, or says why it could not."""
+    async def clean(self, node: str, owner: str = "") -> str | None:
+        """Ends the run's processes on the node and removes its files, or says why it could not.
+
+        `owner` is given if the run is another user's. Then it succeeds once their steps are over.
+        """
         self.dead.pop(node, None)
         self._answered.discard(node)
-        report = await self._request(node, op="clean")
+        needs_idle_gpus = self._plan.hold and not self._plan.on_busy
+        report = await self._request(node, op="clean", owner=owner, needs_idle_gpus=needs_idle_gpus)
         return None if report.ended == "cancelled" else report.detail
 
     def close(self) -> None:

@@ -152,7 +152,8 @@ def cancel(options: Options, run_id: int) -> None:
     from gputui.cli import burnin_output
 
     site = options.site()
-    asyncio.run(RunControl(site).cancel(run_id))
+    if left := asyncio.run(RunControl(site).cancel(run_id)):
+        warn(left)
     burnin_output.show(options, site.store.runs, run_id)
 
 
@@ -168,7 +169,9 @@ def release(options: Options, run_id: int, yes: bool) -> None:
     from gputui.burnin.control import RunControl
     from gputui.core import hostlist
     from gputui.core.check_results import releasable
+    from gputui.store.locks import on_lock_wait
 
+    on_lock_wait.set(warn)
     site = options.site()
     control, runs = RunControl(site), site.store.runs
     if not (nodes := releasable(runs.get(run_id), runs.results(run_id))):

@@ -12,12 +12,17 @@ import select
 import shutil
 import sys
 import time
-from typing import Any, Dict, Iterator
+from typing import Any, Dict, Iterator, Optional
 
+from .agent import Agent
 from .capture import capture
 from .evidence import collect
+from .files import Files
+from .hardware_watch import HardwareWatch
 from .job_log import read_logs
+from .sampler import Sampler
 from .stacks import dump_stacks
+from .step_marks import mark_step, seconds_left
 from .supervisor import CANCEL, RESULT, supervise
 from .wire import MARKER, WORKLOADS
 
@@ -84,7 +89,9 @@ def _launch(spec: Message, folder: str, sources: Dict[str, str], run_lock: int) 
         if name.startswith(WORKLOADS + "/"):
             with open(os.path.join(folder, name), "w", encoding="utf-8") as file:
                 file.write(source)
-    with _locked(folder):  # the child keeps this lock for as long as it lives
+    run = os.path.basename(os.path.dirname(folder))
+    # The child keeps this lock and this mark for as long as it lives.
+    with _locked(folder), mark_step(run, spec["deadline_s"]):
         if os.fork() == 0:
             try:
                 os.close(run_lock)
@@ -113,7 +120,22 @@ def _clean(request: Message, run_folder: str, sources: Dict[str, str]) -> Messag
                 return _lost("a process is stuck in the kernel, and would not end")
             time.sleep(0.1)
         shutil.rmtree(run_folder, ignore_errors=True)
-    return {"ended": "cancelled"}
+    running = _still_running(request, sources) if request.get("owner") else None
+    return _lost(running) if running else {"ended": "cancelled"}
+
+
+def _still_running(request: Message, sources: Dict[str, str]) -> Optional[str]:
+    """What may be left of a run that another account started, and that this one cannot end."""
+    left_s = seconds_left(request["run"])
+    if left_s is not None:
+        return "a step of {} is still running, for {:.0f} s at most".format(
+            request["owner"], left_s
+        )
+    if not request["needs_idle_gpus"]:
+        return None
+    # An older gputui does not mark its steps.
+    with contextlib.closing(Agent(Files.of_this_host(), Sampler(sources), [])) as agent:
+        return HardwareWatch(agent).busy_with
 
 
 @contextlib.contextmanager

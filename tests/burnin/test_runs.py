@@ -310,6 +310,25 @@ def test_cancelling_gives_back_no_node_that_has_failed_or_may_still_be_loaded(ha
     assert list(slurm.reasons()) == ["node02"]
 
 
+def test_a_colleague_cancels_an_interrupted_run_and_undrains_only_idle_nodes(hall, slurm):
+    hall.start_gated("first")
+    hall.kill_run()
+    with contextlib.closing(sqlite3.connect(hall.tmp / "team.db")) as db, db:
+        db.execute("UPDATE runs SET operator = 'bob/auto'")
+    (hall.tmp / f"work/gputui-{os.getuid()}").rename(hall.tmp / "work/gputui-bob")
+    ran = hall("burnin", "cancel", 1)
+    assert (ran.code, "node[01-03] (a step of bob is still running, for " in ran.err) == (1, True)
+    assert (hall.rows("SELECT state FROM runs"), len(slurm.reasons())) == ([("cancelled",)], 3)
+    hall.open_gate("first")
+    until(lambda: not any(node.processes for node in hall.nodes.values()))
+    hall.nodes["node02"].set(1, pid=4242)
+    assert "node02 (GPU 1 is in use by pid 4242" in hall("burnin", "cancel", 1).err
+    assert list(slurm.reasons()) == ["node02"]
+    hall.nodes["node02"].set(1, pid=0)
+    ran = hall("burnin", "cancel", 1)
+    assert (ran.code, "Only they can remove" in ran.err, slurm.reasons()) == (0, True, {})
+
+
 def test_a_fault_that_was_seen_outlasts_a_cancel(hall, slurm):
     hall.start_gated("first")
     hall.nodes["node01"].set(1, temperature=90)

@@ -19,7 +19,7 @@ from gputui.ui.burnin.run_loader import Digest, RunLoader
 from gputui.ui.burnin.run_screen import RunScreen
 from gputui.ui.burnin.start_dialog import StartDialog
 from gputui.ui.node_actions.drain_dialogs import named
-from gputui.ui.node_actions.keys import announce, complain
+from gputui.ui.node_actions.keys import announce, complain, report_lock_waits
 from gputui.ui.save_file import PATH_SHOWN_S, write_new
 from gputui.ui.widgets.dialogs import Confirm
 
@@ -78,9 +78,13 @@ class BurninActions:
         )
 
     def cancel(self, digest: Digest) -> None:
+        async def cancel() -> None:
+            if left := await self._control.cancel(run.id):
+                self._app.notify(left, timeout=PATH_SHOWN_S, markup=False)
+
         run = digest.run
         text = f"Its processes are ended on {named(run.nodes)}. Its results so far are kept."
-        self._confirm(f"Cancel run {run.id}?", "cancel", text, lambda: self._control.cancel(run.id))
+        self._confirm(f"Cancel run {run.id}?", "cancel", text, cancel)
 
     def save_report(self, digest: Digest) -> None:
         async def save() -> None:
@@ -130,6 +134,7 @@ class BurninActions:
 
     def _work(self, operation: Awaitable[Any]) -> None:
         async def guarded() -> None:
+            report_lock_waits(self._app)
             try:
                 await operation
             except GputuiError as error:
