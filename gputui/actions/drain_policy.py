@@ -7,12 +7,11 @@ from typing import NamedTuple
 
 from gputui.actions.action import HowTo, Option
 from gputui.core.errors import InputError, did_you_mean
-from gputui.core.model import Job, Outcome, Result, SchedulerNode
+from gputui.core.model import REASON_PREFIX, Job, Outcome, Result, SchedulerNode
 from gputui.core.repair_state import RepairStatus, steps_before_undrain
 from gputui.core.text import clean
 from gputui.fleet.schedulers.protocol import Pod, gpu_nodes
 
-_OUR_PREFIX = "gputui: "
 _MIN_LIMIT = 2
 MAX_REASON = 300
 
@@ -59,6 +58,8 @@ class DrainPlan:
     unproven: list[str] = field(default_factory=list)
     #: Of the refused nodes, those that an option would let through.
     refusals: dict[str, Refusal] = field(default_factory=dict)
+    #: A node's reboot has not finished, so it takes --force to undrain.
+    meets_reboot: bool = False
 
     def refuse(self, node: str, refusal: Refusal) -> None:
         self.refusals[node] = refusal
@@ -94,11 +95,19 @@ def checked_reason(text: str) -> str:
 
 def signed(reason: str, operator: str) -> str:
     """Adds our prefix and the operator: Slurm drops quotes at the ends, and logs sudo as root."""
-    return f"{_OUR_PREFIX}{reason} ({operator})"
+    return f"{REASON_PREFIX}{reason} ({operator})"
 
 
 def is_ours(node: SchedulerNode) -> bool:
-    return (node.reason or "").startswith(_OUR_PREFIX)
+    return node.has_our_reason
+
+
+def same_drain(node: SchedulerNode, reason: str) -> bool:
+    """Whether it is still out of service under this signed reason.
+
+    Slurm appends its own notes, as in "fan (alice) : reboot issued", and may mark the node down.
+    """
+    return node.taken_out and f"{node.reason} : ".startswith(f"{reason} : ")
 
 
 def hold_reason(run_id: int, standing: str) -> str:
@@ -107,13 +116,13 @@ def hold_reason(run_id: int, standing: str) -> str:
 
 def held_by(node: SchedulerNode) -> int | None:
     """The run that wrote this node's reason, if one did."""
-    found = re.match(rf"{_OUR_PREFIX}burn-in (\d+) ", node.reason or "")
+    found = re.match(rf"{REASON_PREFIX}burn-in (\d+) ", node.reason or "")
     return int(found[1]) if found and node.drained else None
 
 
 def _is_our_drain(node: SchedulerNode) -> bool:
     """A burn-in's hold counts as a drain only once the node has failed."""
-    failed = re.match(rf"{_OUR_PREFIX}burn-in \d+ failed", node.reason or "")
+    failed = re.match(rf"{REASON_PREFIX}burn-in \d+ failed", node.reason or "")
     return node.drained and is_ours(node) and (held_by(node) is None or failed is not None)
 
 
@@ -167,7 +176,7 @@ def plan_hold(targets: Sequence[str], nodes: Mapping[str, SchedulerNode]) -> Dra
         node = nodes.get(name)
         if node is None:
             plan.settled.append(Result(name, Outcome.UNCHANGED, "the scheduler does not list it"))
-        elif held_by(node) is not None or (node.in_service and not node.reason):
+        elif held_by(node) is not None or not (node.taken_out or node.reason):
             plan.writes.append(name)
         else:
             plan.settled.append(Result(name, Outcome.UNCHANGED, _why_out(node)))
@@ -205,15 +214,33 @@ def plan_undrain(
 ) -> DrainPlan:
     plan = DrainPlan()
     for node in _listed(targets, nodes, plan):
-        if not node.drained:
-            plan.settled.append(
-                Result(node.name, Outcome.UNCHANGED, f"not drained; it is {node.label}")
-            )
-        elif _may_return(repairs.get(node.name), plan, allow) and _may_override_reason(
-            node, plan, allow, "undrain it anyway"
-        ):
-            plan.writes.append(node.name)
+        if node.drained or (node.state == "down" and is_ours(node)):
+            if (
+                _may_return(repairs.get(node.name), plan, allow)
+                and _may_override_reason(node, plan, allow, "undrain it anyway")
+                and _may_interrupt_reboot(node, plan, allow)
+            ):
+                plan.writes.append(node.name)
+        elif node.taken_out:
+            why = f"not drained, but {still_out(node)}"
+            plan.settled.append(Result(node.name, Outcome.REFUSED, why))
+        else:
+            why = f"not drained; it is {node.label}"
+            plan.settled.append(Result(node.name, Outcome.UNCHANGED, why))
     return plan
+
+
+def still_out(node: SchedulerNode) -> str:
+    """Why a node with no drain takes no jobs, and what would return it."""
+    if node.reboot_pending:
+        return "it takes no jobs until it has rebooted"
+    if node.taken_out:
+        state = "down" if node.state == "down" else f"marked {node.label}"
+        why = f" ({node.reason})" if node.reason else ""
+        return f"it is still {state}{why}. Fix that, and return it to service in the scheduler"
+    if node.not_responding:
+        return "it does not respond to the scheduler. Check that slurmd runs there"
+    return "it takes no jobs until its maintenance reservation ends"
 
 
 def refuse_changed_nodes(
@@ -254,6 +281,15 @@ def _may_return(status: RepairStatus | None, plan: DrainPlan, allow: Overrides) 
     plan.unproven.append(status.repair.node)
     if not allow.force:
         plan.refuse(status.repair.node, Refusal(steps_before_undrain(status), FORCE, "skip that"))
+    return allow.force
+
+
+def _may_interrupt_reboot(node: SchedulerNode, plan: DrainPlan, allow: Overrides) -> bool:
+    if not node.reboot_pending:
+        return True
+    plan.meets_reboot = True
+    if not allow.force:
+        plan.refuse(node.name, Refusal("its reboot has not finished", FORCE, "undrain it anyway"))
     return allow.force
 
 

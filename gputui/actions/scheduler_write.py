@@ -25,6 +25,7 @@ from gputui.fleet.schedulers.protocol import (
     PerNodeError,
     Scheduler,
     SchedulerError,
+    lists_every_job,
 )
 
 Nodes = Mapping[str, SchedulerNode]
@@ -35,7 +36,7 @@ class SchedulerSnapshot:
     """The scheduler's current state, which the operator sees before confirming."""
 
     nodes: Nodes
-    #: None when the jobs could not be listed.
+    #: None when the jobs could not be listed, or when some may be hidden.
     jobs: list[Job] | None
     requeue_command: str | None
     repairs: Mapping[str, RepairStatus]
@@ -62,6 +63,8 @@ class SchedulerAction(Action):
         self.snapshot: SchedulerSnapshot | None = None
         #: The nodes as the operator saw them. One that has changed since is refused.
         self.shown: Nodes | None = None
+        #: The nodes as `apply` last read them.
+        self.last_read: Nodes = {}
 
     @property
     def allow(self) -> Overrides:
@@ -76,7 +79,7 @@ class SchedulerAction(Action):
         store = await asyncio.to_thread(lambda: self.site.store)  # it may still be opening
         async with store.drain_lock():
             try:
-                before = await scheduler.nodes()
+                before = self.last_read = await scheduler.nodes()
                 plan = refuse_changed_nodes(change.plan(before), self.shown or before, before)
             except SchedulerError as error:
                 failed = [Result(name, Outcome.FAILED, str(error)) for name in change.reasons]
@@ -85,7 +88,9 @@ class SchedulerAction(Action):
             pending = [Result(name, Outcome.UNKNOWN, "not read back") for name in plan.writes]
             entries = [*pending, *plan.settled]
             ids = await audit.begin(store, change.action, entries, change.reasons, self.allow.flags)
-            written = await _write(scheduler, change, plan.writes, before) if plan.writes else []
+            written: list[Result] = []
+            if plan.writes:
+                written, self.last_read = await _write(scheduler, change, plan.writes, before)
             written = await audit.finish(store, ids, written)
         results = {result.name: result for result in (*written, *plan.settled)}
         return [results[name] for name in change.reasons]
@@ -98,8 +103,9 @@ async def read_snapshot(site: Site, targets: Sequence[str]) -> SchedulerSnapshot
         jobs = [job for job in await scheduler.jobs() if not wanted.isdisjoint(job.nodes)]
     except SchedulerError:
         return SchedulerSnapshot(nodes, None, None, repairs)
-    if not jobs and any(nodes[name].busy for name in wanted & nodes.keys()):
-        return SchedulerSnapshot(nodes, None, None, repairs)  # the site hides other people's jobs
+    unexplained = not jobs and any(nodes[name].busy for name in wanted & nodes.keys())
+    if unexplained or not await lists_every_job(scheduler):
+        return SchedulerSnapshot(nodes, None, None, repairs)
     requeue = scheduler.requeue_command(jobs) if jobs else None
     return SchedulerSnapshot(nodes, jobs, requeue, repairs, isinstance(scheduler, Evictor))
 
@@ -122,7 +128,8 @@ def left_out_notes(plan: DrainPlan, how_to: HowTo, but: Collection[str] = ()) ->
 
 async def _write(
     scheduler: Scheduler, change: SchedulerWrite, names: list[str], before: Nodes
-) -> list[Result]:
+) -> tuple[list[Result], Nodes]:
+    """Returns the results, and the nodes as they were read back."""
     by_reason = defaultdict(list)
     for name in names:
         by_reason[change.reasons[name]].append(name)
@@ -138,8 +145,8 @@ async def _write(
         after = await scheduler.nodes()
     except SchedulerError as error:
         why = f"It could not be read back, and may still take effect. {error}"
-        return [Result(name, Outcome.UNKNOWN, why) for name in names]
-    return [_read_back(change, before[n], after.get(n), errors.get(n)) for n in names]
+        return [Result(name, Outcome.UNKNOWN, why) for name in names], {}
+    return [_read_back(change, before[n], after.get(n), errors.get(n)) for n in names], after
 
 
 def _read_back(

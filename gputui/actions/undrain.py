@@ -1,5 +1,7 @@
 """Undrain: return drained nodes to service."""
 
+import asyncio
+import time
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
@@ -10,6 +12,7 @@ from gputui.actions.drain_policy import (
     Overrides,
     checked_reason,
     plan_undrain,
+    still_out,
 )
 from gputui.actions.scheduler_write import (
     SchedulerAction,
@@ -20,10 +23,15 @@ from gputui.actions.scheduler_write import (
 )
 from gputui.actions.site import Site
 from gputui.core import hostlist
-from gputui.core.model import Outcome, Result, State
+from gputui.core.model import Outcome, Result, SchedulerNode, State
+from gputui.fleet.schedulers.protocol import SchedulerError
 
 if TYPE_CHECKING:
     from gputui.diagnosis.node import Node
+
+# Slurm marks an undrained node as not responding until it has registered again.
+_RESPONDS_WITHIN_S = 15
+_FIRST_PAUSE_S = 0.1
 
 
 class Undrain(SchedulerAction):
@@ -41,6 +49,8 @@ class Undrain(SchedulerAction):
         super().__init__(site, nodes, allow)
         self._reason = reason and checked_reason(reason)
         self._watched = {node.name: node for node in watched}
+        #: After `apply`, the nodes that have no drain and still take no jobs. Each has failed.
+        self.still_out: dict[str, SchedulerNode] = {}
 
     def plan(self, snapshot: SchedulerSnapshot) -> DrainPlan:
         return plan_undrain(self.nodes, snapshot.nodes, self.allow, snapshot.repairs)
@@ -68,7 +78,7 @@ class Undrain(SchedulerAction):
             [notes, [Note("New jobs may start there at once.")] * bool(plan.writes)],
             plan.writes,
             not plan.writes and plan.refuses_some,
-            [FORCE] * bool(plan.meets_foreign_reason or plan.unproven),
+            [FORCE] * bool(plan.meets_foreign_reason or plan.unproven or plan.meets_reboot),
         )
 
     async def apply(self) -> list[Result]:
@@ -81,6 +91,34 @@ class Undrain(SchedulerAction):
             reasons={name: skipping if name in forced else self._reason for name in self.nodes},
             plan=lambda nodes: plan_undrain(self.nodes, nodes, self.allow, repairs),
             write=lambda nodes, _: scheduler.undrain(nodes),
-            took_effect=lambda node: not node.drained,
+            took_effect=lambda node: not (node.drained or (node.taken_out and node.has_our_reason)),
         )
-        return await self._commit(change)
+        return await self._fail_those_still_out(await self._commit(change))
+
+    async def _fail_those_still_out(self, results: list[Result]) -> list[Result]:
+        """The audit log keeps "undrained", since the drain is gone."""
+        done = {r.name for r in results if r.outcome in (Outcome.UNDRAINED, Outcome.UNCHANGED)}
+        within_s = min(_RESPONDS_WITHIN_S, self.site.config.scheduler.timeout_s)
+        nodes, pause_s, give_up_at = self.last_read, _FIRST_PAUSE_S, time.monotonic() + within_s
+        while True:
+            out = {n: nodes[n] for n in done & nodes.keys() if not nodes[n].in_service}
+            awaited = any(node.not_responding and not node.taken_out for node in out.values())
+            if not awaited or (left_s := give_up_at - time.monotonic()) <= 0:
+                break
+            await asyncio.sleep(min(pause_s, left_s))
+            pause_s *= 1.5
+            try:
+                nodes = await self.site.require_scheduler().nodes()
+            except SchedulerError:
+                break
+        self.still_out = out
+        return [
+            Result(r.name, Outcome.FAILED, _why_not_back(out[r.name])) if r.name in out else r
+            for r in results
+        ]
+
+
+def _why_not_back(node: SchedulerNode) -> str:
+    if node.drained:
+        return f"it was drained again at once: {node.reason}"
+    return f"it has no drain now, but {still_out(node)}."

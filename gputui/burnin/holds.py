@@ -42,7 +42,7 @@ class Holds:
         if self._scheduler is None:
             return
         listed = await self._scheduler.nodes()
-        serving = [name for name in nodes if name in listed and listed[name].in_service]
+        serving = [name for name in nodes if name in listed and not listed[name].taken_out]
         self._runs.update_nodes(self._run_id, serving, was_in_service=True)
         await self._hold(dict.fromkeys(nodes, "in progress"))
 
@@ -129,7 +129,7 @@ class Holds:
             if name not in ours
         ]
         freed = [r.name for r in results if r.outcome in (Outcome.UNDRAINED, Outcome.UNCHANGED)]
-        self._runs.update_nodes(self._run_id, freed, held=False)
+        self._runs.update_nodes(self._run_id, [*freed, *undrain.still_out], held=False)
         return results
 
 

@@ -227,6 +227,10 @@ class LinkProblem(Struct, frozen=True):
         return self.mend
 
 
+#: How each drain reason that gputui writes begins.
+REASON_PREFIX = "gputui: "
+
+
 class SchedulerNode(Struct, frozen=True, kw_only=True):
     name: str
     state: str
@@ -254,18 +258,57 @@ class SchedulerNode(Struct, frozen=True, kw_only=True):
         return not self.flags.isdisjoint({"powered_down", "powering_down"})
 
     @property
+    def reboot_issued(self) -> bool:
+        return "reboot_issued" in self.flags
+
+    @property
+    def reboot_pending(self) -> bool:
+        """A reboot has been requested or issued, and the node has not come back from it."""
+        return "reboot_requested" in self.flags or self.reboot_issued
+
+    @property
+    def in_maintenance(self) -> bool:
+        return "maintenance" in self.flags
+
+    @property
+    def not_responding(self) -> bool:
+        """The scheduler cannot reach it, and it is neither powered down nor powering up."""
+        silent = "not_responding" in self.flags
+        return silent and not self.powered_down and "powering_up" not in self.flags
+
+    @property
+    def has_our_reason(self) -> bool:
+        return (self.reason or "").startswith(REASON_PREFIX)
+
+    @property
+    def taken_out(self) -> bool:
+        """It is out of service until somebody returns it."""
+        return self.drained or "fail" in self.flags or self.state in ("down", "future")
+
+    @property
     def in_service(self) -> bool:
-        return not (self.drained or "fail" in self.flags or self.state in ("down", "future"))
+        """The scheduler would start an ordinary job there."""
+        if not self.flags:
+            return not self.taken_out
+        return not (
+            self.taken_out or self.not_responding or self.in_maintenance or self.reboot_pending
+        )
 
     @property
     def label(self) -> str:
         """One word for a narrow column."""
+        if self.reboot_issued:
+            return "reboot"
         if self.state == "down":
             return "down"
         if self.drained:
             return "draining" if self.busy else "drained"
         if self.powered_down:
             return "off"
+        if self.not_responding:
+            return "no-resp"
+        if self.reboot_pending:
+            return "reboot"
         for flag, word in (("fail", "fail"), ("maintenance", "maint"), ("reserved", "reserved")):
             if flag in self.flags:
                 return word
@@ -278,6 +321,13 @@ class Job(Struct, frozen=True):
     name: str
     state: str
     nodes: tuple[str, ...]
+    #: The id by which to requeue it, such as 8_2 for a task of an array, whose `id` may name the
+    #: whole array. It is never a user's text. Empty if the scheduler does not requeue.
+    queue_id: str = ""
+    #: False for an interactive job, and for one submitted with --no-requeue.
+    can_requeue: bool = True
+    started_at: float | None = None
+    restarts: int = 0
 
 
 class Pause(Struct, frozen=True):

@@ -167,7 +167,11 @@ def _write_slurm(folder: Path, fleet: list[NodePlan]) -> None:
     ]
     jobs = [
         {
-            "JobID": job.id,
+            **dict.fromkeys(("JobID", "JobArrayID"), job.id),
+            "BatchFlag": "1",
+            "Requeue": "1",
+            "RestartCnt": "0",
+            "StartTime": "N/A",
             "UserName": job.user,
             "State": "RUNNING",
             "NodeList": hostlist.compress(node.name for node in fleet if node.job == job),

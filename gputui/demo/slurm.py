@@ -12,6 +12,8 @@ from gputui.core.hostlist import expand
 
 Cluster = dict[str, Any]
 
+_CONFIG = "PrivateData = none\nRebootProgram = /sbin/reboot\nResumeTimeout = 600 sec\n"
+
 
 def _listing(rows: list[dict[str, str]], arguments: list[str]) -> str:
     fields = [field.split(":") for field in arguments[arguments.index("-O") + 1].split(",")]
@@ -35,7 +37,11 @@ def _update(cluster: Cluster, arguments: list[str]) -> None:
 
 def main(state_file: Path, tool: str, arguments: list[str]) -> None:
     cluster = json.loads(state_file.read_text())
-    if tool == "scontrol":
+    if arguments == ["show", "config"]:
+        sys.stdout.write(_CONFIG)
+    elif "PD" in arguments:
+        pass  # no job is pending
+    elif tool == "scontrol":
         _update(cluster, arguments)
         draft = state_file.with_suffix(".new")
         draft.write_text(json.dumps(cluster))

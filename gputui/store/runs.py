@@ -197,6 +197,14 @@ class RunStore:
         )
         return {node for (node,) in rows}
 
+    def failed_checks(self, nodes: Collection[str]) -> dict[str, list[str]]:
+        """Of these nodes, those with a failed check, and the names of the checks.
+
+        A failure counts until the node passes that same check, or until somebody undrains the node
+        or dismisses the fault. A run's own undrain does not end it.
+        """
+        return failed_checks(self._sql, nodes)
+
     def status(self, run_id: int) -> RunStatus:
         [row] = self._sql.rows("runs", "id = ?", [run_id], columns=RunStatus._fields)
         plan = msgspec.json.decode(row["plan"], type=RunPlan)
@@ -333,6 +341,25 @@ class RunStore:
     witnessed = hardware_faults
     standing = status
     note_gpus = set_gpus
+
+
+def failed_checks(
+    sql: Connection, nodes: Collection[str], before: float = float("inf")
+) -> dict[str, list[str]]:
+    rows = sql.query(
+        "SELECT DISTINCT node, rule FROM incidents"
+        " WHERE ended_at IS NULL AND rule LIKE 'check-%' AND source = 'live' AND NOT dismissed"
+        " AND node IN (SELECT value FROM json_each(?)) AND started_at < ?"
+        " AND NOT EXISTS (SELECT 1 FROM audit WHERE audit.node = incidents.node"
+        "   AND action = 'undrain' AND outcome IN ('undrained', 'unchanged')"
+        "   AND at > last_seen_at AND reason NOT GLOB 'burn-in [0-9]* cancelled')"
+        " ORDER BY rule",
+        [json.dumps(list(nodes)), before],
+    )
+    checks = defaultdict(list)
+    for node, rule in rows:
+        checks[node].append(rule.removeprefix("check-"))
+    return dict(checks)
 
 
 def _json(value: Any) -> str:

@@ -65,7 +65,8 @@ async def test_anothers_drain_is_lifted_only_by_force_and_down_stays_down(site, 
     slurm.set("node01", "DRAIN", "PSU swap")
     assert await undrain(site, "node01") == ["refused"]
     assert "drain" in slurm.flags("node01")
-    assert await undrain(site, "node01", allow=FORCE) == ["undrained"]
+    assert await undrain(site, "node01", allow=FORCE) == ["failed"]
+    assert site.store.audit(["node01"], 1)[0].outcome == "undrained"
     assert slurm.flags("node01") & {"down", "drain"} == {"down"}
 
 

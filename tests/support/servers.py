@@ -122,12 +122,55 @@ class Slurm:
     def daemon(self, name):
         return int((self.folder / "pids" / name).read_text())
 
+    def reboot_command(self):
+        """With a node's name appended, it restarts that node's slurmd as after a boot."""
+        return ["bash", str(HERE / "slurm-up.sh"), str(self.folder), "reboot"]
+
+    def play_reboot(self, node):
+        """Returns once Slurm has seen the boot."""
+        before = self._boot_time(node)
+        subprocess.run([*self.reboot_command(), node], check=True)
+        until(lambda: self._boot_time(node) not in (before, "None"))
+
+    def on_reboot(self, script=None):
+        """Shell lines that RebootProgram starts, with the node as $1. By default, they play it."""
+        script = script or f'exec {shlex.join(self.reboot_command())} "$1"'
+        (self.folder / "on-reboot").write_text(f"#!/bin/sh\n{script}\n")
+        (self.folder / "on-reboot").chmod(0o755)
+
+    def reboots(self):
+        """The nodes for which RebootProgram has run, in order."""
+        log = self.folder / "log/reboots"
+        return log.read_text().split() if log.exists() else []
+
+    def _boot_time(self, node):
+        return self.run("scontrol", "show", "node", node).partition("BootTime=")[2].split()[0]
+
+    def _not_idle(self):
+        rows = self.run("sinfo", "-hN", "-O", "NodeList:|,StateComplete:").splitlines()
+        states = dict(row.strip().split("|") for row in rows)
+        return {n: state for n, state in states.items() if state not in ("idle", "idle+planned")}
+
     def reset(self):
+        for name in ("on-reboot", "log/reboots"):
+            (self.folder / name).unlink(missing_ok=True)
         if jobs := self.run("squeue", "-h", "-o", "%A").split():
             self.run("scancel", *jobs)
             until(lambda: not self.run("squeue", "-h"))
-        if out := self.run("sinfo", "-R", "-h", "-N", "-o", "%N").split():
+        if self._not_idle():
+            until(self._resume_all)
+
+    def _resume_all(self):
+        states = self._not_idle()
+        for node, state in states.items():
+            command_line = Path(f"/proc/{self.daemon(f'slurmd-{node}')}/cmdline")
+            is_running = command_line.exists() and command_line.read_bytes()
+            if "reboot_issued" in state or not is_running:
+                self.play_reboot(node)
+        marks = ("down", "drain", "fail", "reboot")
+        if out := [n for n, state in self._not_idle().items() if any(m in state for m in marks)]:
             self.run("scontrol", "update", f"NodeName={','.join(out)}", "State=RESUME")
+        return not states
 
 
 @contextlib.contextmanager

@@ -13,8 +13,8 @@ from gputui.fleet.schedulers.runner import CommandRunner, write_each
 
 _NODE = re.compile(r"(\S+)\s+(idle|busy|down)(\+drain)?\s+([0-9]{1,4})(?:\s+(.*))?")
 _NODE_FORMAT = "NAME STATE GPUS REASON, where STATE is idle, busy or down, with +drain if drained"
-_JOB = re.compile(r"(\S+)\s+(\S+)\s+(\S+)(?:\s+(.*))?")
-_JOB_FORMAT = "ID USER NODES NAME"
+_JOB = re.compile(r"([A-Za-z0-9][A-Za-z0-9_.+@:/\[\]-]{0,99})\s+(\S+)\s+(\S+)(?:\s+(.*))?")
+_JOB_FORMAT = "ID USER NODES NAME, where ID has only letters, digits and _.+@:/[]-"
 _WITHOUT = {
     "nodes_command": "a drain could be neither guarded nor read back",
     "drain_command": "nothing can be drained",
@@ -41,6 +41,9 @@ class SiteCommands:
 
     async def jobs(self) -> list[Job]:
         return parse_jobs(await self._run("jobs_command")) if self._settings.jobs_command else []
+
+    async def lists_every_job(self) -> bool:
+        return bool(self._settings.jobs_command)
 
     async def drain(self, nodes: Collection[str], reason: str) -> None:
         await write_each(nodes, lambda node: self._write("drain_command", node, reason))

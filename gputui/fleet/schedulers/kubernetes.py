@@ -25,6 +25,7 @@ from gputui.fleet.schedulers.kubernetes_objects import (
     node_of,
     pod_of,
     record_of,
+    waits_for_gpus,
 )
 from gputui.fleet.schedulers.protocol import (
     BudgetError,
@@ -42,6 +43,7 @@ _PAGE_SIZE = 500
 _PATCH_TRIES = 4
 _PODS_FRESH_S = 1.0
 _HOLDING_A_NODE = "spec.nodeName!=,status.phase!=Succeeded,status.phase!=Failed"
+_UNSCHEDULED = "spec.nodeName=,status.phase=Pending"
 _ENDED = "spec.nodeName!=,status.phase!=Running,status.phase!=Pending"
 
 _CHECK_SERVER = "Check the API server with `kubectl get --raw /readyz`."
@@ -112,6 +114,10 @@ class Kubernetes:
     async def pods(self) -> list[Pod]:
         listed = self._list("pods", Page[PodObject], fieldSelector=_HOLDING_A_NODE)
         return [pod async for each in listed if (pod := pod_of(each))]
+
+    async def has_waiting_jobs(self) -> bool:
+        listed = self._list("pods", Page[PodObject], fieldSelector=_UNSCHEDULED)
+        return any([waits_for_gpus(pod) async for pod in listed])
 
     async def job_records(self, ids: Sequence[str]) -> list[JobRecord]:
         """The pods that have ended and are not deleted yet, by their ids or their names."""

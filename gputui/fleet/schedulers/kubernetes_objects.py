@@ -105,6 +105,7 @@ class _PodSpec(_Part, frozen=True):
     node_name: str = ""
     containers: list[_Container] = []
     init_containers: list[_Container] = []
+    scheduling_gates: list[dict[str, str]] = []
 
 
 class _Terminated(_Part, frozen=True):
@@ -125,6 +126,7 @@ class _ContainerStatus(_Part, frozen=True):
 class _PodStatus(_Part, frozen=True):
     phase: str = "Unknown"
     reason: str = ""
+    start_time: datetime | None = None
     container_statuses: list[_ContainerStatus] = []
 
 
@@ -172,8 +174,7 @@ def node_of(node: NodeObject, gpus_in_use: int = 0) -> SchedulerNode:
 def pod_of(pod: PodObject) -> Pod | None:
     """The pod, or None unless it holds GPUs on a node."""
     metadata, spec = pod.metadata, pod.spec
-    running = sum(_gpus(each.resources.limits) for each in spec.containers)
-    gpus = max([running, *(_gpus(each.resources.limits) for each in spec.init_containers)])
+    gpus = _gpus_asked(spec)
     if not (gpus and spec.node_name):
         return None
     stays_as = ""
@@ -187,8 +188,15 @@ def pod_of(pod: PodObject) -> Pod | None:
         name=clean(metadata.name),
         state="terminating" if metadata.deletion_timestamp else clean(pod.status.phase.lower()),
         nodes=(spec.node_name,),
+        started_at=pod.status.start_time.timestamp() if pod.status.start_time else None,
     )
     return Pod(job, metadata.uid, gpus, stays_as)
+
+
+def waits_for_gpus(pod: PodObject) -> bool:
+    """A pod with a scheduling gate is held, and no free node would start it."""
+    held = pod.spec.scheduling_gates or pod.metadata.deletion_timestamp
+    return not pod.spec.node_name and not held and _gpus_asked(pod.spec) > 0
 
 
 def record_of(pod: PodObject) -> JobRecord | None:
@@ -242,6 +250,11 @@ def _foreign_cordon(node: NodeObject) -> str | None:
 def _cordoner(node: NodeObject) -> _Manager:
     managers = node.metadata.managed_fields
     return next((m for m in managers if "f:unschedulable" in m.fields_v1.spec), _Manager())
+
+
+def _gpus_asked(spec: _PodSpec) -> int:
+    running = sum(_gpus(each.resources.limits) for each in spec.containers)
+    return max([running, *(_gpus(each.resources.limits) for each in spec.init_containers)])
 
 
 def _gpus(resources: Mapping[str, str]) -> int:

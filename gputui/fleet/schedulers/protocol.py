@@ -58,7 +58,7 @@ class Scheduler(Protocol):
         """Raises if this user could not drain. It changes nothing."""
 
     def requeue_command(self, jobs: Sequence[Job]) -> str | None:
-        """The command that would requeue these jobs, to show the operator. gputui never runs it."""
+        """The command that would requeue these jobs, to show the operator."""
 
 
 class SchedulerKind(NamedTuple):
@@ -103,6 +103,58 @@ class JobRecordSource(Protocol):
 
     async def job_records(self, ids: Sequence[str]) -> list[JobRecord]:
         """Leaves out the jobs that it has forgotten, and may leave out those that still run."""
+
+
+@runtime_checkable
+class Requeuer(Protocol):
+    """A scheduler that can stop a job and put it back in its queue."""
+
+    async def requeue(self, job: Job) -> None: ...
+
+
+class RebootSettings(NamedTuple):
+    #: What the scheduler runs to reboot a node. With none, it cannot reboot.
+    program: str | None
+    #: How long it waits for the node before it marks it down.
+    resume_timeout_s: float | None
+    #: The program runs on the controller, so it also works on a node that does not respond.
+    from_controller: bool
+
+
+@runtime_checkable
+class Rebooter(Protocol):
+    """A scheduler that can reboot a node."""
+
+    async def reboot(self, node: str) -> None:
+        """Asks for a reboot once the node is idle. A drain and its reason stay as they are."""
+
+    async def cancel_reboot(self, node: str) -> None:
+        """Raises if no reboot is requested, or if it has been issued already."""
+
+    async def reboot_settings(self) -> RebootSettings: ...
+
+
+@runtime_checkable
+class Queue(Protocol):
+    """A scheduler that can say whether jobs wait for nodes."""
+
+    async def has_waiting_jobs(self) -> bool:
+        """Whether more free nodes could help a pending job. Raises if it cannot tell."""
+
+
+@runtime_checkable
+class MayHideJobs(Protocol):
+    """A scheduler whose `jobs` may leave some out."""
+
+    async def lists_every_job(self) -> bool: ...
+
+
+async def lists_every_job(scheduler: Scheduler) -> bool:
+    """Whether a node for which `jobs` lists nothing has no job. False if that cannot be told."""
+    try:
+        return not isinstance(scheduler, MayHideJobs) or await scheduler.lists_every_job()
+    except SchedulerError:
+        return False
 
 
 def gpu_nodes(nodes: Mapping[str, SchedulerNode]) -> list[str]:

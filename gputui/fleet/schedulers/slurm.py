@@ -1,11 +1,13 @@
 """Slurm, through its own commands."""
 
 import os
+import pwd
 import re
 import shutil
 from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
 
+from gputui.core import hostlist
 from gputui.core.job_records import JobRecord
 from gputui.core.model import Job, SchedulerNode
 from gputui.core.text import last_line
@@ -13,6 +15,7 @@ from gputui.fleet.schedulers import slurm_output, slurm_records
 from gputui.fleet.schedulers.protocol import (
     NoAnswerError,
     NotConfiguredError,
+    RebootSettings,
     SchedulerError,
     SchedulerKind,
 )
@@ -20,6 +23,8 @@ from gputui.fleet.schedulers.runner import CommandRunner
 from gputui.fleet.schedulers.slurm_output import JOB_FIELDS, NODE_FIELDS, format_option
 
 _IDS_AT_ONCE = 2000
+# Running, completing, suspended, configuring, stopped, signalling, resizing and staging out.
+_ON_A_NODE = "R,CG,S,CF,ST,SI,RS,SO"
 _CHECK_CONTROLLER = "Check slurmctld with `scontrol ping`."
 _NEEDS_RIGHTS = (
     "Changing a node takes root, SlurmUser or AdminLevel=Administrator. "
@@ -49,19 +54,49 @@ class Slurm:
         self._node_fields: Sequence[str] = NODE_FIELDS
 
     async def nodes(self) -> dict[str, SchedulerNode]:
-        output, errors = await self._run("sinfo", "-ahN", "-O", format_option(self._node_fields))
+        end = slurm_records.new_separator()  # or a reason could pass for another node's record
+        form = format_option(self._node_fields, end)
+        output, errors = await self._run("sinfo", "-ahN", "-O", form)
         if "StateComplete" in errors and "StateComplete" in self._node_fields:
             # Slurm before 21.08. An unknown field only gives a warning on stderr.
             self._node_fields = [f.replace("StateComplete", "StateLong") for f in NODE_FIELDS]
             return await self.nodes()
-        return slurm_output.parse_nodes(output)
+        return slurm_output.parse_nodes(output, end)
 
     async def jobs(self) -> list[Job]:
         end = slurm_records.new_separator()  # or a job's name could pass for another job's record
         output, _ = await self._run(
-            "squeue", "-ah", "-t", "R,CG,S,CF", "-O", format_option(JOB_FIELDS, end)
+            "squeue", "-ah", "-t", _ON_A_NODE, "-O", format_option(JOB_FIELDS, end)
         )
         return slurm_output.parse_jobs(output, end)
+
+    async def lists_every_job(self) -> bool:
+        """Under PrivateData=jobs, only root, SlurmUser and Slurm's operators see others' jobs."""
+        config, uid = await self._config(), os.getuid()
+        if "jobs" not in config.get("PrivateData", "").lower():
+            return True
+        if uid == 0 or config.get("SlurmUser", "").endswith(f"({uid})"):
+            return True
+        try:
+            user = pwd.getpwuid(uid).pw_name
+            level, _ = await self._run("sacctmgr", "-nP", "show", "user", user, "format=AdminLevel")
+        except (KeyError, SchedulerError):  # without accounting, Slurm has no operators
+            return False
+        return level.strip() in ("Operator", "Administrator")
+
+    async def has_waiting_jobs(self) -> bool:
+        end = slurm_records.new_separator()
+        output, _ = await self._run(
+            "squeue", "-ah", "-t", "PD", "-O", format_option(["Reason"], end)
+        )
+        if slurm_output.waits_for_nodes(output, end):
+            return True
+        if not await self.lists_every_job():
+            raise SchedulerError(
+                "Slurm hides other users' jobs from you (PrivateData=jobs)",
+                "Ask for AdminLevel=Operator.",
+            )
+        return False
 
     async def job_records(self, ids: Sequence[str]) -> list[JobRecord]:
         """From the controller while it remembers them, and else from accounting.
@@ -83,7 +118,35 @@ class Slurm:
         await self._update(nodes, "State=DRAIN", f"Reason={reason}")
 
     async def undrain(self, nodes: Collection[str]) -> None:
-        await self._update(nodes, "State=UNDRAIN")  # RESUME would also revive a DOWN node
+        """UNDRAIN leaves a node down, so one that is down under our own reason gets RESUME."""
+        seen: Mapping[str, SchedulerNode] = nodes if isinstance(nodes, Mapping) else {}
+        down = [name for name, n in seen.items() if n.state == "down" and n.has_our_reason]
+        if down:
+            await self._update(down, "State=RESUME")
+        if others := [name for name in nodes if name not in down]:
+            await self._update(others, "State=UNDRAIN")
+
+    async def requeue(self, job: Job) -> None:
+        if not slurm_output.is_queue_id(job.queue_id):
+            raise SchedulerError("That job has no id to requeue it by", "List the jobs again.")
+        await self._run("scontrol", "requeue", job.queue_id, prefix=self._write_prefix)
+
+    async def reboot(self, node: str) -> None:
+        # ASAP, nextstate= and reason= would each replace our drain or end it at the boot.
+        await self._run("scontrol", "reboot", _node_list([node]), prefix=self._write_prefix)
+
+    async def cancel_reboot(self, node: str) -> None:
+        await self._run("scontrol", "cancel_reboot", _node_list([node]), prefix=self._write_prefix)
+
+    async def reboot_settings(self) -> RebootSettings:
+        config = await self._config()
+        timeout = config.get("ResumeTimeout", "").partition(" ")[0]
+        return RebootSettings(
+            program=config.get("RebootProgram") or None,
+            resume_timeout_s=float(timeout) if timeout.isdecimal() else None,
+            from_controller="reboot_from_controller"
+            in config.get("SlurmctldParameters", "").lower(),
+        )
 
     async def check_rights(self) -> None:
         try:
@@ -93,8 +156,14 @@ class Slurm:
             if "Invalid node name" not in error.cause:
                 raise
 
-    def requeue_command(self, jobs: Sequence[Job]) -> str:
-        return "scontrol requeue " + ",".join(job.id for job in jobs)
+    def requeue_command(self, jobs: Sequence[Job]) -> str | None:
+        ids = dict.fromkeys(job.queue_id or job.id for job in jobs if job.can_requeue)
+        listed = ",".join(filter(slurm_output.is_queue_id, ids))
+        return f"scontrol requeue {listed}" if listed else None
+
+    async def _config(self) -> dict[str, str]:
+        output, _ = await self._run("scontrol", "show", "config")
+        return slurm_output.parse_config(output)
 
     async def _remembered(self, ids: Sequence[str]) -> list[JobRecord]:
         fields, end = slurm_records.SQUEUE_FIELDS, slurm_records.new_separator()
@@ -126,9 +195,7 @@ class Slurm:
         return list(slurm_records.parse_records(output, list(fields), end))
 
     async def _update(self, nodes: Collection[str], *changes: str) -> None:
-        if any(node.upper() == "ALL" for node in nodes):
-            raise SchedulerError("To Slurm, ALL means the whole cluster", "Name each node.")
-        names = "NodeName=" + ",".join(nodes)  # before 23.11 a range may have no suffix
+        names = f"NodeName={_node_list(nodes)}"
         await self._run("scontrol", "update", names, *changes, prefix=self._write_prefix)
 
     async def _run(self, tool: str, *arguments: str, prefix: Sequence[str] = ()) -> tuple[str, str]:
@@ -141,6 +208,16 @@ class Slurm:
         if status != 0:
             raise _failure(tool, errors or output)
         return output.decode(errors="replace"), errors.decode(errors="replace")
+
+
+def _node_list(nodes: Collection[str]) -> str:
+    # `scontrol reboot` takes ASAP and FORCE as options, and with no node left it may take ALL.
+    if not nodes or any(node.upper() in ("ALL", "ASAP", "FORCE") for node in nodes):
+        raise SchedulerError("To Slurm, that means the whole cluster", "Name each node.")
+    for node in nodes:
+        if not hostlist.is_name(node):
+            raise SchedulerError(f"{node[:40]!r} is not a node's name", "Name each node.")
+    return ",".join(nodes)  # before 23.11 a range may have no suffix
 
 
 def _failure(tool: str, output: bytes) -> SchedulerError:

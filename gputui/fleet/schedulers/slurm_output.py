@@ -7,12 +7,23 @@ from gputui.core import hostlist
 from gputui.core.errors import InputError
 from gputui.core.model import Job, SchedulerNode
 from gputui.core.text import clean
+from gputui.fleet.schedulers.protocol import SchedulerError
 
-# Reasons and job names may hold any printable separator, and newlines.
+# A reason or a job's name may hold any text, these two included. So it is its record's last field,
+# and callers end records with a separator that is new for each call.
 FIELD_END, RECORD_END = "\x1f", "\x1e"
 
 NODE_FIELDS = ("NodeList", "NodeHost", "NodeAddr", "StateComplete", "Gres", "User", "Reason")
-JOB_FIELDS = ("JobID", "UserName", "State", "NodeList", "Name")
+JOB_FIELDS = (
+    *("JobID", "JobArrayID", "BatchFlag", "Requeue", "RestartCnt", "StartTime"),
+    *("UserName", "State", "NodeList", "Name"),
+)
+
+#: A job, a task of an array (8_2), or a component of a heterogeneous job (8+1).
+_JOB_ID = re.compile(r"([0-9]{1,10}(?:_[0-9]{1,10})?)(?:\+[0-9]{1,10})?")
+_WAITS_FOR_NODES = re.compile(
+    r"(None|Resources|Priority|SchedDefer|NodeDown|ReqNodeNotAvail|Nodes required for job)\b"
+)
 
 _GPU_COUNT = re.compile(r"(?:^|,)(?:gres[:/])?gpu(?::[^:,]+)??:(\d{1,9})(?=,|$)")
 # Before 21.08 there is no StateComplete, and one word with a suffix stands for state and flags.
@@ -23,8 +34,18 @@ _OLD_STATES = {
     "failing": "allocated+fail",
     "maint": "idle+maintenance",
     "reserved": "idle+reserved",
+    "completing": "idle+completing",
+    "reboot": "idle+reboot_requested",
 }
-_OLD_SUFFIXES = {"*": "not_responding", "~": "powered_down", "%": "powering_down"}
+_OLD_SUFFIXES = {
+    "*": "not_responding",
+    "~": "powered_down",
+    "%": "powering_down",
+    "#": "powering_up",
+    "$": "maintenance",
+    "@": "reboot_requested",
+    "^": "reboot_issued",
+}
 
 
 def format_option(fields: Sequence[str], end: str = RECORD_END) -> str:
@@ -32,10 +53,11 @@ def format_option(fields: Sequence[str], end: str = RECORD_END) -> str:
     return f":{FIELD_END},".join(fields) + f":{end}"
 
 
-def parse_nodes(output: str) -> dict[str, SchedulerNode]:
+def parse_nodes(output: str, end: str = RECORD_END) -> dict[str, SchedulerNode]:
     nodes = {}
-    for name, hostname, address, state, gres, user, reason in _records(output, len(NODE_FIELDS)):
-        if hostlist.is_name(name):
+    for record in _records(output, len(NODE_FIELDS), end):
+        name, hostname, address, state, gres, user, reason = record
+        if hostlist.is_name(name) and name not in nodes:  # it is listed once for each partition
             base, *flags = _state_words(state)
             has_reason = reason not in ("", "none")
             nodes[name] = SchedulerNode(
@@ -52,13 +74,44 @@ def parse_nodes(output: str) -> dict[str, SchedulerNode]:
 
 
 def parse_jobs(output: str, end: str = RECORD_END) -> list[Job]:
+    """Fails on a record that it cannot read: were it skipped, a busy node would seem empty."""
     jobs = []
-    for job_id, user, state, nodes, name in _records(output, len(JOB_FIELDS), end):
-        try:
-            jobs.append(Job(job_id, user, name, state.lower(), tuple(hostlist.expand(nodes))))
-        except InputError:
+    for record in _records(output, len(JOB_FIELDS), end):
+        job_id, full_id, batch, requeue, restarts, start, user, state, nodes, name = record
+        if nodes in ("", "(null)"):
             continue  # a job that is just ending has no nodes left
+        if not (_JOB_ID.fullmatch(job_id) and (ids := _JOB_ID.fullmatch(full_id))):
+            raise _unreadable(f"{job_id} {full_id}")
+        try:
+            names = tuple(hostlist.expand(nodes))
+        except InputError:
+            raise _unreadable(nodes) from None
+        jobs.append(
+            Job(
+                *(job_id, user, name, state.lower(), names),
+                # A heterogeneous job is requeued whole, by its first component's id.
+                queue_id=ids[1],
+                can_requeue=batch != "0" and requeue == "1",
+                started_at=float(start) if start.isdecimal() else None,
+                restarts=int(restarts) if restarts.isdecimal() else 0,
+            )
+        )
     return jobs
+
+
+def waits_for_nodes(output: str, end: str) -> bool:
+    """Given the reasons why jobs are pending."""
+    return any(_WAITS_FOR_NODES.match(reason) for [reason] in _records(output, 1, end))
+
+
+def parse_config(output: str) -> dict[str, str]:
+    """The settings that have a value in `scontrol show config`."""
+    found = re.findall(r"(?m)^(\w+) *= (.*)$", output)
+    return {key: clean(value).strip() for key, value in found if value.strip() != "(null)"}
+
+
+def is_queue_id(text: str) -> bool:
+    return "+" not in text and _JOB_ID.fullmatch(text) is not None
 
 
 def gpu_count(gres: str) -> int:
@@ -73,7 +126,19 @@ def _state_words(state: str) -> list[str]:
 
 def _records(output: str, width: int, end: str = RECORD_END) -> Iterator[list[str]]:
     """The last field is free text, so it takes whatever is left."""
-    for record in output.split(end + "\n"):
-        fields = record.split(FIELD_END, width - 1)
-        if len(fields) == width:
-            yield [clean(field).strip() for field in fields]
+    *records, rest = output.split(end + "\n")
+    if rest.strip():
+        raise _unreadable(rest)
+    for record in records:
+        *fields, text = record.split(FIELD_END, width - 1)
+        if len(fields) != width - 1:
+            raise _unreadable(record)
+        # A large job's host range can be longer than any limit for text.
+        yield [*(clean(field, len(field)).strip() for field in fields), clean(text).strip()]
+
+
+def _unreadable(text: str) -> SchedulerError:
+    return SchedulerError(
+        f"Slurm printed “{clean(text, 80).strip()}”, which is not what was asked for",
+        "If sinfo or squeue is a wrapper here, set bin_dir under [scheduler] to Slurm's own.",
+    )
