@@ -2,6 +2,7 @@
 
 import asyncio
 import shutil
+import socket
 import time
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
@@ -19,6 +20,7 @@ from gputui.diagnosis.node import Node
 from gputui.diagnosis.rules import gpus, notices, reachability
 from gputui.fleet.schedulers.protocol import NotConfiguredError, SchedulerError
 from gputui.fleet.ssh.advice import why_ssh_is_needed
+from gputui.monitoring import unit_check
 from gputui.monitoring.monitor import Monitor
 from gputui.monitoring.writers.coverage import is_known_dead
 
@@ -59,6 +61,7 @@ async def examine(place: Site, config_files: Sequence[Path]) -> list[DoctorStep]
     steps = [DoctorStep("config", "ok", files), database]
     if database.verdict != "broken":
         steps += await asyncio.to_thread(_recording, site, time.time())
+        steps += await asyncio.to_thread(_unit, site, time.time())
     return [*steps, *await _nodes(site, database), *await _scheduler(site)]
 
 
@@ -94,6 +97,30 @@ def _recording(site: Site, now: float) -> list[DoctorStep]:
             DoctorStep("recorder", "note", f"in {_GAPS_WITHIN_DAYS} days, {summary(gaps)}")
         )
     return steps
+
+
+def _unit(site: Site, now: float) -> list[DoctorStep]:
+    auto = site.config.auto
+    if auto.mode == "off" and auto.idle_check_days is None:
+        return []
+    acts = auto.mode != "dry-run" or auto.idle_check_days is not None
+    verdict: Verdict = "broken" if acts else "note"
+    fix = (
+        f"Copy fixtures/gputui-record-auto.conf into /etc/systemd/system/{unit_check.UNIT}.d/, "
+        "and run `systemctl daemon-reload` and `systemctl restart gputui-record`."
+    )
+    if (unit := unit_check.properties()) is None:
+        fix_there = "Run `gputui doctor` on the recorder's host."
+        steps = [DoctorStep("unit", "note", f"systemd has no {unit_check.UNIT} here", fix_there)]
+    elif problems := unit_check.problems(unit):
+        steps = [DoctorStep("unit", verdict, f"{unit_check.UNIT} {'; '.join(problems)}", fix)]
+    else:
+        steps = [DoctorStep("unit", "ok", f"{unit_check.UNIT} allows sudo, and runs outlive it")]
+    return steps + [
+        DoctorStep("unit", verdict, f"the recorder, process {each.pid}, cannot use sudo", fix)
+        for each in site.store.coverage.recorders(now)
+        if each.host == socket.gethostname() and unit_check.cannot_use_sudo(each.pid)
+    ]
 
 
 async def _nodes(site: Site, database: DoctorStep) -> list[DoctorStep]:

@@ -10,6 +10,7 @@ from gputui.core import hostlist
 from gputui.core.errors import GputuiError, InputError
 from gputui.core.text import counted
 from gputui.diagnosis.rules.notices import STORE_FAILING
+from gputui.monitoring import watchdog
 from gputui.monitoring.event_log import EventLog
 from gputui.monitoring.forecast import Forecast
 from gputui.monitoring.monitor import Monitor
@@ -34,6 +35,7 @@ async def _start_monitor(site: Site, hosts: Hosts, log: EventLog) -> Monitor:
     """An outage is tried again. A mistake in the config is not."""
     reported, delays = "", iter(_RETRY_S)
     while True:
+        watchdog.report_alive()  # a restart would not end the outage
         try:
             hosts = hosts or await site.hosts()
             await asyncio.to_thread(lambda: site.store)  # it may wait long for a lock
@@ -55,6 +57,7 @@ async def _record(monitor: Monitor, log: EventLog, companions: Sequence[Companio
     forecast.listeners.append(lambda: log.note_part("the forecast", forecast.error))
     async with monitor.running(), asyncio.TaskGroup() as tasks:
         beside = [forecast.run(), *(companion(monitor, forecast) for companion in companions)]
+        beside.append(watchdog.report_each_tick(monitor))
         running = [tasks.create_task(each) for each in beside]
         hosts = await _next_fleet(monitor)
         for task in running:
