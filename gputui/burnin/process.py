@@ -20,6 +20,7 @@ from gputui.core.check_results import CheckVerdict, Run, node_verdicts
 from gputui.core.config import Config, StoreSettings
 from gputui.core.errors import GputuiError
 from gputui.fleet.collector import raise_open_files_limit
+from gputui.store.database import DatabaseGoneError
 from gputui.store.store import Store
 
 _CANCEL_POLL_S = 0.3
@@ -69,7 +70,10 @@ class RunProcess:
                 work.cancel()
                 await asyncio.wait([work])
                 return True
-        work.result()
+        try:
+            work.result()
+        except DatabaseGoneError:  # a write noticed first, and the nodes still need cleaning
+            return True
         return False
 
     async def _work(self) -> None:
