@@ -18,7 +18,7 @@ from gputui.core import hostlist
 from gputui.core.config_errors import setting_advice, syntax_advice
 from gputui.core.decoding import ENCODING_ADVICE, decoded
 from gputui.core.errors import InputError
-from gputui.core.settings.alerts import Webhook, checked_address
+from gputui.core.settings.alerts import MetricsSettings, Webhook, checked_address
 from gputui.core.settings.checks import CheckSettings, RuleConfig, ScriptCheck
 from gputui.core.settings.cluster import FleetSettings, SchedulerSettings, StoreSettings, UiSettings
 from gputui.core.settings.plan import (
@@ -94,6 +94,7 @@ class Config(Section):
     checks: CheckSettings = CheckSettings.model_construct()
     recovery: RecoverySettings = RecoverySettings.model_construct()
     auto: AutoSettings = AutoSettings.model_construct()
+    metrics: MetricsSettings = MetricsSettings.model_construct()
     plan: PlanSettings = PlanSettings.model_construct()
     capacity: CapacitySettings = CapacitySettings.model_construct()
     rules: dict[Annotated[str, Field(pattern=r"^[a-z0-9][a-z0-9-]{0,59}$")], RuleConfig] = Field(

@@ -29,7 +29,7 @@ def syntax_advice(error: tomllib.TOMLDecodeError, text: str) -> str:
         fix = 'Write key = "text", with text in straight quotes and numbers without.'
     above = lines[: int(found[1])] if found else lines
     section = next((each for each in reversed(above) if each.lstrip().startswith("[")), "")
-    if "webhook" in section + line or _WEB_ADDRESS.search(line):
+    if re.search("webhook|routing_key|token", section + line) or _WEB_ADDRESS.search(line):
         return f"{error}. {fix}"  # the line may hold a secret
     return f"{clean(str(error), 200)}, in {clean(line.strip(), 80)!r}. {fix}"
 

@@ -4,7 +4,8 @@ import time
 from collections.abc import Callable, Container, Iterable, Sequence
 from typing import NamedTuple
 
-from gputui.core.model import Finding
+from gputui.core.model import Announcement, Finding
+from gputui.core.text import clean
 from gputui.diagnosis.node import Node
 from gputui.monitoring.finding_changes import FindingChange, FindingTracker
 from gputui.store.records import FLEET
@@ -28,6 +29,11 @@ class EventLog:
 
     def note(self, event: str, text: str) -> None:
         self._write(LogEntry(time.time(), event, text))
+
+    def note_act(self, act: Announcement) -> None:
+        text = clean(f"{act.node or 'fleet'}: {act.text}", 1000)
+        severity = "warning" if act.needs_attention else "info"
+        self._write(LogEntry(act.at, "act", text, act.node or None, severity))
 
     def note_part(self, part: str, failure: str = "") -> None:
         """Whether a part of the recorder worked this time. Only a change is logged."""

@@ -17,6 +17,10 @@ class Announcements:
     def last_id(self) -> int:
         return int(self._sql.query("SELECT coalesce(max(id), 0) FROM announcements")[0][0])
 
+    def last_id_before(self, at: float) -> int:
+        sql = "SELECT id FROM announcements WHERE at < ? ORDER BY id DESC LIMIT 1"
+        return next((int(number) for (number,) in self._sql.query(sql, [at])), 0)
+
     def after(self, last_id: int, limit: int = 1000) -> dict[int, Announcement]:
         """By id, oldest first."""
         rows = self._sql.rows("announcements", "id > ?", [last_id], order_by="id", limit=limit)

@@ -47,7 +47,9 @@ class NodeGpus(NamedTuple):
     healths: Sequence[GpuHealth]
 
 
-def exposition(nodes: Sequence[NodeGpus], samples: Floats) -> Iterator[str]:
+def exposition(
+    nodes: Sequence[NodeGpus], samples: Floats, hostname_label: str = "Hostname"
+) -> Iterator[str]:
     """One family at a time. `samples` is [node, GPU, metric]."""
     rows, columns, labels, healths = [], [], [], []
     for node in nodes:
@@ -57,7 +59,7 @@ def exposition(nodes: Sequence[NodeGpus], samples: Floats) -> Iterator[str]:
             if health.state == "ok" and index < samples.shape[1]:
                 rows.append(node.row)
                 columns.append(index)
-                labels.append(_labels(node.name, index, identity))
+                labels.append(_labels(node.name, index, identity, hostname_label))
                 healths.append(health)
     for metric, (field, meaning) in _SAMPLED.items():
         name, values = f"DCGM_FI_DEV_{field}", samples[rows, columns, metric].tolist()
@@ -74,12 +76,13 @@ def _heading(name: str, kind: str, meaning: str) -> str:
     return f"# HELP {name} {meaning}\n# TYPE {name} {kind}\n"
 
 
-def _labels(node: str, index: int, gpu: GpuIdentity) -> str:
+def _labels(node: str, index: int, gpu: GpuIdentity, hostname_label: str) -> str:
     known = {
         "UUID": gpu.uuid,
         "pci_bus_id": gpu.pci and gpu.pci.upper().rjust(16, "0"),
+        "device": f"nvidia{index}",
         "modelName": gpu.model,
-        "Hostname": node,
+        hostname_label: node,
     }
     pairs = (f',{label}="{_escaped(text)}"' for label, text in known.items() if text)
     return f'{{gpu="{index}"{"".join(pairs)}}}'

@@ -42,11 +42,12 @@ class Scrape:
         self._sampled_at = float(monitor.window.sampled_at.max(initial=0))
         self._interval_s = monitor.interval_s
         self._fleet = monitor.site.config.fleet.name
+        self._hostname_label: str = monitor.site.config.metrics.hostname_label
         self._channels = channels
 
     def exposition(self) -> Iterator[bytes]:
         yield generate_latest(self)
-        for family in gpu_metrics.exposition(self._gpus, self._samples):
+        for family in gpu_metrics.exposition(self._gpus, self._samples, self._hostname_label):
             yield family.encode()
 
     def collect(self) -> Iterator[Metric]:
@@ -62,7 +63,7 @@ class Scrape:
             "node_state",
             "1 for the state that the node is in.",
             (
-                ({"Hostname": name, "rack": rack, "state": each}, each is state)
+                ({self._hostname_label: name, "rack": rack, "state": each}, each is state)
                 for name, rack, state, _, _ in nodes
                 for each in State
             ),
@@ -70,13 +71,13 @@ class Scrape:
         yield _family(
             "node_up",
             "1 while its samples are fresh.",
-            (({"Hostname": name}, live) for name, _, _, live, _ in nodes),
+            (({self._hostname_label: name}, live) for name, _, _, live, _ in nodes),
         )
         yield _family(
             "node_in_service",
             "0 if the scheduler has it drained or down.",
             (
-                ({"Hostname": name}, scheduled.in_service)
+                ({self._hostname_label: name}, scheduled.in_service)
                 for name, *_, scheduled in nodes
                 if scheduled
             ),
@@ -87,7 +88,7 @@ class Scrape:
             (
                 (
                     {
-                        "Hostname": node,
+                        self._hostname_label: node,
                         "gpu": None if finding.gpu is None else str(finding.gpu),
                         "part": finding.part,
                         "rule": finding.rule,

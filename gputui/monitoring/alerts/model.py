@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 from msgspec import Struct
 
-from gputui.core.model import Finding
+from gputui.core.model import Announcement, Finding
 
 #: `stale` and `unreachable` share this one alert, since each turns into the other.
 UNREACHABLE = "unreachable"
@@ -26,16 +26,24 @@ class Alert(Struct, frozen=True):
     witnesses: tuple[str, ...] = ()
     #: The jobs that it concerns, the largest first.
     jobs: tuple[AffectedJob, ...] = ()
+    #: Names the group of alerts that this one stands for, if it does.
+    storm: str = ""
 
     @property
     def key(self) -> str:
-        return "/".join((self.node, *self.finding.key))
+        return f"storm {self.storm}" if self.storm else "/".join((self.node, *self.finding.key))
 
 
 class ObservedAlert(NamedTuple):
     alert: Alert
     #: If not, it only keeps an open alert from ending.
     raises: bool
+
+
+class Act(NamedTuple):
+    #: Its id in the database, which gives the order.
+    number: int
+    announcement: Announcement
 
 
 class Message(NamedTuple):
@@ -46,6 +54,10 @@ class Message(NamedTuple):
     standing: tuple[Alert, ...] = ()
     #: Alerts that have worsened, at the severity that was last sent.
     superseded: tuple[Alert, ...] = ()
+    #: Oldest first. They follow what fires, and come before what is resolved.
+    acts: tuple[Act, ...] = ()
+    #: Sent before and acknowledged since, for a receiver that takes acknowledgements.
+    acknowledged: tuple[Alert, ...] = ()
 
 
 class DeliveryFailure(NamedTuple):
@@ -55,6 +67,8 @@ class DeliveryFailure(NamedTuple):
     #: Another try could not do better.
     final: bool = False
     retry_after_s: float = 0.0
+    #: The receiver refused this message, and might take another.
+    bad_message: bool = False
 
 
 # Released names.

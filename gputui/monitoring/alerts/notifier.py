@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 
 from gputui.core.errors import explained
+from gputui.core.text import counted
 from gputui.monitoring.alerts.channel import Channel
 from gputui.monitoring.alerts.scanner import AlertScanner, AlertSnapshot
 from gputui.monitoring.event_log import EventLog
@@ -70,7 +71,10 @@ class Notifier:
                 else "Only what still fires will be tried again."
             )
             then = "It will be tried again." if channel.state.failed_tries else then
+            if message.acts and not failure.bad_message:
+                then = "It will be tried again."
             self._log.note("not-sent", f"{part}: {failure.cause} {then}")
-        elif message.firing or message.resolved:
+        elif message.firing or message.resolved or message.acts:
             firing, resolved = len(message.firing), len(message.resolved)
-            self._log.note("sent", f"{part}: {firing:,} firing, {resolved:,} recovered")
+            acts = f", {counted(len(message.acts), 'act')}" if message.acts else ""
+            self._log.note("sent", f"{part}: {firing:,} firing, {resolved:,} recovered{acts}")

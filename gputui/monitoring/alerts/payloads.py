@@ -7,10 +7,12 @@ from collections.abc import Callable, Iterable
 from gputui.core import hostlist
 from gputui.core.model import Severity
 from gputui.core.text import clean, counted, timestamp
-from gputui.monitoring.alerts.model import Alert, Message
+from gputui.monitoring.alerts.model import Act, Alert, Message
 
 # Alertmanager ends an alert that it has not heard of again by then: time for several retries.
 _ALERTMANAGER_KEEPS_S = 15 * 60
+# An act has no end. This outlasts the 5 minutes that Alertmanager may wait to notify a group.
+_ACT_LASTS_S = 10 * 60
 _MOST_PARAGRAPHS = 8
 _MOST_ALIKE = 3
 _MOST_JOBS = 2
@@ -29,13 +31,17 @@ def prose(message: Message, fleet: str | None) -> str:
     """Its length is bounded, however large the storm."""
     severities = Counter(alert.finding.severity for alert in message.firing)
     counts = [f"{severities[s]:,} {s}" for s in Severity if severities[s]]
+    counts += [counted(len(message.acts), "act")] * bool(message.acts)
     counts += [f"{len(message.resolved):,} recovered"] * bool(message.resolved)
-    paragraphs = [
-        *_paragraphs(message.firing, firing=True),
-        *_paragraphs((alert for alert, _ in message.resolved), firing=False),
-    ]
+    firing = list(_paragraphs(message.firing, firing=True))
+    paragraphs = [*firing, *_paragraphs((alert for alert, _ in message.resolved), firing=False)]
     if more := len(paragraphs[_MOST_PARAGRAPHS:]):
         paragraphs[_MOST_PARAGRAPHS:] = [f"… and {more:,} more. Run gputui to see them all."]
+    paragraphs[len(firing) : len(firing)] = [
+        f"{'ATTENTION' if act.needs_attention else 'ACT'} "
+        + inert(f"{act.node or 'fleet'}: {act.text}", 400)
+        for _, act in message.acts
+    ]
     title = f"gputui {inert(fleet, 80)}" if fleet else "gputui"
     return "\n".join([f"{title}: {', '.join(counts)}", *paragraphs])
 
@@ -52,13 +58,13 @@ def _paragraphs(alerts: Iterable[Alert], *, firing: bool) -> Iterable[str]:
                 nodes = hostlist.compress({each.node for each in group if each.node})
                 where = f" on {nodes[:100]}{'…' * (len(nodes) > 100)}" if nodes else ""
                 what = f"{counted(len(group), f'{rule} finding')}{where}, such as {what}"
-            hit = _jobs_hit(group if len(group) > _MOST_ALIKE else [alert]) if firing else ""
+            hit = jobs_hit(group if len(group) > _MOST_ALIKE else [alert]) if firing else ""
             jobs = hit and f". It hits {inert(hit, 200)}."
             advice = f"\n    {inert(alert.finding.action, 200)}" if firing else ""
             yield f"{state} {inert(what, 280)}{jobs}{advice}"
 
 
-def _jobs_hit(alerts: Iterable[Alert]) -> str:
+def jobs_hit(alerts: Iterable[Alert]) -> str:
     jobs = sorted({job for alert in alerts for job in alert.jobs}, key=lambda j: (-j.gpus, j.id))
     named = [
         f"job {f'{job.id} {job.name[:40]}'.strip()} of {job.user}, {counted(job.gpus, 'GPU')}"
@@ -97,7 +103,7 @@ def alertmanager(message: Message, fleet: str | None, now: float) -> object:
             "description": "; ".join(finding.evidence),
             "action": finding.action,
             "remedy": finding.remedy,
-            "jobs": _jobs_hit([alert]),
+            "jobs": jobs_hit([alert]),
         }
         return {
             "labels": {name: inert(text) for name, text in labels.items() if text},
@@ -106,8 +112,27 @@ def alertmanager(message: Message, fleet: str | None, now: float) -> object:
             "endsAt": timestamp(ends_at),
         }
 
+    def posted_act(numbered: Act) -> object:
+        number, act = numbered
+        labels = {
+            "alertname": "gputui-act",
+            "source": "gputui",
+            "severity": "warning" if act.needs_attention else "info",
+            "fleet": fleet,
+            "node": act.node,
+            "action": act.action,
+            "act": str(number),  # or Alertmanager would take two alike for one
+        }
+        return {
+            "labels": {name: inert(text) for name, text in labels.items() if text},
+            "annotations": {"summary": inert(act.text)},
+            "startsAt": timestamp(min(act.at, now)),
+            "endsAt": timestamp(now + _ACT_LASTS_S),
+        }
+
     return [
         *(posted(a, now + _ALERTMANAGER_KEEPS_S) for a in (*message.firing, *message.standing)),
+        *map(posted_act, message.acts),
         *(posted(alert, ended_at) for alert, ended_at in message.resolved),
         *(posted(alert, now) for alert in message.superseded),
     ]
@@ -145,6 +170,17 @@ def plain(message: Message, fleet: str | None, now: float) -> object:
         "alerts": [
             *(record(alert, None) for alert in message.firing),
             *(record(alert, ended_at) for alert, ended_at in message.resolved),
+        ],
+        "acts": [
+            {
+                "id": number,
+                "at": timestamp(act.at),
+                "node": act.node or None,
+                "action": clean(act.action),
+                "text": clean(act.text, 1000),
+                "needs_attention": act.needs_attention,
+            }
+            for number, act in message.acts
         ],
     }
 

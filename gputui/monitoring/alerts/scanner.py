@@ -9,11 +9,14 @@ from gputui.diagnosis.jobs.model import JobReport
 from gputui.diagnosis.node import Node
 from gputui.diagnosis.rules import reachability
 from gputui.monitoring.alerts.model import UNREACHABLE, AffectedJob, Alert, ObservedAlert
+from gputui.monitoring.finding_changes import Change, FindingChange
 from gputui.monitoring.monitor import Monitor
 from gputui.store.records import FLEET
 
 # Rules report missing data at once. Its alert waits this long, to ride out a brief gap.
 BLIND_FOR_S = 60
+# Shorter than an alert takes to recover, or one that has recovered could be raised again.
+_RECENT_S = 60
 
 
 class AlertSnapshot(NamedTuple):
@@ -29,6 +32,8 @@ class AlertSnapshot(NamedTuple):
     in_sight: Mapping[str, float]
     #: As (node, GPU).
     hidden_gpus: frozenset[tuple[str, int | None]]
+    #: The alerts that began in the last minute, by key. They may have ended between two scans.
+    recent: Mapping[str, Alert] = {}
 
     def watched_s(self, alert: Alert) -> float:
         """For how long this recorder would have seen it, had it been there."""
@@ -44,11 +49,22 @@ class AlertScanner:
     def __init__(self, monitor: Monitor, now: float) -> None:
         self._monitor = monitor
         self._snapshot = AlertSnapshot(now, now, {}, {}, {}, frozenset())
+        self._recent: dict[str, tuple[Alert, float]] = {}
+        monitor.change_listeners.append(self._note_changes)
+
+    def _note_changes(self, changes: Iterable[FindingChange]) -> None:
+        for change, name, finding, at in changes:
+            is_link = finding.rule in (reachability.STALE.id, UNREACHABLE)
+            node = self._monitor.by_name.get(name)
+            if node and change is not Change.ENDED and _matters(finding) and not is_link:
+                alert = Alert(finding, name, node.rack)
+                self._recent[alert.key] = alert, at
 
     def scan(self, now: float) -> AlertSnapshot:
         before, nodes = self._snapshot, self._monitor.nodes
         observed = {each.alert.key: each for each in self._alerts(now)}
         blind = {(node.name, f.gpu) for node in nodes for f in node.findings if f.blind}
+        self._recent = {k: v for k, v in self._recent.items() if abs(now - v[1]) < _RECENT_S}
         hidden = {name for name, gpu in blind if gpu is None}
         self._snapshot = AlertSnapshot(
             now,
@@ -57,6 +73,7 @@ class AlertScanner:
             {n.name: before.answering.get(n.name, now) for n in nodes if _answers_or_is_excused(n)},
             {n.name: before.in_sight.get(n.name, now) for n in nodes if n.name not in hidden},
             frozenset(place for place in blind if place[1] is not None),
+            {key: alert for key, (alert, _) in self._recent.items()},
         )
         return self._snapshot
 

@@ -15,33 +15,51 @@ from urllib.parse import unquote, urlsplit
 from gputui.core.config import Webhook, checked_address, read_text
 from gputui.core.errors import InputError
 from gputui.core.model import Component, Finding, Severity
-from gputui.monitoring.alerts import payloads
+from gputui.core.settings.alerts import checked_token
+from gputui.monitoring.alerts import pagerduty, payloads
 from gputui.monitoring.alerts.model import Alert, DeliveryFailure, Message
 
 _TIMEOUT_S = 10
 _ALERTMANAGER_PATH = "/api/v2/alerts"
 _WORTH_A_RETRY = (408, 425, 429)
+_BAD_MESSAGE = (400, 413, 422)
+_SECRETS = {"url": "address", "routing_key": "routing key", "token": "token"}
 
 
 def address_of(webhook: Webhook) -> str:
-    """Read anew each time, so that a file's address can be changed under a running recorder."""
-    if webhook.url is not None:
-        return webhook.url.get_secret_value()
-    if webhook.url_file is not None:
-        origin = "its url_file"
+    return _secret(webhook, "url") or pagerduty.ADDRESS
+
+
+def check_secrets(webhook: Webhook) -> None:
+    for name in _SECRETS:
+        _secret(webhook, name)
+
+
+def _secret(webhook: Webhook, name: str) -> str | None:
+    """Read anew each time, so that a file can be changed under a running recorder."""
+    value, variable, file = webhook.sources(name)
+    if value is not None:
+        return value.get_secret_value()
+    if file is not None:
+        origin = f"its {name}_file"
         try:
-            text = read_text(webhook.url_file, "url_file")
-        except InputError:  # which gives the path, and that may be an address in the wrong place
+            text = read_text(file, f"{name}_file")
+        except InputError:  # which gives the path, and that may be a secret in the wrong place
             raise InputError(
-                f"Webhook {webhook.name}: cannot read its url_file. "
+                f"Webhook {webhook.name}: cannot read {origin}. "
                 "Check the path, and that this user may read the file."
             ) from None
+    elif variable is not None:
+        # A key in the wrong place can pass for a variable's name. An address cannot.
+        origin = f"the variable {variable}" if name == "url" else f"the variable of {name}_env"
+        if not (text := os.environ.get(variable, "")):
+            raise InputError(
+                f"Webhook {webhook.name}: {origin} is not set. Set it to the {_SECRETS[name]}."
+            )
     else:
-        origin = f"the variable {webhook.url_env}"
-        if not (text := os.environ.get(webhook.url_env or "", "")):
-            raise InputError(f"Webhook {webhook.name}: {origin} is not set. Set it to the address.")
+        return None
     try:
-        return checked_address(text.strip().strip("\"'"))
+        return (checked_address if name == "url" else checked_token)(text.strip().strip("\"'"))
     except ValueError as advice:
         raise InputError(f"Webhook {webhook.name}: in {origin}, {advice}.") from None
 
@@ -49,18 +67,27 @@ def address_of(webhook: Webhook) -> str:
 def send(
     webhook: Webhook, message: Message, fleet: str | None, now: float
 ) -> DeliveryFailure | None:
+    """For PagerDuty, the message holds one event."""
     try:
         address = urlsplit(address_of(webhook))
+        routing_key, token = _secret(webhook, "routing_key"), _secret(webhook, "token")
     except InputError as error:
         return DeliveryFailure(str(error).removeprefix(f"Webhook {webhook.name}: "))
     headers = {"Content-Type": "application/json", "User-Agent": "gputui"}
     login, _, host = address.netloc.rpartition("@")
-    if login:
+    if token:
+        headers["Authorization"] = f"Bearer {token}"
+    elif login:
         headers["Authorization"] = f"Basic {base64.b64encode(unquote(login).encode()).decode()}"
     path = address.path
     if webhook.kind == "alertmanager":
         path = path.rstrip("/").removesuffix(_ALERTMANAGER_PATH) + _ALERTMANAGER_PATH
-    body = json.dumps(payloads.BY_KIND[webhook.kind](message, fleet, now)).encode()
+    document: object
+    if webhook.kind == "pagerduty":
+        document = {"routing_key": routing_key, **(pagerduty.event(message, fleet) or {})}
+    else:
+        document = payloads.BY_KIND[webhook.kind](message, fleet, now)
+    body = json.dumps(document).encode()
     return _post(address._replace(netloc=host, path=path).geturl(), body, headers)
 
 
@@ -73,7 +100,11 @@ def send_test(webhook: Webhook, fleet: str | None, operator: str) -> DeliveryFai
         action="Nothing to do.",
         since=time.time(),
     )
-    return send(webhook, Message((Alert(finding),)), fleet, finding.since)
+    alert, now = Alert(finding), finding.since
+    failure = send(webhook, Message((alert,)), fleet, now)
+    if failure or webhook.kind != "pagerduty":
+        return failure
+    return send(webhook, Message(resolved=((alert, now),)), fleet, now)  # or it stays open
 
 
 def _opener() -> urllib.request.OpenerDirector:
@@ -106,7 +137,12 @@ def _refusal(status: int, retry_after: str) -> DeliveryFailure:
         return DeliveryFailure(
             f"{said}, and redirects are not followed. Give the final address.", True
         )
-    return DeliveryFailure(f"{said}. Check its address and its kind.", final=True)
+    advice = (
+        "its address, its kind, and any key or token"
+        if status < 404
+        else "its address and its kind"
+    )
+    return DeliveryFailure(f"{said}. Check {advice}.", True, bad_message=status in _BAD_MESSAGE)
 
 
 def seconds_asked(retry_after: str, now: float) -> float:

@@ -74,6 +74,7 @@ async def test_gpus_have_dcgms_names_and_what_is_not_known_is_absent(make_fleet)
         "UUID": "GPU-n1-2",
         "pci_bus_id": "00000000:30:00.0",
         "modelName": 'H100 "x"\\ } 1',
+        "device": "nvidia2",
         "Hostname": "n1",
     }
     assert page.values("DCGM_FI_DEV_ECC_DBE_AGG_TOTAL", Hostname="n1", gpu="2") == [2**40 + 1]
@@ -88,6 +89,16 @@ async def test_gpus_have_dcgms_names_and_what_is_not_known_is_absent(make_fleet)
     assert {"gpu": "5", "severity": "critical"}.items() <= lost.labels.items()
     assert lost.value == fleet.by_name["n4"].findings[0].since
     assert len({(s.name, str(s.labels)) for s in page.samples}) == len(page.samples)
+
+
+async def test_the_label_that_names_a_node_can_be_lower_case(make_fleet):
+    fleet = make_fleet("n1", metrics={"hostname_label": "hostname"})
+    await fleet.run_for(2)
+    async with serving(fleet) as url:
+        page = Page(await asyncio.to_thread(fetch, url))
+    assert page.values("gputui_node_up", hostname="n1") == [1]
+    assert page.find("DCGM_FI_DEV_GPU_TEMP", hostname="n1")
+    assert "Hostname" not in page.text
 
 
 async def test_jobs_the_finish_and_the_recorders_health_are_told_and_documented(make_fleet):

@@ -18,6 +18,7 @@ from tests.support.bugs import failing_thrice
 from tests.support.waiting import DEADLINE_S
 
 URL = "https://chat.invalid/s3cr3t"
+PAGER = '[[webhooks]]\nkind = "pagerduty"\nurl = "MOCK"\n'
 HOOK = '[[webhooks]]\nkind = "slack"\n'
 
 
@@ -38,17 +39,27 @@ HOOK = '[[webhooks]]\nkind = "slack"\n'
         (f'{HOOK}url = "{URL}"\nurl_env = "HOOK"', "exactly one of"),
         (f'{HOOK}uri = "{URL}"', "Did you mean 'url'"),
         (f'{HOOK}url = "{URL}"\n' * 2, "two are named slack"),
-        (f'[[webhooks]]\nkind = "{URL}"', "should be 'slack', 'alertmanager' or 'json'"),
+        (
+            f'[[webhooks]]\nkind = "{URL}"',
+            "should be 'slack', 'alertmanager', 'pagerduty' or 'json'",
+        ),
         (f'[webhooks]\nkind = "slack"\nurl = "{URL}"', "should be under [[webhooks]]"),
         (f'webhooks = ["{URL}"]', "should be under [[webhooks]]"),
         (f'[fleet]\ninterval_s = "{URL}"', "should be a number"),
         (f"[alerts]\nurl = {URL}", "not valid TOML"),
+        (PAGER + 'routing_key = "s3cr3t key"', "no spaces"),
+        (f"{PAGER}routing_key = s3cr3t", "not valid TOML"),
+        ("webhooks = [\n{ routing_key = s3cr3t },\n]", "not valid TOML"),
+        (f'{PAGER}routing_key_env = "s3cr3t"', "variable of routing_key_env is not set"),
+        (f'{PAGER}routing_key_file = "s3cr3t"', "cannot read its routing_key_file"),
+        (PAGER, "exactly one of routing_key"),
+        (f'{HOOK}url = "{URL}"\ntoken = "s3cr3t"', "only for kind"),
         ("", "has no webhook"),
     ],
 )
-def test_a_mistake_is_explained_without_the_address(invoke, monkeypatch, text, advice):
+def test_a_mistake_is_explained_without_the_address(invoke, monkeypatch, receiver, text, advice):
     monkeypatch.setenv("BAD_HOOK", "chat.invalid/s3cr3t")
-    config.site_file().write_text(text)
+    config.site_file().write_text(text.replace("MOCK", receiver.url))
     ran = invoke("alerts", "test")
     assert ran.code != 0
     assert advice in ran.out + ran.err
