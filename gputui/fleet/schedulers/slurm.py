@@ -136,7 +136,15 @@ class Slurm:
         await self._run("scontrol", "reboot", _node_list([node]), prefix=self._write_prefix)
 
     async def cancel_reboot(self, node: str) -> None:
+        """Slurm clears the node's drain and its reason too, so they are written again at once."""
+        before = (await self.nodes()).get(node)
         await self._run("scontrol", "cancel_reboot", _node_list([node]), prefix=self._write_prefix)
+        if before is not None and before.drained:
+            try:
+                await self.drain([node], before.reason or "drained before a cancelled reboot")
+            except SchedulerError as error:
+                cause = f"Cancelling the reboot undrained {node}. {error.cause}"
+                raise SchedulerError(cause, "Drain it again.") from None
 
     async def reboot_settings(self) -> RebootSettings:
         config = await self._config()
