@@ -1,7 +1,7 @@
 """What an action is. Its dialog and its command's prompt both draw its preview, and apply it."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import ClassVar, Literal, NamedTuple
 
 from gputui.actions.site import Site
@@ -75,6 +75,14 @@ class Action(ABC):
 
 def named(names: Sequence[str]) -> str:
     return names[0] if len(names) == 1 else f"{len(names)} nodes: {hostlist.compress(names)}"
+
+
+def refusal_notes(refused: Mapping[str, str]) -> list[Note]:
+    """From each node's reason, one line for each different reason."""
+    alike: dict[str, list[str]] = {}
+    for name, why in refused.items():
+        alike.setdefault(why, []).append(name)
+    return [Note(f"{hostlist.compress(names)}: {why}", "critical") for why, names in alike.items()]
 
 
 def exit_code_of(results: Iterable[Result]) -> ExitCode:

@@ -42,7 +42,7 @@ def effect_on_jobs(
     if situation.can_evict:
         lines.append(f"{how_to_evict} to evict them, within their disruption budgets.")
     elif situation.requeue_command:
-        lines.append(f"To move them, run this yourself: {situation.requeue_command}")
+        lines.append(f"To move them, use `gputui requeue`, or run: {situation.requeue_command}")
     return ["These keep running; a drain only stops new jobs:", *lines]
 
 

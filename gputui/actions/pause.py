@@ -50,6 +50,8 @@ class Unpause(Action):
 def _set_pause(site: Site, names: Sequence[str], pause: model.Pause | None) -> list[Result]:
     done = Outcome.PAUSED if pause else Outcome.UNPAUSED
     before = site.store.operator_state().pauses
+    if pause:  # a person's pause replaces a reset's, which would be lifted under them
+        before = {name: each for name, each in before.items() if not each.is_for_reset}
     changing = {name for name in names if (name in before) != bool(pause)}
     results = [
         Result(name, done)

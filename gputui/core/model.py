@@ -67,6 +67,10 @@ class Remedy(StrEnum):
         return self in (Remedy.DRAIN, Remedy.RESET, Remedy.REBOOT, Remedy.REPAIR)
 
     @property
+    def resets(self) -> bool:
+        return self in (Remedy.RESET, Remedy.RESET_WHEN_IDLE)
+
+    @property
     def advice(self) -> str:
         """The default advice, for a rule that gives none of its own."""
         return _ADVICE[self]
@@ -86,10 +90,10 @@ _ADVICE = {
     Remedy.TELL_OWNER: "Do not drain: the job did this. Tell its owner.",
     Remedy.TELL_SITE: "Do not drain: the node's hardware is not at fault. Tell its administrators.",
     Remedy.CHECK: "Do not drain yet. Test it with `gputui check` when it is next free.",
-    Remedy.RESET_WHEN_IDLE: "Reset the GPU when it is next idle; this alone needs no drain.",
+    Remedy.RESET_WHEN_IDLE: "Run `gputui reset` when it is next idle; this alone needs no drain.",
     Remedy.DRAIN: "Drain it, and find the cause.",
-    Remedy.RESET: "Drain it, pause it, and reset the GPU with `nvidia-smi -r`.",
-    Remedy.REBOOT: "Drain it and reboot it. If it recurs, have the hardware inspected.",
+    Remedy.RESET: "Drain it, and reset the GPU with `gputui reset`.",
+    Remedy.REBOOT: "Drain it, then `gputui reboot`. If it recurs, have it inspected.",
     Remedy.REPAIR: "Drain it, and have the hardware inspected.",
 }
 
@@ -330,10 +334,20 @@ class Job(Struct, frozen=True):
     restarts: int = 0
 
 
+#: Follows the operator's name on a pause that a reset makes, and lifts again.
+BY_RESET = "/reset"
+#: With an index, one for each GPU among the flags of a reset's audit entry. None means every GPU.
+GPU_FLAG = "--gpu="
+
+
 class Pause(Struct, frozen=True):
     operator: str
     at: float
     reason: str
+
+    @property
+    def is_for_reset(self) -> bool:
+        return self.operator.endswith(BY_RESET)
 
 
 class Ack(Struct, frozen=True):

@@ -88,6 +88,8 @@ class Node:
     last_job_ids: dict[int, str] = field(default_factory=dict)
     #: Its first reports can arrive ahead of the tick that counts its first sample.
     awaits_first_sample: bool = False
+    #: When gputui last reset each GPU. The key None stands for every GPU.
+    reset_at: Mapping[int | None, float] = field(default_factory=dict)
 
     @property
     def gpus(self) -> tuple[GpuIdentity, ...]:
@@ -151,6 +153,10 @@ class Node:
     def ack_of(self, finding: Finding) -> Ack | None:
         ack = self.acks.get(finding.key)
         return ack if ack is not None and ack.holds_for(finding.severity) else None
+
+    def last_reset_of(self, gpu: int | None) -> float:
+        """0 if gputui has never reset it. Only a reset of all covers a GPU that is not known."""
+        return max(self.reset_at.get(gpu, 0.0), self.reset_at.get(None, 0.0))
 
     def job_on(self, gpu: int) -> str | None:
         """The job of that GPU's processes, or else its last one, or else the node's only job."""

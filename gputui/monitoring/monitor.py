@@ -387,6 +387,8 @@ class Monitor:
             )
             node.needs_review |= (pause, returned_at) != (node.pause, node.returned_at)
             node.pause, node.repair = pause, state.repairs.get(node.name)
+            if (reset_at := state.reset_at.get(node.name)) and reset_at != node.reset_at:
+                node.reset_at, node.needs_review = reset_at, True
             if returned_at != node.returned_at:
                 node.return_to_service(returned_at)
         self._feed.set_paused(frozenset(node.index for node in self.nodes if node.pause))

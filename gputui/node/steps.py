@@ -15,11 +15,13 @@ import time
 from typing import Any, Dict, Iterator, Optional
 
 from .agent import Agent
+from .boot import read_boot
 from .capture import capture
 from .evidence import collect
 from .files import Files
 from .hardware_watch import HardwareWatch
 from .job_log import read_logs
+from .reset import await_release, reset
 from .sampler import Sampler
 from .stacks import dump_stacks
 from .step_marks import mark_step, seconds_left
@@ -30,7 +32,8 @@ Message = Dict[str, Any]
 
 _CLEAN_WITHIN_S = 45.0
 #: The requests that belong to no run.
-_QUERIES = {"collect": collect, "log": read_logs, "stacks": dump_stacks}
+_QUERIES = {"boot": read_boot, "collect": collect, "log": read_logs, "stacks": dump_stacks}
+_RESET_STEPS = {"await-release": await_release, "reset": reset}
 
 
 def main(sources: Dict[str, str]) -> None:
@@ -39,6 +42,8 @@ def main(sources: Dict[str, str]) -> None:
         answer = capture(request["ignored_adapters"])
     elif request["op"] in _QUERIES:
         answer = _QUERIES[request["op"]](request)
+    elif request["op"] in _RESET_STEPS:
+        answer = _RESET_STEPS[request["op"]](request, sources)
     else:
         answer = _answer(request, sources)
     sys.stdout.buffer.write(b"\n" + MARKER + json.dumps(answer).encode("ascii"))

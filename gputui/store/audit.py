@@ -2,10 +2,11 @@
 
 import json
 from collections.abc import Collection, Mapping, Sequence
+from typing import Any
 
 import msgspec
 
-from gputui.core.model import AuditEntry, Outcome
+from gputui.core.model import GPU_FLAG, AuditEntry, Outcome
 from gputui.store.connection import Connection
 
 
@@ -33,10 +34,26 @@ class AuditLog:
             order_by="id DESC",
             limit=limit,
         )
-        return [
-            msgspec.convert(row | {"overrides": json.loads(row["overrides"])}, AuditEntry)
-            for row in reversed(rows)
-        ]
+        return [_entry(row) for row in reversed(rows)]
+
+    def pending(self, action: str, node: str) -> dict[int, AuditEntry]:
+        rows = self._sql.select(
+            "SELECT * FROM audit WHERE outcome IN (?, ?) AND node = ? AND action = ? ORDER BY id",
+            [Outcome.STARTED, Outcome.UNKNOWN, node, action],
+        )
+        return {row["id"]: _entry(row) for row in rows}
+
+    def reset_at(self) -> dict[str, dict[int | None, float]]:
+        """By node, when each GPU was last reset. The key None stands for every GPU."""
+        times: dict[str, dict[int | None, float]] = {}
+        for node, flags, at in self._sql.query(
+            "SELECT node, overrides, max(at) FROM audit WHERE outcome = ? GROUP BY 1, 2 ORDER BY 3",
+            [Outcome.RESET],
+        ):
+            gpus = [int(f.removeprefix(GPU_FLAG)) for f in json.loads(flags) if GPU_FLAG in f]
+            for gpu in gpus or (None,):
+                times.setdefault(node, {})[gpu] = at
+        return times
 
     def undrained_at(self) -> dict[str, float]:
         """When each node was last returned to service."""
@@ -46,3 +63,7 @@ class AuditLog:
     def count_drains_and_undrains(self) -> int:
         sql = "SELECT count(*) FROM audit WHERE outcome IN (?, ?)"
         return int(self._sql.query(sql, [Outcome.DRAINED, Outcome.UNDRAINED])[0][0])
+
+
+def _entry(row: dict[str, Any]) -> AuditEntry:
+    return msgspec.convert(row | {"overrides": json.loads(row["overrides"])}, AuditEntry)

@@ -90,6 +90,8 @@ class OperatorState(NamedTuple):
     #: The newest audit entry, and when a run last ended.
     latest: tuple[int | None, float | None] = (None, None)
     acks: Mapping[FaultKey, Ack] = {}
+    #: By node, when each GPU was last reset. The key None stands for every GPU.
+    reset_at: Mapping[str, Mapping[int | None, float]] = {}
 
 
 # Released names.

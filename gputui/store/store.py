@@ -38,7 +38,7 @@ class Store:
         self.path = path
         self._sql = Connection(path)
         self._audit = AuditLog(self._sql)
-        self._pauses = Pauses(self._sql)
+        self.pauses = Pauses(self._sql)
         self._parts = Parts(self._sql)
         self._events = KernelEvents(self._sql)
         self._live_faults = LiveFaults(self._sql)
@@ -144,7 +144,7 @@ class Store:
         self._sql.require_same_file()  # or the pauses in a new file would go unseen
         now = time.time()
         return OperatorState(
-            pauses=self._pauses.by_node(),
+            pauses=self.pauses.by_node(),
             returned_at=self._audit.undrained_at(),
             changes=self._audit.count_drains_and_undrains(),
             latest=self._sql.query("SELECT (SELECT max(id) FROM audit), max(ended_at) FROM runs")[
@@ -152,13 +152,14 @@ class Store:
             ],
             repairs=self.repairs.in_progress(now),
             acks=self.acks.active(now),
+            reset_at=self._audit.reset_at(),
         )
 
     def set_pause(
         self, nodes: Sequence[str], pause: Pause | None, audit: Sequence[AuditEntry]
     ) -> None:
         with self.audited(audit):
-            self._pauses.set(nodes, pause)
+            self.pauses.set(nodes, pause)
 
     def add_audit(self, entries: Sequence[AuditEntry]) -> list[int]:
         with self._sql.writing():
@@ -168,6 +169,10 @@ class Store:
         """Completes the entries that were written before their action ran."""
         with self._sql.writing():
             self._audit.set_outcomes(outcomes)
+
+    def pending_audit(self, action: str, node: str) -> dict[int, AuditEntry]:
+        """By id, the node's entries of this action that have no final outcome yet."""
+        return self._audit.pending(action, node)
 
     def audit(self, nodes: Collection[str] | None, limit: int) -> list[AuditEntry]:
         """The newest entries, oldest first."""

@@ -113,6 +113,9 @@ class ActingScreen(BaseScreen):
         Binding("s", "act('shell')", "shell", tooltip="Open a shell on the node"),
         Binding("r", "act('repair')", "repair", tooltip="Repair: take the next step of its repair"),
         Binding("e", "act('collect')", show=False, tooltip="Collect evidence for a warranty claim"),
+        Binding("Q", "act('requeue')", show=False, tooltip="Requeue the node's jobs"),
+        Binding("Z", "act('reset')", show=False, tooltip="Reset the GPUs that need it, or all"),
+        Binding("B", "act('reboot')", show=False, tooltip="Reboot the drained, empty node"),
         Binding("t", "act('trust')", show=False, tooltip="Trust the unknown host keys"),
     ]
 

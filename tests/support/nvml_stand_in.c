@@ -2,6 +2,7 @@
  *
  * Each value is read afresh from a file in $STAND_IN_DIR: "3.temperature" for GPU 3, else
  * "temperature" for all, else the default given here. A file holds a value, or "error CODE".
+ * With "holders_in_proc", a process that opens NVML appears in the test node's own /proc.
  * "error" fails every query, "hang" blocks every query while it exists, and "crash" aborts.
  */
 #include <fcntl.h>
@@ -82,6 +83,10 @@ int nvmlInitWithFlags(unsigned flags) {
     FILE *holders = fopen(path_of(path, SYSTEM, "holders"), "a");
     fprintf(holders, "%d\n", getpid());
     fclose(holders);
+    char text[80], real[32], link[32];
+    sprintf(real, "/proc/%d", getpid());
+    sprintf(link, "root/proc/%d", getpid());
+    if (look_up(SYSTEM, "holders_in_proc", text)) symlink(real, path_of(path, SYSTEM, link));
     return number(SYSTEM, "init", "0", &unused);
 }
 

@@ -20,7 +20,7 @@ class RecoverySettings(Section):
     reset_command: list[Text] = Field(
         default=["sudo", "-n", "nvidia-smi", "-r", "-i"],
         min_length=1,
-        description="Runs on the node, with the GPU appended",
+        description="Runs on the node, with the GPUs appended as one comma-separated list",
     )
     suite: Text = Field(
         default="after-recovery",

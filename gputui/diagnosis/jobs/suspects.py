@@ -56,7 +56,7 @@ def lines(suspects: Iterable[Suspect]) -> list[str]:
 def drain_advice(suspects: Iterable[Suspect]) -> str:
     """Empty if no finding advises a drain."""
     nodes = hostlist.compress({each.node for each in suspects if each.finding.advises_drain})
-    return nodes and f"Drain {nodes}, and requeue the job."
+    return nodes and f"Drain {nodes}, then `gputui requeue` the job."
 
 
 def _drain_remedy(suspects: Iterable[Suspect]) -> Remedy:

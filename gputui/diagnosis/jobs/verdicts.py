@@ -398,7 +398,7 @@ def _for_shared_fault(readings: Sequence[RankReport], context: JobContext) -> st
 
 
 def _for_node(node: str, fault: Finding) -> str:
-    return f"Drain {node}, and requeue the job." if fault.advises_drain else fault.action
+    return f"Drain {node}, then `gputui requeue` the job." if fault.advises_drain else fault.action
 
 
 def _copy_facts(loader: LoaderStats) -> list[str]:

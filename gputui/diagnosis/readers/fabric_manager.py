@@ -61,7 +61,7 @@ _STARTING = "is running with the following configuration"
 _READY = "Successfully configured all the available"
 _NOTHING_TO_DO = "NV_WARN_NOTHING_TO_DO"
 _LOGGED = FABRIC_DOWN.advising(
-    Remedy.REBOOT, "Drain it and reboot it. If it recurs, have the baseboard inspected."
+    Remedy.REBOOT, "Drain it, then `gputui reboot`. If it recurs, have the baseboard inspected."
 )
 _FAILED_UNIT = NOT_STARTED.advising(
     Remedy.CHECK,

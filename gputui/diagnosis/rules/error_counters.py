@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from gputui.core.model import Component, Finding, Remedy, Severity
 from gputui.core.text import counted, duration
-from gputui.diagnosis.counters import Owner, subject_of
+from gputui.diagnosis.counters import Growth, Owner, subject_of
 from gputui.diagnosis.node import Node
 from gputui.diagnosis.rule import Rule, Threshold
 from gputui.diagnosis.rule_set import RuleSet
@@ -145,10 +145,21 @@ def limit_of(node: Node, counter: str, owner: Owner) -> tuple[int, int]:
     return at_least or math.ceil(node.rule_settings.threshold(rule)), within_s
 
 
+def _growth(node: Node, counter: str, rule: Rule, since: float) -> Iterator[tuple[Owner, Growth]]:
+    """If a reset is the rule's remedy, what a GPU counted before its last reset is left out."""
+    for owner, growth in node.counters.growth(counter, since):
+        resets = rule.remedy is not None and rule.remedy.resets
+        if resets and isinstance(owner, int) and (at := node.last_reset_of(owner)) > since:
+            yield from (each for each in node.counters.growth(counter, at) if each[0] == owner)
+        else:
+            yield owner, growth
+
+
 def growth_findings(node: Node, now: float) -> Iterator[Finding]:
     ports = (node.health and node.health.ports) or ()
     for counter, (rule, noun, _, within_s) in _LIMITS.items():
-        for owner, growth in node.counters.growth(counter, max(now - within_s, node.returned_at)):
+        since = max(now - within_s, node.returned_at)
+        for owner, growth in _growth(node, counter, rule, since):
             at_least, _ = limit_of(node, counter, owner)
             if growth.amount < at_least:
                 continue

@@ -41,7 +41,7 @@ CONFINED = Rule(
 )
 #: The driver has not answered for this GPU in 10 s.
 HUNG = Rule(
-    "gpu-hung", _CRITICAL, Component.DRIVER, "Drain it and reboot it.", remedy=Remedy.REBOOT
+    "gpu-hung", _CRITICAL, Component.DRIVER, "Drain it, then `gputui reboot`.", remedy=Remedy.REBOOT
 )
 #: One GPU has not answered for 2 s.
 SLOW = Rule("gpu-slow", _INFO, Component.DRIVER, "Wait a moment.", blind=True, remedy=Remedy.NONE)

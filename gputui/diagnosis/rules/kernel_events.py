@@ -180,7 +180,22 @@ def event_findings(node: Node, now: float) -> list[Finding]:
     if not events:
         return []
     ports = [port.name for port in (node.health and node.health.ports) or ()]
+    if node.reset_at:
+        events = _not_fixed_by_reset(events, node, recovery_at)
     return judge(events, node.gpu_at, now, recovery_at, ports)
+
+
+def _not_fixed_by_reset(
+    events: Sequence[KernelEvent], node: Node, recovery_at: RecoveryAt
+) -> list[KernelEvent]:
+    fixed = {
+        event
+        for event, rule, _ in _in_context(events, recovery_at)
+        if rule.remedy is not None
+        and rule.remedy.resets
+        and event.at <= node.last_reset_of(node.gpu_at(event.message.pci))
+    }
+    return [event for event in events if event not in fixed]
 
 
 def judge(

@@ -28,7 +28,7 @@ LINK_DOWN = Rule(
     "nvlink-down",
     Severity.CRITICAL,
     Component.NVLINK,
-    "Drain it and reboot it. If the link stays down, have the baseboard inspected.",
+    "Drain it, then `gputui reboot`. If the link stays down, have the baseboard inspected.",
     remedy=Remedy.REBOOT,
 )
 

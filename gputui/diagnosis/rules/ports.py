@@ -47,7 +47,7 @@ ADAPTER_HUNG = Rule(
     "adapter-hung",
     Severity.CRITICAL,
     Component.NIC,
-    "Drain it and reboot it.",
+    "Drain it, then `gputui reboot`.",
     remedy=Remedy.REBOOT,
 )
 

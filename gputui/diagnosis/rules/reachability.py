@@ -47,7 +47,7 @@ PAUSED = Rule(
     "paused",
     _INFO,
     _DRIVER,
-    "Reset the GPU, then unpause the node.",
+    "A reset lifts its own pause. End any other with `gputui unpause`.",
     blind=True,
     remedy=Remedy.NONE,
 )
@@ -93,14 +93,14 @@ DRIVER_MISMATCH = Rule(
     "driver-mismatch",
     _CRITICAL,
     _DRIVER,
-    "Drain it and reboot it: the driver was upgraded, and new GPU jobs will fail.",
+    "Drain it, then `gputui reboot`: the driver was upgraded, and new GPU jobs will fail.",
     remedy=Remedy.REBOOT,
     certain=True,
 )
 #: NVML has not started, or no GPU has answered, in 10 s. A first start without the persistence
 #: daemon is given 45 s.
 DRIVER_HUNG = Rule(
-    "driver-hung", _CRITICAL, _DRIVER, "Drain it and reboot it.", remedy=Remedy.REBOOT
+    "driver-hung", _CRITICAL, _DRIVER, "Drain it, then `gputui reboot`.", remedy=Remedy.REBOOT
 )
 
 _DRIVER_ABSENT = {

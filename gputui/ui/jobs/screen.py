@@ -45,6 +45,7 @@ class JobsScreen(BaseScreen):
         Binding("tab,right,l", "pane(1)", "pane", tooltip="Next pane: verdict, step, live, ranks"),
         Binding("shift+tab,left,h", "pane(-1)", show=False),
         Binding("d", "drain", "drain", tooltip="Drain the node to blame"),
+        Binding("Q", "requeue", show=False, tooltip="Requeue the job"),
         Binding("slash", "filter", "filter", tooltip="Filter by word or host; !word excludes"),
         Binding("W", "why", "why", tooltip="Say why the job ended, and whether to resubmit it"),
         Binding("L", "ended", "ended", tooltip="List the jobs that have ended"),
@@ -83,7 +84,8 @@ class JobsScreen(BaseScreen):
         super().redraw()
 
     def check_action(self, action: str, parameters: tuple[object, ...]) -> bool:
-        offered = {"drain": not self.monitor.site.read_only, "pane": not self._roomy}
+        can_act = not self.monitor.site.read_only
+        offered = {"drain": can_act, "requeue": can_act, "pane": not self._roomy}
         return offered.get(action, True)
 
     def on_resize(self) -> None:
@@ -119,6 +121,18 @@ class JobsScreen(BaseScreen):
         else:
             why = f"No node is to blame for job {report.key.label}. {report.verdict.action}"
             self.notify(why, title="Nothing to drain", severity="warning", timeout=10, markup=False)
+
+    def action_requeue(self) -> None:
+        actions = cast("GputuiApp", self.app).actions
+        if actions is None or not self.is_active or (report := self._listing.hold()) is None:
+            return
+        nodes = [self.monitor.by_name[n] for n in report.nodes if n in self.monitor.by_name]
+        # Anyone may write a job's id into their timings, so its owner must match too.
+        key = report.key.id, report.key.user
+        if job := next((j for node in nodes for j in node.jobs if (j.id, j.user) == key), None):
+            actions.requeue_jobs([job], self.redraw)
+        else:
+            self.notify("The scheduler does not list this job as running.", severity="warning")
 
     def action_why(self) -> None:
         from gputui.ui.jobs.answer_screen import why_screen

@@ -67,3 +67,7 @@ class PreviewDialog(Dialog[T]):
 class ActionDialog(PreviewDialog[Action]):
     def answer(self) -> Action:
         return self.action
+
+    def redraw(self, hint: str = "") -> None:
+        self._heading = self.action.question(self.preview.changes or self.action.nodes)
+        super().redraw(hint)

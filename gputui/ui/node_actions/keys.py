@@ -17,7 +17,7 @@ from gputui.actions.repairs import NextStep, RepairStep
 from gputui.actions.trust import Trust, offers_in
 from gputui.core import hostlist
 from gputui.core.errors import GputuiError
-from gputui.core.model import Outcome, Result
+from gputui.core.model import Job, Outcome, Result
 from gputui.core.repair_state import SUITE
 from gputui.diagnosis.node import Node
 from gputui.monitoring.monitor import Monitor
@@ -100,9 +100,55 @@ class Actions:
             self._app.notify("Collecting. The bug report can take minutes.")
             return await action.apply()
 
-        hosts = {node.name: self._monitor.hosts[node.name] for node in nodes}
+        hosts = self._hosts(nodes)
         # In a group of its own, so that quitting does not wait for it.
         self._ask(ActionDialog(Collect(self._site, hosts)), collect, done, group="collect")
+
+    def requeue(self, nodes: Sequence[Node], done: Done) -> None:
+        if jobs := list({job.id: job for node in nodes for job in node.jobs}.values()):
+            self.requeue_jobs(jobs, done, nodes[0].name if len(nodes) == 1 else None)
+        else:
+            self._app.notify("No job is running there.")
+
+    def requeue_jobs(self, jobs: Sequence[Job], done: Done, for_node: str | None = None) -> None:
+        from gputui.actions.requeue import Requeue
+
+        monitor = self._monitor
+        faulty = {n.name for n in monitor.nodes if any(f.advises_drain for f in n.findings)}
+        try:
+            action = Requeue(
+                self._site, jobs, for_node=for_node, faulty=faulty, reports=monitor.jobs.reports
+            )
+        except GputuiError as error:
+            complain(self._app, error)
+        else:
+            self.confirm(action, done)
+
+    def reset(self, nodes: Sequence[Node], done: Done) -> None:
+        from gputui.actions.reset import Reset, gpus_to_reset  # it loads the SSH client
+
+        async def reset(action: Action) -> list[Result]:
+            self._app.notify("Resetting. The monitors must let go first.")
+            return await action.apply()
+
+        action = Reset(self._site, self._hosts(nodes), gpus_to_reset(nodes))
+        self._ask(ActionDialog(action), reset, done)
+
+    def reboot(self, nodes: Sequence[Node], done: Done) -> None:
+        from gputui.actions.reboot import Reboot  # it loads the SSH client
+
+        action = Reboot(self._site, self._hosts(nodes))
+
+        async def wait() -> list[Result]:
+            return [r for r in await action.wait() if r.name in action.under_way]
+
+        async def request(_: Action) -> list[Result]:
+            requests = await action.request()
+            # In a group of its own, so that quitting does not wait for the boot.
+            self._app.run_worker(self._report(wait()), group="reboot")
+            return requests
+
+        self._ask(ActionDialog(action), request, done)
 
     def acknowledge(self, nodes: Sequence[Node], done: Done) -> None:
         def apply(answer: Answer) -> Awaitable[list[Result]]:
@@ -134,6 +180,9 @@ class Actions:
 
     def shell(self, nodes: Sequence[Node], done: Done) -> None:
         self._app.run_worker(self._shell(self._monitor.hosts[nodes[0].name]))
+
+    def _hosts(self, nodes: Sequence[Node]) -> dict[str, str]:
+        return {node.name: self._monitor.hosts[node.name] for node in nodes}
 
     def _record(self, step: RepairStep, done: Done) -> None:
         def apply(text: str) -> Awaitable[list[Result]]:

@@ -63,7 +63,7 @@ async def test_every_suspect_is_listed_and_the_gravest_leads(fleet):
     report = await report_after(fleet, 5)
     assert (report.verdict.bound, report.verdict.remedy) == ("node-fault", "reboot")
     assert suspects(report) == [("n02", 3, "gpu-lost"), ("n01", 2, "thermal-slowdown")]
-    assert report.verdict.action == "Drain n[01-02], and requeue the job."
+    assert report.verdict.action == "Drain n[01-02], then `gputui requeue` the job."
     assert (report.place_to_look, drain_advice.drain_doubt(report)) == (("n02", 3), "")
 
 

@@ -1,0 +1,13 @@
+"""Which boot the node is on. It leaves NVML alone, so a paused or hung node answers too."""
+
+from typing import Any, Dict
+
+from .files import Files
+
+BOOT_ID = "/proc/sys/kernel/random/boot_id"
+
+
+def read_boot(request: Dict[str, Any]) -> Dict[str, Any]:
+    files = Files.of_this_host()
+    uptime_s = files.text("/proc/uptime").partition(" ")[0]
+    return {"id": files.text(BOOT_ID), "uptime_s": float(uptime_s) if uptime_s else None}
