@@ -43,6 +43,9 @@ def effect_on_jobs(
         lines.append(f"{how_to_evict} to evict them, within their disruption budgets.")
     elif situation.requeue_command:
         lines.append(f"To move them, use `gputui requeue`, or run: {situation.requeue_command}")
+    if fixed := [job.id for job in jobs if not job.can_requeue]:
+        ids = ", ".join(fixed[:_JOBS_LISTED]) + ", …" * (len(fixed) > _JOBS_LISTED)
+        lines.append(f"Interactive or --no-requeue, so only their owners can move them: {ids}")
     return ["These keep running; a drain only stops new jobs:", *lines]
 
 

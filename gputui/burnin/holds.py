@@ -1,7 +1,7 @@
 """Drains a run's nodes in the scheduler, and undrains them when they are released."""
 
 import asyncio
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 
 from gputui.actions.drain import Hold
 from gputui.actions.drain_policy import held_by, hold_reason
@@ -11,6 +11,7 @@ from gputui.core import hostlist
 from gputui.core.check_results import CheckResult, CheckVerdict, Run, node_verdicts, releasable
 from gputui.core.errors import GputuiError
 from gputui.core.model import Outcome, Result, SchedulerNode
+from gputui.core.repair_state import steps_after_failed_checks
 from gputui.fleet.schedulers.protocol import SchedulerError
 
 _POLL_S = 5
@@ -21,8 +22,15 @@ def has_job(node: SchedulerNode) -> bool:
     return node.busy and node.state != "down" and "not_responding" not in node.flags
 
 
-def hold_status(node: str, verdict: CheckVerdict, results: Collection[CheckResult]) -> str:
+def hold_status(
+    node: str,
+    verdict: CheckVerdict,
+    results: Collection[CheckResult],
+    failed_checks: Sequence[str] = (),
+) -> str:
     """The text after "burn-in N" in a held node's drain reason."""
+    if failed_checks and verdict is not CheckVerdict.FAIL:
+        return f"failed: {', '.join(failed_checks)}: in another run, and not passed since"
     if verdict is CheckVerdict.PASS:
         return "passed, awaiting release"
     relevant = next((r for r in results if r.node == node and r.verdict is verdict), None)
@@ -94,14 +102,20 @@ class Holds:
                 or (n in listed and held_by(listed[n]) == run.id)
             ]
             self._runs.update_nodes(run.id, set(held) - set(ours), held=False)
-            await self._hold({node: hold_status(node, verdicts[node], results) for node in ours})
+            failed = self._runs.failed_checks(ours)
+            await self._hold(
+                {n: hold_status(n, verdicts[n], results, failed.get(n, ())) for n in ours}
+            )
 
     settle = write_verdicts  # its released name
 
     async def release(self, run: Run) -> list[Result]:
         passed = releasable(run, self._runs.results(run.id))
-        failed = self._runs.failed_since(run.started_at).intersection(passed)
-        refusals = [Result(node, Outcome.REFUSED, "it has failed a check since") for node in failed]
+        failed = self._runs.failed_checks(passed)
+        refusals = [
+            Result(node, Outcome.REFUSED, steps_after_failed_checks(node, checks))
+            for node, checks in failed.items()
+        ]
         return [*await self._undrain([n for n in passed if n not in failed], "passed"), *refusals]
 
     async def _hold(self, statuses: Mapping[str, str]) -> None:

@@ -1,6 +1,7 @@
 """A node's stage between repair and full service. A pure function of stored facts."""
 
-from collections.abc import Iterable
+import shlex
+from collections.abc import Iterable, Sequence
 from enum import StrEnum
 from typing import Literal
 
@@ -32,6 +33,8 @@ class BurnInAfterRepair(Struct, frozen=True):
     at: float
     #: Without a scheduler there is no undrain to wait for.
     under_scheduler: bool = True
+    #: Given a pass, the checks that the node failed earlier, and has not passed since.
+    failed_checks: tuple[str, ...] = ()
 
 
 class Repair(Struct, frozen=True, kw_only=True):
@@ -68,7 +71,13 @@ class RepairStatus(Struct, frozen=True):
 
     @property
     def needs_burn_in(self) -> bool:
-        return self.stage in (RepairStage.BACK, RepairStage.FAILED)
+        return self.stage in (RepairStage.BACK, RepairStage.FAILED) and not self.failed_checks
+
+    @property
+    def failed_checks(self) -> tuple[str, ...]:
+        """The checks that it has yet to pass, since its burn-in lacks them."""
+        burn_in = self.repair.trial
+        return burn_in.failed_checks if burn_in and self.stage is RepairStage.FAILED else ()
 
 
 def repair_status(repair: Repair, now: float) -> RepairStatus:
@@ -77,7 +86,7 @@ def repair_status(repair: Repair, now: float) -> RepairStatus:
         probation_from is None
         and burn_in
         and burn_in.verdict == "pass"
-        and not burn_in.under_scheduler
+        and not (burn_in.under_scheduler or burn_in.failed_checks)
     ):
         probation_from = burn_in.at
     if probation_from is None:
@@ -102,6 +111,8 @@ def _stage_before_service(repair: Repair) -> RepairStage:
         return RepairStage.BACK
     if burn_in.verdict == "running":
         return RepairStage.BURN_IN
+    if burn_in.failed_checks:
+        return RepairStage.FAILED
     failed_again = any(critical and began > burn_in.at for began, critical in repair.faults)
     return RepairStage.FAILED if burn_in.verdict == "fail" or failed_again else RepairStage.PASSED
 
@@ -131,6 +142,8 @@ def described(standing: RepairStatus, now: float) -> str:
         if standing.stage is RepairStage.PASSED
         else "passed, but it has failed since",
     }[burn_in.verdict]
+    if standing.failed_checks:
+        outcome = f"passed, but lacks {', '.join(standing.failed_checks)}, which it failed"
     return f"back from repair; burn-in {burn_in.run} {outcome} {ticket}"
 
 
@@ -139,8 +152,19 @@ def burn_in_command(nodes: Iterable[str]) -> str:
     return f"gputui burnin start {repr(names) if '[' in names else names} --suite {SUITE}"
 
 
+def check_command(node: str, check: str) -> str:
+    return shlex.join(["gputui", "check", check, "-w", node])
+
+
+def steps_after_failed_checks(node: str, checks: Sequence[str]) -> str:
+    commands = ", then ".join(f"`{check_command(node, check)}`" for check in checks)
+    return f"it failed {', '.join(checks)}, and has not passed that since: run {commands}"
+
+
 def next_command(standing: RepairStatus) -> str | None:
     node, burn_in = standing.repair.node, standing.repair.trial
+    if standing.failed_checks:
+        return check_command(node, standing.failed_checks[0])
     if standing.needs_burn_in:
         return burn_in_command([node])
     return {
@@ -155,6 +179,8 @@ def why_not_undrain(standing: RepairStatus) -> str:
 
 
 def steps_before_undrain(standing: RepairStatus) -> str:
+    if standing.failed_checks:
+        return steps_after_failed_checks(standing.repair.node, standing.failed_checks)
     steps = [next_command(standing)]
     if standing.stage is RepairStage.IN_REPAIR:
         steps.append(burn_in_command([standing.repair.node]))

@@ -16,7 +16,7 @@ from gputui.diagnosis.node import Node
 from gputui.diagnosis.peer_builds import Build, Size, build_of, usual_builds_by_size
 from gputui.diagnosis.rule_set import RuleSet
 from gputui.diagnosis.rule_settings import DEFAULT_SETTINGS, RuleSettings
-from gputui.diagnosis.rules import notices
+from gputui.diagnosis.rules import notices, scheduler_states
 from gputui.diagnosis.rules.boot import Boots
 from gputui.diagnosis.rules.reachability import link_finding
 from gputui.diagnosis.thermal import Load, warmer_by
@@ -38,7 +38,8 @@ def state_of(findings: Sequence[Finding]) -> State:
         return State.UNKNOWN
     if severities:
         return State.WARNING
-    return State.UNKNOWN if any(finding.blind for finding in findings) else State.OK
+    unknown = any(f.blind or f.rule == scheduler_states.UNAVAILABLE.id for f in findings)
+    return State.UNKNOWN if unknown else State.OK
 
 
 def merged(findings: Iterable[Finding], earlier: Iterable[Finding] = ()) -> tuple[Finding, ...]:
@@ -169,8 +170,11 @@ class RuleEngine:
         findings += [
             f.but(certain=False)
             for f in node.findings
-            if f.is_fault and _cannot_be_checked(f, node)
+            if f.is_fault
+            and f.rule not in scheduler_states.RULE_IDS
+            and _cannot_be_checked(f, node)
         ]
+        findings += self._settings.applied(scheduler_states.scheduler_findings(node, findings, now))
         node.findings = merged(findings, node.findings)
         node.state = state_of(node.findings)
         node.gpu_count = max(len(node.gpus), node.expected_gpus[0])

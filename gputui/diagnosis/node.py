@@ -7,6 +7,7 @@ from msgspec.structs import replace
 
 from gputui.core.model import (
     Ack,
+    AuditEntry,
     Baseline,
     Finding,
     GpuBaseline,
@@ -90,6 +91,12 @@ class Node:
     awaits_first_sample: bool = False
     #: When gputui last reset each GPU. The key None stands for every GPU.
     reset_at: Mapping[int | None, float] = field(default_factory=dict)
+    #: The scheduler did not answer when it was last asked.
+    scheduler_is_silent: bool = False
+    #: The scheduler has listed it as not responding for more than a moment.
+    stopped_responding: bool = False
+    #: Our drain of it, if that has left the scheduler with no undrain on record.
+    vanished_drain: AuditEntry | None = None
 
     @property
     def gpus(self) -> tuple[GpuIdentity, ...]:
@@ -119,7 +126,12 @@ class Node:
         scheduled = self.scheduled
         if self.undelivered and not self.live:
             return True
-        return scheduled is not None and (scheduled.drained or scheduled.powered_down)
+        return scheduled is not None and (
+            scheduled.drained
+            or scheduled.powered_down
+            or scheduled.in_maintenance
+            or scheduled.reboot_issued
+        )
 
     @property
     def acknowledged(self) -> Ack | None:

@@ -18,7 +18,7 @@ from gputui.core.model import Component
 from gputui.core.text import DAY_S, counted, duration
 from gputui.diagnosis.node import Node
 from gputui.diagnosis.rules import gpus, notices, reachability
-from gputui.fleet.schedulers.protocol import NotConfiguredError, SchedulerError
+from gputui.fleet.schedulers.protocol import NotConfiguredError, SchedulerError, lists_every_job
 from gputui.fleet.ssh.advice import why_ssh_is_needed
 from gputui.monitoring import unit_check
 from gputui.monitoring.monitor import Monitor
@@ -210,6 +210,12 @@ async def _scheduler(site: Site) -> list[DoctorStep]:
         f"{scheduler.name} lists {counted(len(nodes), 'node')} and {counted(len(jobs), 'job')}"
     )
     steps = [DoctorStep("scheduler", "ok", listing)]
+    if not await lists_every_job(scheduler):
+        fix = (
+            "Under Slurm's PrivateData=jobs, ask for AdminLevel=Operator. "
+            "For a site's own scripts, set jobs_command under [scheduler]."
+        )
+        steps.append(DoctorStep("jobs", "note", "some jobs may be hidden from you", fix))
     if site.read_only:
         return steps
     try:

@@ -4,14 +4,13 @@ import asyncio
 import contextlib
 import datetime
 import time
-from collections import defaultdict
 from collections.abc import AsyncIterator, Callable, Hashable, Iterable, Iterator, Mapping
 from dataclasses import replace
 
 import numpy as np
 
 from gputui.actions.site import Site
-from gputui.core.model import Ack, Finding, Job, KernelEvent
+from gputui.core.model import Ack, Finding, KernelEvent
 from gputui.core.telemetry import (
     Health,
     Inventory,
@@ -32,9 +31,10 @@ from gputui.diagnosis.rules.notices import NO_SCHEDULER, SCHEDULER_DOWN, STORE_F
 from gputui.diagnosis.window import Window
 from gputui.fleet.feed import Feed
 from gputui.fleet.messages import Batch, Garbled, LinkDown, LinkUp, Reported, Start
-from gputui.fleet.schedulers.protocol import Scheduler, SchedulerError
+from gputui.fleet.schedulers.protocol import Scheduler
 from gputui.monitoring.finding_changes import FindingChange, FindingTracker
 from gputui.monitoring.pacing import CollectorTime, Pacer
+from gputui.monitoring.scheduler_reader import SchedulerReader
 from gputui.node.driver import STARTS_WITHIN_S
 from gputui.store.records import FLEET, FaultKey, OperatorState
 
@@ -107,7 +107,7 @@ class Monitor:
         self._has_read_store = False
         self._exchange_due = asyncio.Event()
         self._scheduler_due = asyncio.Event()
-        self._scheduler_error: SchedulerError | None = None
+        self._scheduler_reader = SchedulerReader(site, self.nodes)
         self._scheduler_was_read = site.scheduler is None
         self._stored_events: dict[str, list[KernelEvent]] = {}
         self._open_faults: dict[FaultKey, float] = {}
@@ -349,7 +349,7 @@ class Monitor:
 
     def _own_notices(self, now: float) -> list[Finding]:
         notices = self._pacer.notices(now)
-        if error := self._scheduler_error:
+        if error := self._scheduler_reader.error:
             rule = NO_SCHEDULER if self.site.scheduler_is_unconfigured(error) else SCHEDULER_DOWN
             notices.append(replace(rule, action=error.fix).finding(error.cause, now))
         if failure := self._writer.error:
@@ -412,25 +412,9 @@ class Monitor:
             self._scheduler_was_read = True
             self._notify_listeners()
             with contextlib.suppress(TimeoutError):
-                await asyncio.wait_for(
-                    self._scheduler_due.wait(), self.site.config.scheduler.poll_s
-                )
+                await asyncio.wait_for(self._scheduler_due.wait(), self._scheduler_reader.wait_s())
 
     async def _read_scheduler(self, scheduler: Scheduler) -> None:
-        jobs_on: defaultdict[str, list[Job]] = defaultdict(list)
-        listed, jobs = {}, None
-        try:
-            listed = await scheduler.nodes()
-            jobs = await scheduler.jobs()
-            for job in jobs:
-                for name in job.nodes:
-                    jobs_on[name].append(job)
-            self._scheduler_error = None
-        except SchedulerError as error:
-            self._scheduler_error = error  # and what it said before is unknown now
-        for node in self.nodes:
-            current = listed.get(node.name), tuple(jobs_on.get(node.name, ()))
-            node.needs_review |= current != (node.scheduled, node.jobs)
-            node.scheduled, node.jobs = current
+        jobs = await self._scheduler_reader.read(scheduler, time.time())
         if jobs is not None:
             await self._writer.job_records.saw_listing(scheduler, jobs, time.time())

@@ -55,6 +55,17 @@ class AuditLog:
                 times.setdefault(node, {})[gpu] = at
         return times
 
+    def open_drains(self) -> dict[str, AuditEntry]:
+        """Each node's last drain, unless an undrain has followed it, or may have."""
+        rows = self._sql.rows(
+            "audit",
+            "outcome = 'drained' AND id IN (SELECT max(id) FROM audit"
+            " WHERE outcome IN ('drained', 'undrained', 'unchanged', 'unknown')"
+            " AND (outcome = 'drained' OR action = 'undrain') GROUP BY node)",
+            [],
+        )
+        return {row["node"]: _entry(row) for row in rows}
+
     def undrained_at(self) -> dict[str, float]:
         """When each node was last returned to service."""
         sql = "SELECT node, max(at) FROM audit WHERE outcome = ? GROUP BY node"

@@ -15,6 +15,7 @@ from gputui.core.repair_state import (
 )
 from gputui.store import run_locks
 from gputui.store.connection import Connection, Row
+from gputui.store.runs import failed_checks
 
 # An undrain that found the node in service already counts as a return to service too.
 _REPAIRS = f"""
@@ -99,7 +100,8 @@ class Repairs:
         )
         run_id, at = run["id"], results["at"]
         if results["passed"] == run["steps"]:
-            return BurnInAfterRepair(run_id, "pass", at, bool(run["held"]))
+            failed = failed_checks(self._sql, [node], before=run["started_at"]).get(node, ())
+            return BurnInAfterRepair(run_id, "pass", at, bool(run["held"]), tuple(failed))
         if run["live"] and run_locks.is_held(self._sql.path, run_id):
             return BurnInAfterRepair(run_id, "running", at)
         return BurnInAfterRepair(run_id, "fail" if results["failed"] else "incomplete", at)

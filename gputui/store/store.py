@@ -174,6 +174,10 @@ class Store:
         """By id, the node's entries of this action that have no final outcome yet."""
         return self._audit.pending(action, node)
 
+    def open_drains(self) -> dict[str, AuditEntry]:
+        """The nodes that gputui has drained and not undrained, each with that drain."""
+        return self._audit.open_drains()
+
     def audit(self, nodes: Collection[str] | None, limit: int) -> list[AuditEntry]:
         """The newest entries, oldest first."""
         return self._audit.newest(nodes, limit)

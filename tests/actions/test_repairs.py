@@ -8,11 +8,13 @@ import pytest
 from gputui.burnin.control import RunControl
 from gputui.core.check_results import CheckResult, CheckVerdict, Run, RunPlan, StepProgress
 from gputui.core.history_records import NewFault
-from gputui.core.model import Component
+from gputui.core.model import Component, Severity
 from gputui.core.repair_state import BurnInAfterRepair, Repair, repair_status
 from gputui.core.text import DAY_S
+from gputui.diagnosis.rule import Rule
 from gputui.monitoring import fleet_status
 from gputui.store import run_locks
+from gputui.store.records import Observations, ObservedFault
 from gputui.ui.app import GputuiApp
 from tests.support.screens import shows
 
@@ -80,6 +82,23 @@ def started(monkeypatch):
 
     monkeypatch.setattr(RunControl, "start", start)
     return proposals
+
+
+def test_a_burn_in_does_not_make_up_for_a_failed_check_that_it_lacks(slurm, invoke, make_site):
+    site = make_site()
+    store, failed = site.store, Rule("check-nccl", Severity.CRITICAL, Component.NIC)
+    fault = ObservedFault("node01", None, failed.finding("slow", time.time()))
+    store.record(Observations(faults={fault.key: fault}), time.time())
+    invoke("drain", "node01", "--reason", "slow", "-y")
+    invoke("repair", "start", "node01", "--ticket", "T")
+    invoke("repair", "back", "node01")
+    burn_in(site, "node01", "pass", "pass")
+    [repair] = invoke("repair", "list", "--json").json["repairs"]
+    assert (repair["stage"], repair["next"]) == ("failed", "gputui check nccl -w node01")
+    assert invoke("undrain", "node01", "--yes").code == 1
+    assert store.runs.failed_checks(["node01", "node02"]) == {"node01": ["nccl"]}
+    assert invoke("undrain", "node01", "--yes", "--force").code == 0
+    assert store.runs.failed_checks(["node01"]) == {}
 
 
 def test_a_repaired_node_returns_only_through_its_burn_in(slurm, invoke, make_site, started):

@@ -351,6 +351,19 @@ def test_an_older_run_does_not_release_a_node_that_has_failed_since(hall, slurm)
     assert "burn-in 2 failed" in slurm.reasons()["node01"]
 
 
+def test_passing_a_suite_that_lacks_the_failed_check_releases_nothing(hall, slurm):
+    (hall.tmp / "one.toml").write_text('[[steps]]\ncheck = "first"')
+    hall.exits("second", "node02", 1)
+    hall("burnin", "start", "node02", "--suite", "two", "--yes", "--wait")
+    hall("burnin", "start", "node02", "--suite", "one", "--yes", "--wait", "--release")
+    assert slurm.reasons()["node02"].startswith("gputui: burn-in 2 failed: second: in another run")
+    refused = hall("burnin", "release", 2, "--yes")
+    assert (refused.code, "`gputui check second -w node02`" in refused.out) == (1, True)
+    hall.exits("second", "node02", 0)
+    hall("check", "second", "-w", "node02")
+    assert (hall("burnin", "release", 2, "--yes").code, slurm.reasons()) == (0, {})
+
+
 def test_resuming_while_no_node_answers_loses_nothing(hall):
     hall.start_gated("first")
     hall.kill_run()

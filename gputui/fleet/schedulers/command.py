@@ -109,7 +109,9 @@ def parse_jobs(output: str) -> list[Job]:
 
 
 def _lines(output: str) -> Iterator[str]:
-    lines = (clean(line, len(line)).strip() for line in output.split("\n"))
+    # A job's name may hold a newline, but never a NUL, so a script may end its records with that.
+    records = output.split("\0" if "\0" in output else "\n")
+    lines = (clean(record, len(record)).strip() for record in records)
     return (line for line in lines if line and not line.startswith("#"))
 
 

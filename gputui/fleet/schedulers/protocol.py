@@ -1,7 +1,7 @@
 """The interface that every scheduler implements, and its errors."""
 
 from collections.abc import Callable, Mapping, Sequence
-from typing import NamedTuple, Protocol, runtime_checkable
+from typing import Literal, NamedTuple, Protocol, runtime_checkable
 
 from gputui.core.config import SchedulerSettings
 from gputui.core.errors import GputuiError
@@ -147,6 +147,13 @@ class MayHideJobs(Protocol):
     """A scheduler whose `jobs` may leave some out."""
 
     async def lists_every_job(self) -> bool: ...
+
+
+@runtime_checkable
+class CostlyJobList(Protocol):
+    """A scheduler whose jobs a monitor seldom lists while every node that it watches is idle."""
+
+    job_list_is_costly: Literal[True]
 
 
 async def lists_every_job(scheduler: Scheduler) -> bool:

@@ -39,6 +39,8 @@ _FAILURES = (
 
 class Slurm:
     name = "slurm"
+    #: The controller sends every job, pending ones included, and squeue filters them.
+    job_list_is_costly = True
 
     def __init__(
         self, bin_dir: Path | None = None, write_prefix: Sequence[str] = (), timeout_s: float = 30
@@ -56,7 +58,7 @@ class Slurm:
     async def nodes(self) -> dict[str, SchedulerNode]:
         end = slurm_records.new_separator()  # or a reason could pass for another node's record
         form = format_option(self._node_fields, end)
-        output, errors = await self._run("sinfo", "-ahN", "-O", form)
+        output, errors = await self._run("sinfo", "--local", "-ahN", "-O", form)
         if "StateComplete" in errors and "StateComplete" in self._node_fields:
             # Slurm before 21.08. An unknown field only gives a warning on stderr.
             self._node_fields = [f.replace("StateComplete", "StateLong") for f in NODE_FIELDS]
@@ -66,7 +68,7 @@ class Slurm:
     async def jobs(self) -> list[Job]:
         end = slurm_records.new_separator()  # or a job's name could pass for another job's record
         output, _ = await self._run(
-            "squeue", "-ah", "-t", _ON_A_NODE, "-O", format_option(JOB_FIELDS, end)
+            "squeue", "--local", "-ah", "-t", _ON_A_NODE, "-O", format_option(JOB_FIELDS, end)
         )
         return slurm_output.parse_jobs(output, end)
 
@@ -87,7 +89,7 @@ class Slurm:
     async def has_waiting_jobs(self) -> bool:
         end = slurm_records.new_separator()
         output, _ = await self._run(
-            "squeue", "-ah", "-t", "PD", "-O", format_option(["Reason"], end)
+            "squeue", "--local", "-ah", "-t", "PD", "-O", format_option(["Reason"], end)
         )
         if slurm_output.waits_for_nodes(output, end):
             return True

@@ -75,7 +75,7 @@ class Scrape:
         )
         yield _family(
             "node_in_service",
-            "0 if the scheduler has it drained or down.",
+            "0 if it is drained, down, not responding, rebooting or in maintenance.",
             (
                 ({self._hostname_label: name}, scheduled.in_service)
                 for name, *_, scheduled in nodes

@@ -173,3 +173,20 @@ def test_undrain_revives_only_a_node_that_is_down_under_our_reason(slurm, invoke
     ran = invoke("undrain", "node02,node03", "--yes", "--force")
     assert (ran.code, ran.out.count("it is still down (PSU)")) == (1, 2)
     assert slurm.flags("node02") - {"not_responding"} == {"down"}
+
+
+async def test_down_and_maintenance_reach_the_monitor(slurm, make_fleet):
+    fleet = make_fleet("node01,node02,node03", scheduler={"kind": "slurm"})
+    slurm.set("node01", "DOWN", "PSU")
+    slurm.run(
+        *("scontrol", "create", "reservation", "ReservationName=work", "StartTime=now"),
+        *("Duration=10", "Users=root", "Flags=MAINT", "Nodes=node02"),
+    )
+    try:
+        until(lambda: "maintenance" in slurm.flags("node02"))
+        await fleet._read_scheduler(fleet.site.scheduler)
+    finally:
+        slurm.run("scontrol", "delete", "ReservationName=work")
+    await fleet.run_for(1)
+    assert [node.state for node in fleet.nodes] == ["critical", "unknown", "ok"]
+    assert fleet.all_findings()["node01"] == ["down in the scheduler: PSU"]

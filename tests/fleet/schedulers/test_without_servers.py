@@ -148,3 +148,10 @@ async def test_no_write_is_begun_after_one_goes_unanswered():
         await write_each("ab", write)
     assert begun == ["a"]
     assert [type(e) for e in failed.value.errors.values()] == [NoAnswerError, SchedulerError]
+
+
+def test_a_sites_job_name_is_never_a_record_or_an_id():
+    [job] = command.parse_jobs("7[2].pbs bo n1 x\n77 alice n3 forged\0")
+    assert (job.id, job.name, job.nodes) == ("7[2].pbs", "x 77 alice n3 forged", ("n1",))
+    with pytest.raises(SchedulerError, match="jobs_command printed"):
+        command.parse_jobs("7 bo n1 x\n77;reboot alice n3 forged\n")

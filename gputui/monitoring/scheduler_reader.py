@@ -1,0 +1,110 @@
+"""Reads the scheduler for a monitor, and puts what it says on the nodes."""
+
+import asyncio
+import time
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+
+from gputui.actions.site import Site
+from gputui.core.errors import GputuiError
+from gputui.core.model import AuditEntry, Job, SchedulerNode
+from gputui.diagnosis.node import Node
+from gputui.diagnosis.rules.scheduler_states import NOT_RESPONDING_AFTER_S, VANISHED_FOR_S
+from gputui.fleet.schedulers.protocol import CostlyJobList, Scheduler, SchedulerError
+
+# A suspended job leaves its node idle, so even an idle fleet's jobs are listed this often.
+_LIST_JOBS_EVERY_S = 300
+_FIRST_RECHECK_S = 2
+
+Listing = Mapping[str, SchedulerNode]
+
+
+class SchedulerReader:
+    def __init__(self, site: Site, nodes: Sequence[Node]) -> None:
+        self._site, self._nodes = site, nodes
+        #: Why the last read failed.
+        self.error: SchedulerError | None = None
+        self._jobs_listed_at: float | None = None
+        self._not_responding_since: dict[str, float] = {}
+        self._last_seen_out: dict[str, float] = {}
+        self._vanished: dict[str, AuditEntry] = {}
+
+    async def read(self, scheduler: Scheduler, now: float) -> list[Job] | None:
+        """Returns the jobs, if they were listed."""
+        listed: Listing = {}
+        jobs, drains = None, await self._open_drains()
+        try:
+            listed = await scheduler.nodes()
+            if not isinstance(scheduler, CostlyJobList) or self._may_have_jobs(listed, now):
+                self._jobs_listed_at = None
+                jobs = await scheduler.jobs()
+                self._jobs_listed_at = now
+            self.error = None
+        except SchedulerError as error:
+            self.error = error  # and what it said before is unknown now
+        if listed:
+            self._follow_responses(listed, now)
+            await self._follow_drains(drains, listed, now)
+        self._update_nodes(listed, jobs or (), now)
+        return jobs
+
+    def wait_s(self) -> float:
+        """Until the next read. It comes early while a node has only just stopped responding."""
+        now = time.time()
+        ages = (now - since for since in self._not_responding_since.values())
+        early = [max(_FIRST_RECHECK_S, age) for age in ages if age < NOT_RESPONDING_AFTER_S]
+        return min([self._site.config.scheduler.poll_s, *early])
+
+    def _may_have_jobs(self, listed: Listing, now: float) -> bool:
+        if self._jobs_listed_at is None or abs(now - self._jobs_listed_at) >= _LIST_JOBS_EVERY_S:
+            return True
+        return any(n.jobs or (n.name in listed and listed[n.name].busy) for n in self._nodes)
+
+    def _follow_responses(self, listed: Listing, now: float) -> None:
+        self._not_responding_since = {
+            node.name: self._not_responding_since.get(node.name, now)
+            for node in self._nodes
+            if (each := listed.get(node.name)) and each.not_responding and not each.taken_out
+        }
+
+    async def _follow_drains(
+        self, before: Mapping[str, AuditEntry] | None, listed: Listing, now: float
+    ) -> None:
+        """A drain has vanished only if the audit log had it both before and after the listing."""
+        if before is None:
+            return
+        self._last_seen_out = {
+            name: now if listed[name].taken_out else self._last_seen_out.get(name, 0.0)
+            for name in before.keys() & listed.keys()
+        }
+        lifted = [
+            name
+            for name, seen_at in self._last_seen_out.items()
+            if not listed[name].taken_out and now - max(seen_at, before[name].at) < VANISHED_FOR_S
+        ]
+        if (after := await self._open_drains() if lifted else {}) is not None:
+            self._vanished = {n: before[n] for n in lifted if after.get(n) == before[n]}
+
+    async def _open_drains(self) -> dict[str, AuditEntry] | None:
+        try:
+            return await asyncio.to_thread(lambda: self._site.store.open_drains())
+        except GputuiError:
+            return None  # the store has a notice of its own
+
+    def _update_nodes(self, listed: Listing, jobs: Sequence[Job], now: float) -> None:
+        jobs_on: defaultdict[str, list[Job]] = defaultdict(list)
+        for job in jobs:
+            for name in job.nodes:
+                jobs_on[name].append(job)
+        is_silent = self.error is not None and not listed
+        for node in self._nodes:
+            current = listed.get(node.name), tuple(jobs_on.get(node.name, ()))
+            quiet_s = now - self._not_responding_since.get(node.name, now)
+            signs = is_silent, quiet_s >= NOT_RESPONDING_AFTER_S, self._vanished.get(node.name)
+            node.needs_review |= current != (node.scheduled, node.jobs) or signs != (
+                node.scheduler_is_silent,
+                node.stopped_responding,
+                node.vanished_drain,
+            )
+            node.scheduled, node.jobs = current
+            node.scheduler_is_silent, node.stopped_responding, node.vanished_drain = signs
