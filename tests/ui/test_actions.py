@@ -128,3 +128,17 @@ async def test_the_dialog_says_what_a_drain_costs_the_run(slurm, make_fleet):
         await shows(app, "finish wk 10")  # 70,000 / (48 x 168 x 0.85) = 10.2
         await pilot.press("d")
         await shows(app, "Delays the run's finish by 22.0 h, still in week 10")  # 8 x 5.5 days / 48
+
+
+async def test_a_drain_that_waits_names_who_holds_the_lock(slurm, make_fleet):
+    fleet = make_fleet("node[01-06]", scheduler={"kind": "slurm"})
+    app = GputuiApp(fleet)
+    async with app.run_test(size=(200, 24)) as pilot:
+        await shows(app, "node01")
+        with fleet.site.store.exclusively():
+            await pilot.press("d")
+            await shows(app, "Drain node01?")
+            await pilot.press("y")
+            await shows(app, "team.db.drain.lock, which is held by")
+            assert slurm.reasons() == {}
+        await eventually(lambda: "node01" in slurm.reasons())

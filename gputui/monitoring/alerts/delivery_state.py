@@ -38,7 +38,7 @@ _ACT_WAITS_S = 2
 # They begin a story, so even a finding that is a lack of data is sent with them at once.
 _FIRST_ACTS = ("drain", "dry-run")
 # After these a recovery goes on, and its node's alerts stay open: for so long, if it says no more.
-_MIDDLE_ACTS, _RECOVERING_AT_MOST_S = ("requeue", "reset", "reboot", "check"), 3600
+_MIDDLE_ACTS, _RECOVERING_AT_MOST_S = ("requeue", "jobs", "reset", "reboot", "check"), 3600
 REPEAT_EVERY_S = 60
 # Longer than a post may take. After it, the recorder that claimed the message is taken for dead.
 CLAIM_S = 60

@@ -16,7 +16,7 @@ from types import SimpleNamespace
 import pytest
 
 from gputui.core.errors import InputError
-from gputui.core.model import SchedulerNode
+from gputui.core.model import Announcement, SchedulerNode
 from gputui.fleet.schedulers.protocol import SchedulerError
 from gputui.monitoring import forecast, service
 from gputui.monitoring.event_log import EventLog
@@ -201,3 +201,26 @@ async def test_a_later_fault_is_not_dated_from_an_incident_open_at_the_start(fle
     successor["n01"].set_health(0, remap_failed=True)
     await successor.run_for(1)
     assert [finding.since for finding in successor.by_name["n01"].findings] == [successor.now]
+
+
+@pytest.mark.slow
+def test_a_recorder_logs_acts_and_reports_a_deleted_database(hardware, make_site, tmp_path):
+    site, log = make_site(), tmp_path / "text.log"
+    (tmp_path / "site.toml").write_text(
+        f'[fleet]\nnodes = "localhost"\npython = "{hardware.launcher}"\ninterval_s = 0.2\n'
+        f'[scheduler]\nkind = "none"\n[store]\npath = "{site.database_path}"'
+    )
+    command = [sys.executable, "-m", "gputui", "record"]
+    with (
+        log.open("w") as output,
+        subprocess.Popen(command, stdout=output, stderr=output) as process,
+    ):
+        try:
+            until(lambda: " recording " in log.read_text())
+            site.store.announcements.add(Announcement(time.time(), "localhost", "drain", "drained"))
+            until(lambda: " act localhost: drained\n" in log.read_text())
+            site.database_path.unlink()
+            until(lambda: "store-failing" in log.read_text())
+        finally:
+            process.terminate()
+    assert (process.returncode, site.database_path.exists()) == (0, False)
