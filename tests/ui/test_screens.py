@@ -29,7 +29,13 @@ async def test_what_needs_action_comes_first_with_its_verdict(sick):
     app = GputuiApp(sick)
     async with app.run_test(size=(80, 24)):
         await shows(
-            app, "2 critical", "1 warning", "1 unknown", "8 ok", "87/88 GPUs", "Drain it and reboot"
+            app,
+            "2 critical",
+            "1 warning",
+            "1 unknown",
+            "8 ok",
+            "87/88 GPUs",
+            "Drain it, then `gputui reboot`",
         )
         assert listed(app)[:5] == ["n12", "n09", "n04", "n02", "n01"]
         assert "▇▇▇✖▇▇▇▇" in lines(app)[3]
