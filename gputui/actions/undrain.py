@@ -122,3 +122,9 @@ def _why_not_back(node: SchedulerNode) -> str:
     if node.drained:
         return f"it was drained again at once: {node.reason}"
     return f"it has no drain now, but {still_out(node)}."
+
+
+class EndRoutineCheck(Undrain):
+    """Nobody has accepted the node as it is, so its past and its faults still count."""
+
+    verb = "end-check"

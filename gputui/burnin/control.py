@@ -1,22 +1,33 @@
 """Starts, resumes, cancels and releases runs, for both the UI and the commands."""
 
 import asyncio
+import json
 import os
 import secrets
 import subprocess
 import sys
+import tempfile
 import threading
 import time
 from collections.abc import Mapping
 from dataclasses import dataclass
+from typing import Any
 
 from gputui.actions.drain_policy import plan_hold
-from gputui.actions.site import Site, operator_name
+from gputui.actions.site import Site, is_unattended, operator_name
 from gputui.burnin.holds import Holds, has_job
 from gputui.burnin.process import other_owner, site_of_run
 from gputui.burnin.suites import Suite
 from gputui.core import hostlist
-from gputui.core.check_results import CheckVerdict, Run, RunPlan, StepProgress, node_verdicts
+from gputui.core.check_results import (
+    CheckVerdict,
+    Run,
+    RunKind,
+    RunPlan,
+    StepProgress,
+    node_verdicts,
+)
+from gputui.core.config import Config
 from gputui.core.errors import GputuiError, InputError, did_you_mean
 from gputui.core.model import AuditEntry, Outcome, Result, SchedulerNode
 from gputui.fleet.schedulers.protocol import SchedulerError
@@ -76,12 +87,7 @@ class RunControl:
             target=target,
             hosts={name: getattr(listed.get(name), by, None) or name for name in nodes},
             suite=suite,
-            steps=tuple(
-                StepProgress(
-                    step.name, step.check.name, step.check.expected_s(step.settings, len(nodes))
-                )
-                for step in suite.steps
-            ),
+            steps=suite.progress(len(nodes)),
             notes=_notes(nodes, listed, hold, on_busy, any(s.check.loads for s in suite.steps)),
             hold=hold and bool(listed),
             on_busy=on_busy,
@@ -89,6 +95,19 @@ class RunControl:
 
     async def start(self, proposal: Proposal, *, release: bool = False) -> int:
         """The run's id. With `release`, the nodes that pass are undrained when it ends."""
+        run_id = await self.create(proposal, release=release)
+        await self.launch(run_id)
+        return run_id
+
+    async def create(
+        self,
+        proposal: Proposal,
+        kind: RunKind = "burn-in",
+        *,
+        release: bool = False,
+        requeue: bool = False,
+    ) -> int:
+        """Stores a run, which takes its nodes from other runs. `launch` starts it."""
         config, suite = self._site.config, proposal.suite
         run = Run(
             id=0,
@@ -105,14 +124,17 @@ class RunControl:
         plan = RunPlan(
             token=secrets.token_hex(6),
             hosts=proposal.hosts,
-            config=config.model_dump(mode="json", exclude_defaults=True, exclude={"tranches"}),
+            config=_dumped(config),
             hold=proposal.hold,
             on_busy=proposal.on_busy,
             release=release,
+            kind=kind,
+            requeue=requeue,
         )
-        run_id = await asyncio.to_thread(self._runs.create, run, plan)
-        await asyncio.to_thread(self._launch, run_id, self._lock(run_id), "start")
-        return run_id
+        return await asyncio.to_thread(self._runs.create, run, plan)
+
+    async def launch(self, run_id: int, action: str = "start") -> None:
+        await asyncio.to_thread(self._launch, run_id, self._lock(run_id), action)
 
     async def resume(self, run_id: int, retry_failed: bool = False) -> None:
         run = await self._wait_for_exit(run_id)
@@ -121,6 +143,8 @@ class RunControl:
                 f"Run {run_id} belongs to {run.operator}, and its steps run under their "
                 "account. Have them resume it, or cancel it first."
             )
+        if run.kind != "burn-in" and run.state in ("finished", "cancelled"):
+            raise GputuiError(f"Run {run_id} has ended, and its kind is never run again.")
         if retry_failed and run.state == "interrupted":
             raise GputuiError(
                 f"Run {run_id} may still have steps running. Resume or cancel it first."
@@ -224,7 +248,10 @@ class RunControl:
         """Audits the action. If `lock` is given, starts the run's process and passes it on."""
         try:
             run = self._runs.get(run_id)
-            now, why = time.time(), f"run {run_id}: {run.suite}"
+            now, why = (
+                time.time(),
+                f"run {run_id}: {run.suite if run.kind == 'burn-in' else run.kind}",
+            )
             self._site.store.add_audit(
                 [
                     AuditEntry(now, self._operator, action, n, why, Outcome.STARTED)
@@ -232,25 +259,32 @@ class RunControl:
                 ]
             )
             if lock is not None:
-                process = subprocess.Popen(
-                    [
-                        sys.executable,
-                        "-P",
-                        "-m",
-                        "gputui.burnin.process",
-                        self._site.database_path,
-                        str(run_id),
-                    ],
-                    stdin=subprocess.DEVNULL,
-                    stdout=subprocess.DEVNULL,
-                    stderr=subprocess.DEVNULL,
-                    pass_fds=[lock],
-                    start_new_session=True,
-                )
-                threading.Thread(target=process.wait, daemon=True).start()  # or it stays a zombie
+                self._spawn(run, lock)
         finally:
             if lock is not None:
                 os.close(lock)
+
+    def _spawn(self, run: Run, lock: int) -> None:
+        """Any operator can write to the database, so the recorder runs nothing that it names."""
+        own_config = run.kind != "burn-in" or is_unattended.get()
+        module = "gputui.recovery.process" if own_config else "gputui.burnin.process"
+        given = {"config": _dumped(self._site.config), "unattended": is_unattended.get()}
+        with tempfile.TemporaryFile("w+") as stdin:
+            json.dump(given, stdin)
+            stdin.seek(0)
+            process = subprocess.Popen(
+                [sys.executable, "-P", "-m", module, self._site.database_path, str(run.id)],
+                stdin=stdin,
+                stdout=subprocess.DEVNULL,
+                stderr=subprocess.DEVNULL,
+                pass_fds=[lock],
+                start_new_session=True,
+            )
+        threading.Thread(target=process.wait, daemon=True).start()  # or it stays a zombie
+
+
+def _dumped(config: Config) -> dict[str, Any]:
+    return config.model_dump(mode="json", exclude_defaults=True, exclude={"tranches"})
 
 
 def _notes(

@@ -6,7 +6,7 @@ from collections.abc import Collection, Mapping, Sequence
 from gputui.actions.drain import Hold
 from gputui.actions.drain_policy import held_by, hold_reason
 from gputui.actions.site import Site
-from gputui.actions.undrain import Undrain
+from gputui.actions.undrain import EndRoutineCheck, Undrain
 from gputui.core import hostlist
 from gputui.core.check_results import CheckResult, CheckVerdict, Run, node_verdicts, releasable
 from gputui.core.errors import GputuiError
@@ -80,17 +80,19 @@ class Holds:
             return []  # each step still looks for GPU processes itself
         return [name for name, node in listed.items() if has_job(node)]
 
-    async def write_verdicts(self, run: Run, *, undoing: Collection[str]) -> None:
+    async def write_verdicts(
+        self, run: Run, *, undoing: Collection[str], routine: bool = False
+    ) -> None:
         """Writes each held node's verdict as its drain reason.
 
         Nodes in `undoing` are undrained instead, if they were in service before and have not
-        failed.
+        failed. `routine` is for a check that nobody asked for.
         """
         results = self._runs.results(run.id)
         verdicts = node_verdicts(run, results)
         not_failed = {node for node in undoing if verdicts[node] is not CheckVerdict.FAIL}
         undone = not_failed & set(run.held) & self._runs.taken_from_service(run.id)
-        await self._undrain(undone, "cancelled")
+        await self._undrain(undone, "ended" if routine else "cancelled", routine=routine)
         if held := self._runs.get(run.id).held:
             assert self._scheduler is not None
             listed = await self._scheduler.nodes()
@@ -128,13 +130,15 @@ class Holds:
             if result.outcome not in (Outcome.DRAINED, Outcome.UNCHANGED):
                 raise GputuiError(f"Cannot keep jobs off {result.name}: {result.detail}")
 
-    async def _undrain(self, nodes: Collection[str], why: str) -> list[Result]:
+    async def _undrain(
+        self, nodes: Collection[str], why: str, *, routine: bool = False
+    ) -> list[Result]:
         if not nodes or self._scheduler is None:
             return []
         listed = await self._scheduler.nodes()
         ours = [name for name in nodes if name in listed and held_by(listed[name]) == self._run_id]
         reason = hold_reason(self._run_id, why)
-        undrain = Undrain(self._site, ours, reason=reason)
+        undrain = (EndRoutineCheck if routine else Undrain)(self._site, ours, reason=reason)
         undrain.shown = listed
         results = await undrain.apply()
         results += [

@@ -8,6 +8,7 @@ import contextlib
 import os
 import sys
 import time
+from collections.abc import Iterator
 from pathlib import Path
 
 from gputui.actions.site import AUTO, Site, user_name
@@ -16,8 +17,8 @@ from gputui.burnin.remote_steps import RemoteSteps
 from gputui.burnin.runner import Runner
 from gputui.burnin.suites import Suite, parse_suite
 from gputui.core import hostlist
-from gputui.core.check_results import CheckVerdict, Run, node_verdicts
-from gputui.core.config import Config, StoreSettings
+from gputui.core.check_results import CheckVerdict, Run, RunPlan, node_verdicts
+from gputui.core.config import Config
 from gputui.core.errors import GputuiError
 from gputui.fleet.collector import raise_open_files_limit
 from gputui.store.database import DatabaseGoneError
@@ -27,12 +28,14 @@ _CANCEL_POLL_S = 0.3
 
 
 class RunProcess:
-    def __init__(self, site: Site, run_id: int) -> None:
+    def __init__(self, site: Site, run_id: int, plan: RunPlan | None = None) -> None:
+        """`plan` replaces the stored one."""
         self._site = site
         self._runs = site.store.runs
         self._run_id = run_id
         #: True if this process was started only to cancel a run whose own process died.
-        self._plan, _, self._inherited = self._runs.status(run_id)
+        stored, _, self._inherited = self._runs.status(run_id)
+        self._plan = plan or stored
         self._holds = Holds(site, run_id)
         self._remote_steps = RemoteSteps(self._plan, site.config, site.ssh)
 
@@ -44,15 +47,22 @@ class RunProcess:
         if cancelled:
             self._runner().save_hardware_faults(self._suite)
         try:
-            # A node that may still be under load is not undrained.
-            undoing = set(self._run.nodes) - unclean.keys() if cancelled else ()
-            await self._holds.write_verdicts(self._run, undoing=undoing)
-            if self._plan.release and not cancelled:
-                await self._holds.release(self._run)
+            await self._conclude(cancelled, set(unclean))
         except GputuiError as error:
             notes.append(f"The held nodes' reasons were not updated. {error}")
         state = "cancelled" if cancelled else "finished"
         self._runs.update(self._run_id, state=state, note=" ".join(notes), ended_at=time.time())
+
+    async def _conclude(self, cancelled: bool, unclean: set[str]) -> None:
+        # A node that may still be under load is not undrained.
+        undoing = set(self._run.nodes) - unclean if cancelled else ()
+        await self._holds.write_verdicts(self._run, undoing=undoing)
+        if self._plan.release and not cancelled:
+            await self._holds.release(self._run)
+
+    def _used_nodes(self) -> list[str]:
+        """Those on which a step may have left files or processes."""
+        return list(self._run.nodes)
 
     @property
     def _run(self) -> Run:
@@ -105,10 +115,10 @@ class RunProcess:
 
     async def _clean_nodes(self) -> dict[str, str]:
         """Cleans up every node, and returns the error of each on which that failed."""
-        run = self._run
-        owner = other_owner(run) if self._inherited else ""
-        problems = await asyncio.gather(*(self._remote_steps.clean(n, owner) for n in run.nodes))
-        return {node: why for node, why in zip(run.nodes, problems, strict=True) if why}
+        nodes = self._used_nodes()
+        owner = other_owner(self._run) if self._inherited else ""
+        problems = await asyncio.gather(*(self._remote_steps.clean(n, owner) for n in nodes))
+        return {node: why for node, why in zip(nodes, problems, strict=True) if why}
 
     carry_out = run_to_end  # its released name
 
@@ -131,14 +141,18 @@ def site_of_run(store: Store, run_id: int) -> Site:
         # It is in the owner's home. A colleague reaches the nodes by their own ~/.ssh/config.
         fleet = config.fleet.model_copy(update={"ssh_config": None})
         config = config.model_copy(update={"fleet": fleet})
-    return Site(config.model_copy(update={"store": StoreSettings(path=store.path)}))
+    return site_with(config, store.path)
 
 
-def main(database: Path, run_id: int) -> None:
-    raise_open_files_limit()
-    store = Store(database)
+def site_with(config: Config, database: Path) -> Site:
+    store = config.store.model_copy(update={"path": database})
+    return Site(config.model_copy(update={"store": store}))
+
+
+@contextlib.contextmanager
+def note_failure(store: Store, run_id: int) -> Iterator[None]:
     try:
-        asyncio.run(RunProcess(site_of_run(store, run_id), run_id).run_to_end())
+        yield
     except Exception as error:
         while isinstance(error, ExceptionGroup):
             error = error.exceptions[0]
@@ -146,6 +160,13 @@ def main(database: Path, run_id: int) -> None:
         store.runs.update(
             run_id, note=str(error) if isinstance(error, GputuiError) else repr(error)
         )
+
+
+def main(database: Path, run_id: int) -> None:
+    raise_open_files_limit()
+    store = Store(database)
+    with note_failure(store, run_id):
+        asyncio.run(RunProcess(site_of_run(store, run_id), run_id).run_to_end())
 
 
 if __name__ == "__main__":

@@ -12,6 +12,7 @@ from pydantic import ValidationError
 
 from gputui.burnin.catalogue import check_named
 from gputui.burnin.check import Check, Settings
+from gputui.core.check_results import StepProgress
 from gputui.core.config import Config, parse_toml, read_text
 from gputui.core.errors import InputError, did_you_mean
 from gputui.core.text import clean
@@ -33,6 +34,13 @@ class Suite:
     description: str
     text: str
     steps: tuple[Step, ...]
+
+    def progress(self, nodes: int) -> tuple[StepProgress, ...]:
+        """Its steps before they begin, on that many nodes."""
+        return tuple(
+            StepProgress(step.name, step.check.name, step.check.expected_s(step.settings, nodes))
+            for step in self.steps
+        )
 
 
 def suite_names(config: Config) -> list[str]:

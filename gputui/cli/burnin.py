@@ -11,6 +11,7 @@ from gputui.cli import completion
 from gputui.cli.acting import finish
 from gputui.cli.options import Options, encoding_option, pass_options, shared_options, yes_option
 from gputui.cli.output import aligned, confirm, say, say_json, warn
+from gputui.cli.recover import conclude_recovery
 from gputui.core.errors import InputError
 from gputui.core.text import counted, duration, timestamp
 
@@ -224,10 +225,13 @@ def show(options: Options, run_id: int, wait: bool, output: tuple[str, str] | No
     """Show a run's results."""
     from gputui.cli import burnin_output
 
-    runs = options.site().store.runs
+    store = options.site().store
+    runs = store.runs
     if output:
         burnin_output.show_raw(options, runs, run_id, *output)
         return
+    if runs.get(run_id).kind == "recovery":
+        conclude_recovery(options, store, run_id, wait=wait)
     if wait:
         burnin_output.follow(runs, run_id)
     burnin_output.conclude(options, runs, run_id)
@@ -286,6 +290,8 @@ def _after_launch(options: Options, site: "Site", run_id: int, wait: bool) -> No
     from gputui.cli import burnin_output
 
     runs = site.store.runs
+    if runs.get(run_id).kind == "recovery":
+        conclude_recovery(options, site.store, run_id, wait=wait)
     if wait:
         try:
             burnin_output.follow(runs, run_id)

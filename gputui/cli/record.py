@@ -27,7 +27,7 @@ def record(options: Options, listen: str | None) -> None:
 
     It prints a line when a finding begins or ends, and runs until SIGTERM or SIGINT. It waits for
     a scheduler or a database that is down, and follows nodes that join the scheduler. It sends
-    alerts to the config's webhooks.
+    alerts to the config's webhooks, and drains or recovers nodes as far as `[auto]` allows.
     """
     import asyncio
     import signal
@@ -35,14 +35,16 @@ def record(options: Options, listen: str | None) -> None:
     from gputui.monitoring.alerts.sinks import AlertSinks
     from gputui.monitoring.event_log import EventLog
     from gputui.monitoring.service import keep_recording
+    from gputui.recovery.automation import Automation
 
     site = options.site()
     log = EventLog(lambda entry: _print(entry, options.json))
+    automation = Automation(site, log)
     sinks = AlertSinks(site, listen, log)
     click.get_current_context().call_on_close(sinks.close)
 
     async def until_signalled() -> None:
-        task = asyncio.create_task(keep_recording(site, log, [sinks.run]))
+        task = asyncio.create_task(keep_recording(site, log, [sinks.run, automation.run]))
 
         def stop() -> None:
             if not task.cancelling():  # a second signal must not cut the last write short

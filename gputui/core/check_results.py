@@ -1,9 +1,9 @@
 """The stored results of checks and burn-in runs. Times are seconds since the epoch."""
 
 from enum import StrEnum
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 
-from msgspec import Struct, structs
+from msgspec import Meta, Struct, structs
 
 from gputui.core.errors import ExitCode
 from gputui.core.model import Component
@@ -148,6 +148,9 @@ class Pair(Struct, frozen=True, array_like=True):
 RunState = Literal["waiting", "running", "interrupted", "finished", "cancelled"]
 
 
+RunKind = Literal["burn-in", "recovery", "idle-check"]
+
+
 class StepProgress(Struct, frozen=True):
     name: str
     check: str
@@ -177,6 +180,7 @@ class Run(Struct, frozen=True, kw_only=True):
     steps: tuple[StepProgress, ...] = ()
     #: The nodes that it drained, and has not released.
     held: tuple[str, ...] = ()
+    kind: RunKind = "burn-in"
 
     @property
     def active(self) -> bool:
@@ -197,12 +201,16 @@ class RunPlan(Struct, frozen=True, kw_only=True):
     """How a run was started, so that it resumes the same way whatever the config says by then."""
 
     #: Names its folders on nodes.
-    token: str
+    token: Annotated[str, Meta(pattern=r"^[\w-]*$")]
     hosts: dict[str, str]
     config: dict[str, Any]
     hold: bool
     on_busy: bool
     release: bool = False
+    #: The two last take their config from whoever starts or resumes them, and never from here.
+    kind: RunKind = "burn-in"
+    #: A recovery requeues its nodes' jobs.
+    requeue: bool = False
 
 
 class RunRecord(Struct, frozen=True):
@@ -237,10 +245,11 @@ def releasable(run: Run, results: list[CheckResult]) -> list[str]:
 def possible_changes(run: Run, results: list[CheckResult]) -> set[str]:
     """Which of release, resume, retry and cancel would do something to the run now."""
     all_passed = set(node_verdicts(run, results).values()) <= {CheckVerdict.PASS}
+    repeats = run.kind == "burn-in"
     possible = {
         "release": run.state in ("finished", "cancelled") and bool(releasable(run, results)),
-        "resume": run.state in ("interrupted", "cancelled"),
-        "retry": run.state in ("finished", "cancelled") and not all_passed,
+        "resume": run.state == "interrupted" or (run.state == "cancelled" and repeats),
+        "retry": run.state in ("finished", "cancelled") and not all_passed and repeats,
         "cancel": run.active or run.state == "interrupted",
     }
     return {change for change, applies in possible.items() if applies}

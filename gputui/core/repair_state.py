@@ -50,6 +50,8 @@ class Repair(Struct, frozen=True, kw_only=True):
     #: Each hardware fault since the repair began, oldest first: its start time, and whether it was
     #: critical.
     faults: tuple[tuple[float, bool], ...] = ()
+    #: The recovery that it stands for, if gputui fixed the node by itself. It has no ticket.
+    recovery: int | None = None
 
 
 class RepairStatus(Struct, frozen=True):
@@ -119,7 +121,8 @@ def _stage_before_service(repair: Repair) -> RepairStage:
 
 def described(standing: RepairStatus, now: float) -> str:
     repair = standing.repair
-    burn_in, ticket = repair.trial, f"(ticket {repair.ticket})"
+    burn_in = repair.trial
+    ticket = f"(recovery {repair.recovery})" if repair.recovery else f"(ticket {repair.ticket})"
     if standing.probation_ends_at is not None:
         words = f"in service after repair {ticket}"
         if standing.stage is RepairStage.PROBATION:

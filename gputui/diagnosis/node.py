@@ -20,6 +20,7 @@ from gputui.core.model import (
     Severity,
     State,
 )
+from gputui.core.recovery_records import NodeRecovery
 from gputui.core.repair_state import RepairStatus
 from gputui.core.telemetry import GpuHealth, GpuIdentity, Health, Inventory, KernelLines, Port, Xids
 from gputui.diagnosis.counters import Counters
@@ -97,6 +98,8 @@ class Node:
     stopped_responding: bool = False
     #: Our drain of it, if that has left the scheduler with no undrain on record.
     vanished_drain: AuditEntry | None = None
+    #: One that is under way, or that left it out of service.
+    recovery: NodeRecovery | None = None
 
     @property
     def gpus(self) -> tuple[GpuIdentity, ...]:

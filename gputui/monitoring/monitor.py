@@ -11,6 +11,7 @@ import numpy as np
 
 from gputui.actions.site import Site
 from gputui.core.model import Ack, Finding, KernelEvent
+from gputui.core.recovery_records import AutoState
 from gputui.core.telemetry import (
     Health,
     Inventory,
@@ -27,7 +28,12 @@ from gputui.diagnosis.jobs.board import JobBoard
 from gputui.diagnosis.node import Node
 from gputui.diagnosis.rules import gpus, mounts, reachability
 from gputui.diagnosis.rules.kernel_events import HOLD_S
-from gputui.diagnosis.rules.notices import NO_SCHEDULER, SCHEDULER_DOWN, STORE_FAILING
+from gputui.diagnosis.rules.notices import (
+    BREAKER_TRIPPED,
+    NO_SCHEDULER,
+    SCHEDULER_DOWN,
+    STORE_FAILING,
+)
 from gputui.diagnosis.window import Window
 from gputui.fleet.feed import Feed
 from gputui.fleet.messages import Batch, Garbled, LinkDown, LinkUp, Reported, Start
@@ -136,6 +142,10 @@ class Monitor:
     def revision(self) -> Hashable:
         """It changes when any operator does something that is audited, and when a run ends."""
         return self._operator_state.changes, self._operator_state.latest
+
+    @property
+    def automation(self) -> AutoState:
+        return self._operator_state.automation
 
     async def open_store(self) -> None:
         if not self._has_read_store:
@@ -352,6 +362,8 @@ class Monitor:
         if error := self._scheduler_reader.error:
             rule = NO_SCHEDULER if self.site.scheduler_is_unconfigured(error) else SCHEDULER_DOWN
             notices.append(replace(rule, action=error.fix).finding(error.cause, now))
+        if trip := self.automation.trip:
+            notices.append(BREAKER_TRIPPED.finding(f"automation stopped: {trip.reason}", trip.at))
         if failure := self._writer.error:
             notices.append(
                 replace(STORE_FAILING, action=str(failure)).finding("not recording", now)
@@ -389,6 +401,7 @@ class Monitor:
             node.pause, node.repair = pause, state.repairs.get(node.name)
             if (reset_at := state.reset_at.get(node.name)) and reset_at != node.reset_at:
                 node.reset_at, node.needs_review = reset_at, True
+            node.recovery = state.recoveries.get(node.name)
             if returned_at != node.returned_at:
                 node.return_to_service(returned_at)
         self._feed.set_paused(frozenset(node.index for node in self.nodes if node.pause))

@@ -67,8 +67,8 @@ class AuditLog:
         return {row["node"]: _entry(row) for row in rows}
 
     def undrained_at(self) -> dict[str, float]:
-        """When each node was last returned to service."""
-        sql = "SELECT node, max(at) FROM audit WHERE outcome = ? GROUP BY node"
+        """When each node was last returned to service. The end of an idle check accepts nothing."""
+        sql = "SELECT node, max(at) FROM audit WHERE outcome = ? AND action = 'undrain' GROUP BY 1"
         return dict(self._sql.query(sql, [Outcome.UNDRAINED]))
 
     def count_drains_and_undrains(self) -> int:

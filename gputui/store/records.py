@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from gputui.core.job_records import HitJob, JobRecord
 from gputui.core.model import Ack, Baseline, Finding, KernelEvent, Pause
+from gputui.core.recovery_records import AutoState, NodeRecovery
 from gputui.core.repair_state import RepairStatus
 from gputui.core.telemetry import GpuIdentity
 
@@ -92,6 +93,9 @@ class OperatorState(NamedTuple):
     acks: Mapping[FaultKey, Ack] = {}
     #: By node, when each GPU was last reset. The key None stands for every GPU.
     reset_at: Mapping[str, Mapping[int | None, float]] = {}
+    #: Those under way, and those that left their node out of service.
+    recoveries: Mapping[str, NodeRecovery] = {}
+    automation: AutoState = AutoState()
 
 
 # Released names.

@@ -20,6 +20,7 @@ from gputui.store.runs import failed_checks
 # An undrain that found the node in service already counts as a return to service too.
 _REPAIRS = f"""
     SELECT id, node, ticket, started_at, back_at, note,
+        (SELECT run FROM recoveries WHERE repair = repairs.id) AS recovery,
         (SELECT min(started_at) FROM repairs AS later
             WHERE later.node = repairs.node AND later.id > repairs.id) AS superseded_at,
         (SELECT min(at) FROM audit
@@ -73,12 +74,16 @@ class Repairs:
         until = row.pop("superseded_at") or _NEVER
         if row["undrained_at"] is not None and row["undrained_at"] > until:
             row["undrained_at"] = None
+        faults = self._faults(row["node"], row["started_at"], until)
+        if row["recovery"]:  # its row is written once the node has passed
+            passed = BurnInAfterRepair(row["recovery"], "pass", row["back_at"])
+            return Repair(**row, trial=passed, faults=faults)
         return Repair(
             **row,
             trial=self._burn_in(
                 row["node"], row["back_at"] or _NEVER, row["undrained_at"] or until
             ),
-            faults=self._faults(row["node"], row["started_at"], until),
+            faults=faults,
         )
 
     def _burn_in(self, node: str, since: float, until: float) -> BurnInAfterRepair | None:

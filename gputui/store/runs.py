@@ -28,6 +28,7 @@ from gputui.store import run_locks
 from gputui.store.connection import Connection
 
 _LIVE = "state IN ('waiting', 'running')"
+_KIND = "coalesce(json_extract(plan, '$.kind'), 'burn-in')"
 _OUTPUTS_SHOWN = 50
 _SET_AT_START = ("state", "target", "suite", "suite_text", "fleet", "operator", "started_at")
 _decode_result = msgspec.json.Decoder(CheckResult).decode
@@ -63,17 +64,32 @@ class RunStore:
                 {"run": run_id, "position": position, "node": node}
                 for position, node in enumerate(run.nodes)
             )
-            self._sql.table("run_steps").insert_all(
-                {
-                    "run": run_id,
-                    "position": position,
-                    "step": step.name,
-                    "check_name": step.check,
-                    "expected_s": step.expected_s,
-                }
-                for position, step in enumerate(run.steps)
-            )
+            self._insert_steps(run_id, run.steps)
         return run_id
+
+    def restart_suite(
+        self, run_id: int, name: str, text: str, steps: Sequence[StepProgress]
+    ) -> None:
+        """A new attempt, for more of the run's nodes. A step's stored results are kept."""
+        with self._sql.writing() as db:
+            db.execute(
+                "UPDATE runs SET attempt = attempt + 1, suite = ?, suite_text = ? WHERE id = ?",
+                [name, text, run_id],
+            )
+            self._sql.table("run_steps").delete_where("run = ?", [run_id])
+            self._insert_steps(run_id, steps)
+
+    def _insert_steps(self, run_id: int, steps: Sequence[StepProgress]) -> None:
+        self._sql.table("run_steps").insert_all(
+            {
+                "run": run_id,
+                "position": position,
+                "step": step.name,
+                "check_name": step.check,
+                "expected_s": step.expected_s,
+            }
+            for position, step in enumerate(steps)
+        )
 
     def add_finished(
         self,
@@ -219,6 +235,27 @@ class RunStore:
         )
         return {node for (node,) in rows}
 
+    def unfinished(self) -> list[Run]:
+        """Those that are active or interrupted."""
+        return [
+            self.get(run_id) for (run_id,) in self._sql.query(f"SELECT id FROM runs WHERE {_LIVE}")
+        ]
+
+    def last_of_kind(self, kind: str) -> Run | None:
+        rows = self._sql.query(
+            f"SELECT id FROM runs WHERE {_KIND} = ? ORDER BY id DESC LIMIT 1", [kind]
+        )
+        return self.get(rows[0][0]) if rows else None
+
+    def last_tested_at(self) -> dict[str, float]:
+        """When each node last finished a suite. A single check holds no node, and is not one."""
+        rows = self._sql.query(
+            "SELECT node, max(ended_at) FROM runs JOIN results ON results.run = id"
+            f" WHERE state = 'finished' AND (json_extract(plan, '$.hold') OR {_KIND} = 'recovery')"
+            " GROUP BY node"
+        )
+        return dict(rows)
+
     def recent(self, limit: int) -> list[Run]:
         rows = self._sql.query("SELECT id FROM runs ORDER BY id DESC LIMIT ?", [limit])
         return [self.get(run_id) for (run_id,) in rows]
@@ -226,7 +263,7 @@ class RunStore:
     def get(self, run_id: int) -> Run:
         # Check the lock first: a process writes its last state and then unlocks.
         alive = 0 < run_id < 2**62 and run_locks.is_held(self._sql.path, run_id)
-        columns = (*_SET_AT_START, "note", "ended_at")
+        columns = (*_SET_AT_START, "note", "ended_at", f"{_KIND} AS kind")
         rows = self._sql.rows("runs", "id = ?", [min(run_id, 2**62)], columns=columns)
         if not rows:
             raise InputError(f"There is no run {run_id}. `gputui burnin list` shows the runs.")

@@ -340,7 +340,7 @@ MIGRATIONS: dict[str, tuple[MigrationStep, ...]] = {
         """CREATE TABLE recoveries (
             run INTEGER NOT NULL REFERENCES runs (id),
             node TEXT NOT NULL,
-            fault TEXT NOT NULL,  -- JSON: the finding that it set out to fix
+            facts TEXT NOT NULL,  -- JSON: the fault, the drain's reason and the boot, at its start
             outcome TEXT,
             detail TEXT NOT NULL DEFAULT '',
             ended_at REAL,

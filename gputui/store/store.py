@@ -10,6 +10,7 @@ from gputui.store.acks import Acks
 from gputui.store.alerts import DeliveryStateStore
 from gputui.store.announcements import Announcements
 from gputui.store.audit import AuditLog
+from gputui.store.automation import AutomationStore
 from gputui.store.baselines import Baselines
 from gputui.store.collected import Collected
 from gputui.store.connection import Connection
@@ -26,6 +27,7 @@ from gputui.store.parts import Parts
 from gputui.store.pauses import Pauses
 from gputui.store.plans import Plans
 from gputui.store.records import FaultKey, Observations, OperatorState
+from gputui.store.recoveries import Recoveries
 from gputui.store.repairs import Repairs
 from gputui.store.runs import RunStore
 from gputui.store.telemetry import TelemetryStore
@@ -55,6 +57,8 @@ class Store:
         self.acks = Acks(self._sql)
         self.alerts = DeliveryStateStore(self._sql)
         self.announcements = Announcements(self._sql)
+        self.recoveries = Recoveries(self._sql)
+        self.automation = AutomationStore(self._sql)
         self.coverage = Coverage(self._sql)
         self.baselines = Baselines(self._sql)
 
@@ -153,6 +157,8 @@ class Store:
             repairs=self.repairs.in_progress(now),
             acks=self.acks.active(now),
             reset_at=self._audit.reset_at(),
+            recoveries=self.recoveries.open(),
+            automation=self.automation.state(now),
         )
 
     def set_pause(

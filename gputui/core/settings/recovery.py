@@ -1,12 +1,22 @@
 """`[recovery]` and `[auto]`."""
 
-from typing import Literal
+import os
+from pathlib import Path
+from typing import Annotated, Literal
 
-from pydantic import Field
+from pydantic import AfterValidator, Field, ValidationInfo
 
 from gputui.core.settings.values import Command, Section, Text
 
 AutoMode = Literal["off", "dry-run", "drain", "recover"]
+
+
+def _beside_config(suite: str, info: ValidationInfo) -> str:
+    is_file = suite.endswith(".toml") or "/" in suite
+    return str(Path(info.context or ".") / os.path.expanduser(suite)) if is_file else suite  # noqa: PTH111
+
+
+SuiteName = Annotated[Text, AfterValidator(_beside_config)]
 
 
 class RecoverySettings(Section):
@@ -22,7 +32,7 @@ class RecoverySettings(Section):
         min_length=1,
         description="Runs on the node, with the GPUs appended as one comma-separated list",
     )
-    suite: Text = Field(
+    suite: SuiteName = Field(
         default="after-recovery",
         description="The suite, or the file of one, that a node must pass to return to service",
     )
@@ -65,7 +75,7 @@ class AutoSettings(Section):
         le=3650,
         description="An idle node is tested when its last check is this old. Left out: never.",
     )
-    idle_check_suite: Text | None = Field(
+    idle_check_suite: SuiteName | None = Field(
         default=None, description="The suite for that. Left out: `suite` of `[recovery]`."
     )
     idle_check_nodes: int = Field(

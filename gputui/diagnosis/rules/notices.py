@@ -79,6 +79,14 @@ SAMPLING_SLOWED = Rule(
     "Problems take longer to show. Watch fewer nodes with -w, or free this host's cores.",
     remedy=Remedy.TELL_SITE,
 )
+#: Automation met more faults than it may act on, and has stopped.
+BREAKER_TRIPPED = Rule(
+    "breaker-tripped",
+    Severity.CRITICAL,
+    Component.SOFTWARE,
+    "No more nodes are drained unattended. Find the cause, then run `gputui auto reset`.",
+    remedy=Remedy.TELL_SITE,
+)
 #: A plug-in's rules did not load, or raised an error.
 RULE_FAILING = Rule(
     "rule-failing",

@@ -1,0 +1,168 @@
+"""`gputui recover` on real Slurm and sshd."""
+
+import textwrap
+
+import pytest
+
+from tests.recovery.conftest import HEAL, NEW_BOOT
+from tests.support.hardware import STARTUP
+from tests.support.waiting import until
+
+pytestmark = pytest.mark.slow
+
+LOST, NEEDS_RESET = {"error": 15}, {"field230": 1}
+
+
+def steps(node):
+    return [(step["name"], step["state"]) for step in node["steps"]]
+
+
+def recover(invoke, *flags):
+    ran = invoke("recover", "node03", "--yes", "--json", *flags)
+    return ran.code, ran.json["nodes"][0]
+
+
+def test_a_lost_gpu_is_recovered_once_and_needs_repair_when_it_returns(rig, invoke):
+    node = rig.configure("node03")
+    assert recover(invoke)[1]["outcome"] == "refused"
+    assert rig.slurm.reasons() == {}
+
+    node.set(3, **LOST)
+    code, first = recover(invoke, "--wait")
+    assert (code, first["outcome"], rig.ran("reboots")) == (0, "recovered", ["node03"])
+    names = ["drain", "collect", "jobs", "reboot", "verify", "check", "undrain"]
+    assert [step["name"] for step in first["steps"]] == names
+    assert rig.slurm.reasons() == {}
+    [repair] = invoke("repair", "list", "--json").json["repairs"]
+    assert (repair["stage"], repair["burn_in"]["verdict"]) == ("probation", "pass")
+    assert invoke("burnin", "show", 1).code == 0
+
+    node.set(3, **LOST)
+    code, second = recover(invoke, "--wait")
+    assert (code, second["outcome"], rig.ran("reboots")) == (1, "needs-repair", ["node03"])
+    assert rig.slurm.reasons()["node03"].startswith("gputui: needs repair: GPU 3")
+    assert invoke("history", "warranty", "node03", "-o", rig.folder / "claim.zip").code == 0
+
+
+@pytest.mark.parametrize(
+    ("reset", "reboot", "outcome", "reboots"),
+    [(HEAL, HEAL, "recovered", 0), (":", HEAL, "recovered", 1), ("exit 3", ":", "needs-repair", 1)],
+)
+def test_a_reset_is_followed_by_one_reboot_at_most(rig, invoke, reset, reboot, outcome, reboots):
+    rig.configure("node03").set(2, **NEEDS_RESET)
+    rig.on_reset(reset)
+    rig.on_reboot(f"{NEW_BOOT}; {reboot}")
+    _, node = recover(invoke, "--wait")
+    assert (node["outcome"], len(rig.ran("resets")), len(rig.ran("reboots"))) == (
+        outcome,
+        1,
+        reboots,
+    )
+    assert ("node03" in rig.slurm.reasons()) == (outcome != "recovered")
+    assert not rig.store.operator_state().pauses
+
+
+@pytest.mark.parametrize(
+    ("reboot", "check", "outcome", "last"),
+    [
+        ("echo 'exit 1' > python", "true", "needs-repair", ("reboot", "faulty")),
+        ("exit 7", "true", "failed", ("reboot", "failed")),
+        ("exec sleep 600", "true", "failed", ("reboot", "failed")),
+        (f"{NEW_BOOT}; {HEAL}", "false", "needs-repair", ("check", "faulty")),
+    ],
+    ids=["never back", "fails", "hangs and does nothing", "fails its suite"],
+)
+def test_a_node_that_is_not_proven_stays_drained(rig, invoke, reboot, check, outcome, last):
+    rig.configure("node03", recovery="boot_timeout_s = 2\ncommand_timeout_s = 1").set(3, **LOST)
+    if check == "false":
+        rig.configure("node03")
+    rig.on_reboot(reboot)
+    rig.on_check(check)
+    code, node = recover(invoke, "--wait")
+    assert (code, node["outcome"], steps(node)[-1]) == (1, outcome, last)
+    assert rig.ran("reboots") == ["node03"]
+    assert rig.slurm.reasons()["node03"].startswith("gputui: ")
+
+
+@pytest.mark.parametrize("meanwhile", ["undrains", "drains", "reboots", "cancels"])
+def test_it_waits_for_a_job_and_yields_to_whoever_acts_meanwhile(rig, invoke, meanwhile):
+    node, job = rig.configure("node03"), rig.slurm.start_job("node03")
+    node.set(3, **LOST)
+    ran = invoke("recover", "node03", stdin="y\n")
+    assert f"Waits for job {job}" in ran.err
+    rig.waits_for(f"waiting for job {job}")
+    if meanwhile == "undrains":
+        rig.slurm.run("scontrol", "update", "NodeName=node03", "State=RESUME")
+    elif meanwhile == "drains":
+        rig.slurm.set("node03", "DRAIN", "bob swaps a fan")
+    elif meanwhile == "cancels":
+        assert invoke("burnin", "cancel", 1).code == 0
+    else:
+        node.set(3, error=None)
+        node.write("/proc/sys/kernel/random/boot_id", "by hand")
+        rig.slurm.run("scancel", job)
+    outcome = {"reboots": "recovered", "cancels": "failed"}.get(meanwhile, "refused")
+    assert (rig.ended().outcome, rig.ran("reboots")) == (outcome, [])
+    assert (job in rig.slurm.running_jobs()) == (meanwhile != "reboots")
+    assert ("node03" in rig.slurm.reasons()) == (meanwhile in ("drains", "cancels"))
+
+
+DIES_IN_EACH_STEP = """
+    import os, signal, sys
+    if "gputui.recovery.process" in sys.orig_argv:
+        from gputui.actions.reboot import Reboot
+        from gputui.actions.undrain import Undrain
+        from gputui.recovery.steps import NodeSteps
+
+        def die_once(name):
+            if not os.path.exists(mark := os.environ["DIED"] + name):
+                open(mark, "w").close()
+                os.kill(os.getpid(), signal.SIGKILL)
+
+        def dies_after(kind, method, name):
+            original = getattr(kind, method)
+            async def wrapped(self, *arguments):
+                result = await original(self, *arguments)
+                die_once(name(*arguments))
+                return result
+            setattr(kind, method, wrapped)
+
+        dies_after(NodeSteps, "_take", lambda step: step)
+        dies_after(Reboot, "request", lambda: "request")
+        dies_after(Undrain, "apply", lambda: "write")
+"""
+
+
+def test_killed_in_each_step_it_resumes_and_reboots_once(rig, invoke, monkeypatch):
+    (startup := rig.folder / "startup").mkdir()
+    shadowed = (STARTUP / "sitecustomize.py").read_text()
+    (startup / "sitecustomize.py").write_text(shadowed + textwrap.dedent(DIES_IN_EACH_STEP))
+    monkeypatch.setenv("PYTHONPATH", str(startup))
+    monkeypatch.setenv("DIED", str(rig.folder / "died-"))
+    rig.configure("node03").set(3, **LOST)
+    assert recover(invoke, "--wait")[0] == 3
+    assert recover(invoke, "--wait")[0] == 3
+    while rig.store.runs.get(1).state == "interrupted":
+        invoke("burnin", "resume", 1)
+        until(lambda: not rig.store.runs.get(1).active)
+    died = {path.name.removeprefix("died-") for path in rig.folder.glob("died-*")}
+    assert died == {"collect", "jobs", "request", "reboot", "verify", "check", "write", "undrain"}
+    assert (rig.recovery().outcome, rig.ran("reboots")) == ("recovered", ["node03"])
+    assert rig.slurm.reasons() == {}
+    assert [each for each in rig.audit("node03") if each[0] == "reboot"] == [("reboot", "rebooted")]
+
+
+def test_several_nodes_each_get_their_own_outcome(rig, invoke):
+    rig.configure("node01", "node02", "node03", "node04")
+    for name in ("node01", "node02", "node03"):
+        rig.nodes[name].set(1, **LOST)
+    rig.slurm.set("node02", "DRAIN", "bob swaps a fan")
+    job = rig.slurm.start_job("node03")
+    ran = invoke("recover", "node[01-04]", "--yes", "--json")
+    refused = {n["name"] for n in ran.json["nodes"] if n["outcome"] == "refused"}
+    assert (ran.code, refused) == (1, {"node02", "node04"})
+    until(lambda: rig.recovery().outcome == "recovered")  # node01 does not wait for node03's job
+    rig.slurm.run("scancel", job)
+    rig.ended()
+    assert [r.outcome for r in rig.store.recoveries.of_run(1)] == ["recovered"] * 2
+    assert rig.slurm.reasons() == {"node02": "bob swaps a fan"}
