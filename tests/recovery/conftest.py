@@ -28,6 +28,8 @@ class Rig:
 
     def configure(self, *names, recovery="", rest=""):
         self.nodes = {name: self.nodes.get(name) or self.cluster.node(name) for name in names}
+        for node in self.nodes.values():
+            node.write("/sys/class/dmi/id/chassis_serial", "S1234")
         self.config.write_text(
             f'[fleet]\nnodes = "{",".join(names)}"\nssh_config = "{self.cluster.ssh_config}"\n'
             'interval_s = 0.3\n[scheduler]\nkind = "slurm"\npoll_s = 1\ndrain_limit_pct = 100\n'

@@ -62,7 +62,7 @@ def test_a_gpu_lost_under_a_job_is_recovered_with_nobody_at_the_keys(rig, invoke
     assert rig.slurm.reboots() == ["node03"]
     assert rig.slurm.reasons() == {}
     assert "Restarts=1" in rig.slurm.run("scontrol", "show", "job", job)
-    assert rig.store.collected.of(["node03"])
+    assert any(artifact.size for artifact in rig.store.collected.of(["node03"]))
     story = [
         "drain",
         "recover",
