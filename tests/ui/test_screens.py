@@ -116,7 +116,9 @@ async def test_help_palette_and_themes(sick):
     app = GputuiApp(sick)
     async with app.run_test(size=(100, 40)) as pilot:
         await pilot.press("question_mark")
-        await shows(app, "Drain: keep new jobs off", "could not be read")
+        await shows(app, "Drain: keep new jobs off")
+        await pilot.press("end")
+        await shows(app, "could not be read")
         await pilot.press("escape", "ctrl+p", *"light")
         await shows(app, "Switch between")
         await pilot.press("enter")
