@@ -139,6 +139,14 @@ async def an_ended_pod_says_how_it_ended(cluster, fleet):
     assert (answer.diagnosis.cause, "log" in answer.missing) == ("job", True)
 
 
+async def only_an_unscheduled_gpu_pod_is_waiting(cluster, fleet):
+    cluster.create(pod("no-gpus", "", gpus=0))
+    assert not await fleet.site.scheduler.has_waiting_jobs()
+    cluster.create(pod("waiting", ""))
+    assert await fleet.site.scheduler.has_waiting_jobs()
+    cluster.run("delete", "pod", "no-gpus", "waiting")
+
+
 CASES = (
     a_stale_reason_is_not_taken_for_ours,
     a_patch_outlasts_a_heartbeat_and_yields_to_a_cordon,
@@ -147,6 +155,7 @@ CASES = (
     the_dialog_evicts_only_when_asked_and_only_what_it_showed,
     an_eviction_into_a_hang_is_unknown,
     an_ended_pod_says_how_it_ended,
+    only_an_unscheduled_gpu_pod_is_waiting,
 )
 
 
