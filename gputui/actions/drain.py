@@ -15,7 +15,7 @@ from gputui.actions.drain_policy import (
     plan_hold,
     signed,
 )
-from gputui.actions.drain_preview import capacity_left, effect_on_jobs
+from gputui.actions.drain_preview import capacity_left, effect_on_jobs, side_effects
 from gputui.actions.evict import evict_pods, evictor_of
 from gputui.actions.scheduler_write import (
     Nodes,
@@ -109,7 +109,7 @@ class Drain(SchedulerAction):
             notes = [Note(line, "warning" if evicts else "") for line in jobs]
             blocks.insert(0 if evicts else len(blocks), notes)
         offered = {
-            FORCE: plan.meets_foreign_reason,
+            FORCE: plan.meets_foreign_reason or plan.ends_jobs,
             BEYOND_LIMIT: plan.passes_limit,
             EVICT: evictable,
         }
@@ -131,11 +131,7 @@ class Drain(SchedulerAction):
         nodes = [snapshot.nodes[name] for name in plan.writes]
         cost = self._cost_to_run(snapshot, plan.writes) if self._cost_to_run else ""
         return [
-            [
-                Note(f"Overwrites {n.name}'s reason: {n.reason}", "warning")
-                for n in nodes
-                if n.reason
-            ],
+            [Note(line, "warning") for node in nodes for line in side_effects(node)],
             [Note(line) for line in (capacity_left(snapshot, plan, self._limit_pct), cost) if line],
         ]
 

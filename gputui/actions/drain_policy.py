@@ -14,6 +14,7 @@ from gputui.fleet.schedulers.protocol import Pod, gpu_nodes
 
 _MIN_LIMIT = 2
 MAX_REASON = 300
+_ENDS_JOBS = "it is powering up for a job, which a drain would end as NODE_FAIL"
 
 FORCE = Option("--force", "f", "force")
 BEYOND_LIMIT = Option("--beyond-limit", "l", "override the limit")
@@ -60,6 +61,8 @@ class DrainPlan:
     refusals: dict[str, Refusal] = field(default_factory=dict)
     #: A node's reboot has not finished, so it takes --force to undrain.
     meets_reboot: bool = False
+    #: A drain would end a node's jobs, so it takes --force.
+    ends_jobs: bool = False
 
     def refuse(self, node: str, refusal: Refusal) -> None:
         self.refusals[node] = refusal
@@ -148,11 +151,17 @@ def plan_drain(
 ) -> DrainPlan:
     plan = DrainPlan()
     for node in _listed(targets, nodes, plan):
-        if _is_our_drain(node) and not allow.force:
+        if node.reboot_lifts_drain:
+            plan.settled.append(Result(node.name, Outcome.REFUSED, _why_no_drain_lasts(node)))
+        elif _is_our_drain(node) and not allow.force:
             plan.settled.append(
                 Result(node.name, Outcome.UNCHANGED, f"already drained: {node.reason}")
             )
-        elif _may_override_reason(node, plan, allow, "overwrite that"):
+        elif (
+            _may_override_reason(node, plan, allow, "overwrite that")
+            and _may_drain_in_maintenance(node, plan, allow)
+            and _may_end_jobs(node, plan, allow)
+        ):
             plan.writes.append(node.name)
     after = capacity(nodes, limit_pct, without=plan.writes)
     adds_drains = after.drained_by_gputui > capacity(nodes, limit_pct).drained_by_gputui
@@ -176,6 +185,9 @@ def plan_hold(targets: Sequence[str], nodes: Mapping[str, SchedulerNode]) -> Dra
         node = nodes.get(name)
         if node is None:
             plan.settled.append(Result(name, Outcome.UNCHANGED, "the scheduler does not list it"))
+        elif node.drain_ends_jobs and not node.taken_out:
+            why = f"{_ENDS_JOBS}. Try again once it is up."
+            plan.settled.append(Result(name, Outcome.REFUSED, why))
         elif held_by(node) is not None or not (node.taken_out or node.reason):
             plan.writes.append(name)
         else:
@@ -240,6 +252,8 @@ def still_out(node: SchedulerNode) -> str:
         return f"it is still {state}{why}. Fix that, and return it to service in the scheduler"
     if node.not_responding:
         return "it does not respond to the scheduler. Check that slurmd runs there"
+    if node.in_no_partition:
+        return "it takes no jobs until it is in a partition"
     return "it takes no jobs until its maintenance reservation ends"
 
 
@@ -281,6 +295,32 @@ def _may_return(status: RepairStatus | None, plan: DrainPlan, allow: Overrides) 
     plan.unproven.append(status.repair.node)
     if not allow.force:
         plan.refuse(status.repair.node, Refusal(steps_before_undrain(status), FORCE, "skip that"))
+    return allow.force
+
+
+def _why_no_drain_lasts(node: SchedulerNode) -> str:
+    why = "its pending reboot sets its next state, which would lift the drain."
+    if node.reboot_issued:
+        return f"{why} Drain it once it has booted."
+    return f"{why} Run `scontrol cancel_reboot {node.name}`, and then drain it."
+
+
+def _may_drain_in_maintenance(node: SchedulerNode, plan: DrainPlan, allow: Overrides) -> bool:
+    if not node.in_maintenance or is_ours(node):
+        return True
+    plan.meets_foreign_reason = True
+    if not allow.force:
+        why = "someone holds it in a maintenance reservation"
+        plan.refuse(node.name, Refusal(why, FORCE, "drain it anyway"))
+    return allow.force
+
+
+def _may_end_jobs(node: SchedulerNode, plan: DrainPlan, allow: Overrides) -> bool:
+    if not node.drain_ends_jobs:
+        return True
+    plan.ends_jobs = True
+    if not allow.force:
+        plan.refuse(node.name, Refusal(_ENDS_JOBS, FORCE, "drain it anyway"))
     return allow.force
 
 

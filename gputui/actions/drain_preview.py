@@ -1,9 +1,10 @@
 """What a drain would leave, and what becomes of the jobs, in words."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 from gputui.actions.drain_policy import DrainPlan, capacity
 from gputui.actions.scheduler_write import SchedulerSnapshot
+from gputui.core.model import SchedulerNode
 from gputui.core.text import counted
 
 _JOBS_LISTED = 4
@@ -18,11 +19,25 @@ def capacity_left(situation: SchedulerSnapshot, plan: DrainPlan, limit_pct: floa
     )
 
 
+def side_effects(node: SchedulerNode) -> Iterator[str]:
+    if node.reason:
+        yield f"Overwrites {node.name}'s reason: {node.reason}"
+    if "fail" in node.flags:
+        yield f"Clears {node.name}'s FAIL state, on which your provider's recovery may rest."
+    if node.in_maintenance:
+        yield f"{node.name} stays drained after its maintenance reservation ends."
+    if node.drain_ends_jobs:
+        yield f"ENDS the jobs on {node.name} as NODE_FAIL, since it is still powering up for them."
+
+
 def effect_on_jobs(
     situation: SchedulerSnapshot, nodes: Sequence[str], evict: bool, how_to_evict: str
 ) -> list[str]:
+    ends_some = any(situation.nodes[name].drain_ends_jobs for name in nodes)
     if situation.jobs is None:
-        return ["The jobs could not be listed. Any that are there keep running."]
+        return [
+            "The jobs could not be listed." + " Any that are there keep running." * (not ends_some)
+        ]
     wanted = set(nodes)
     if not (jobs := [job for job in situation.jobs if not wanted.isdisjoint(job.nodes)]):
         return ["No job is running there."]
@@ -46,6 +61,8 @@ def effect_on_jobs(
     if fixed := [job.id for job in jobs if not job.can_requeue]:
         ids = ", ".join(fixed[:_JOBS_LISTED]) + ", …" * (len(fixed) > _JOBS_LISTED)
         lines.append(f"Interactive or --no-requeue, so only their owners can move them: {ids}")
+    if ends_some:
+        return ["These end if they have a node that is powering up; the others go on:", *lines]
     return ["These keep running; a drain only stops new jobs:", *lines]
 
 

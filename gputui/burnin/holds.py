@@ -1,6 +1,7 @@
 """Drains a run's nodes in the scheduler, and undrains them when they are released."""
 
 import asyncio
+import contextlib
 from collections.abc import Collection, Mapping, Sequence
 
 from gputui.actions.drain import Hold
@@ -12,14 +13,26 @@ from gputui.core.check_results import CheckResult, CheckVerdict, Run, node_verdi
 from gputui.core.errors import GputuiError
 from gputui.core.model import Outcome, Result, SchedulerNode
 from gputui.core.repair_state import steps_after_failed_checks
-from gputui.fleet.schedulers.protocol import SchedulerError
+from gputui.fleet.schedulers.protocol import Evictor, Scheduler, SchedulerError
 
 _POLL_S = 5
 
 
 def has_job(node: SchedulerNode) -> bool:
     """Whether a job is running there. A dead node can list a job for ever."""
-    return node.busy and node.state != "down" and "not_responding" not in node.flags
+    return node.busy and _is_alive(node)
+
+
+def _is_alive(node: SchedulerNode) -> bool:
+    return node.state != "down" and "not_responding" not in node.flags
+
+
+async def _with_paused_jobs(scheduler: Scheduler, listed: Mapping[str, SchedulerNode]) -> set[str]:
+    """A suspended job keeps its GPUs' memory and may resume, yet its node reads as idle."""
+    if isinstance(scheduler, Evictor):  # a pod cannot be suspended
+        return set()
+    paused = (job for job in await scheduler.jobs() if job.state in ("suspended", "stopped"))
+    return {n for job in paused for n in job.nodes if n in listed and _is_alive(listed[n])}
 
 
 def hold_status(
@@ -65,6 +78,8 @@ class Holds:
             try:
                 listed = await self._scheduler.nodes()
                 busy = [name for name in nodes if name in listed and has_job(listed[name])]
+                if not busy:  # the job list is costly, so it is read last
+                    busy = sorted(await _with_paused_jobs(self._scheduler, listed) & set(nodes))
                 if not busy:
                     return
                 note = f"waiting for the jobs on {hostlist.compress(busy)} to end"
@@ -74,11 +89,14 @@ class Holds:
             await asyncio.sleep(self._poll_s)
 
     async def with_jobs(self) -> list[str]:
-        try:
-            listed = await self._scheduler.nodes() if self._scheduler else {}
-        except SchedulerError:
-            return []  # each step still looks for GPU processes itself
-        return [name for name, node in listed.items() if has_job(node)]
+        if self._scheduler is None:
+            return []
+        busy: set[str] = set()
+        with contextlib.suppress(SchedulerError):  # each step still looks for GPU processes itself
+            listed = await self._scheduler.nodes()
+            busy = {name for name, node in listed.items() if has_job(node)}
+            busy |= await _with_paused_jobs(self._scheduler, listed)
+        return sorted(busy)
 
     async def write_verdicts(
         self, run: Run, *, undoing: Collection[str], routine: bool = False

@@ -175,9 +175,11 @@ def release(options: Options, run_id: int, yes: bool) -> None:
     on_lock_wait.set(warn)
     site = options.site()
     control, runs = RunControl(site), site.store.runs
-    if not (nodes := releasable(runs.get(run_id), runs.results(run_id))):
+    passed = releasable(runs.get(run_id), runs.results(run_id))
+    failed = runs.failed_checks(passed)
+    if not passed:
         warn(f"Run {run_id} holds no node that has passed.")
-    elif not yes:
+    elif (nodes := [node for node in passed if node not in failed]) and not yes:
         confirm(f"Release {hostlist.compress(nodes)}?")
     finish(options, asyncio.run(control.release(run_id)))
 

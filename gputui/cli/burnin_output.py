@@ -18,6 +18,7 @@ from gputui.core import hostlist
 from gputui.core.check_results import CheckResult, CheckVerdict, Run, node_verdicts, releasable
 from gputui.core.config import Config
 from gputui.core.errors import InputError, did_you_mean
+from gputui.core.repair_state import steps_after_failed_checks
 from gputui.core.text import clean, duration, timestamp
 from gputui.store.runs import RunStore
 
@@ -63,7 +64,7 @@ def show(options: Options, runs: RunStore, run_id: int) -> set[CheckVerdict]:
     else:
         for step in run.steps:
             _print_step(step.name, [result for result in results if result.step == step.name])
-        _print_status(run, results)
+        _print_status(runs, run, results)
     return set(node_verdicts(run, results).values())
 
 
@@ -148,7 +149,7 @@ def _print_step(name: str, results: Sequence[CheckResult]) -> None:
             say(f"      {fault.summary}")
 
 
-def _print_status(run: Run, results: list[CheckResult]) -> None:
+def _print_status(runs: RunStore, run: Run, results: list[CheckResult]) -> None:
     fleet = f"{run.fleet}: " if run.fleet else ""
     say(f"{fleet}Run {run.id} is {run.state}. Nodes: {tally(run, results)}.")
     if run.note:
@@ -156,4 +157,8 @@ def _print_status(run: Run, results: list[CheckResult]) -> None:
     if run.state == "interrupted":
         say(f"Its process has ended. `gputui burnin resume {run.id}` continues it.")
     elif passed := not run.active and releasable(run, results):
-        say(f"{hostlist.compress(passed)} passed: `gputui burnin release {run.id}` undrains them.")
+        failed = runs.failed_checks(passed)
+        if names := hostlist.compress(node for node in passed if node not in failed):
+            say(f"{names} passed: `gputui burnin release {run.id}` undrains them.")
+        for node, lacking in failed.items():
+            say(f"{node} stays drained: {steps_after_failed_checks(node, lacking)}")

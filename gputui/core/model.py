@@ -271,6 +271,20 @@ class SchedulerNode(Struct, frozen=True, kw_only=True):
         return "reboot_requested" in self.flags or self.reboot_issued
 
     @property
+    def reboot_lifts_drain(self) -> bool:
+        """Its pending reboot sets its next state, which ends any drain."""
+        return self.reboot_pending and "reboot_lifts_drain" in self.flags
+
+    @property
+    def drain_ends_jobs(self) -> bool:
+        """Slurm fails the jobs of a node that is drained while it powers up for them."""
+        return self.busy and "powering_up" in self.flags
+
+    @property
+    def in_no_partition(self) -> bool:
+        return "no_partition" in self.flags
+
+    @property
     def in_maintenance(self) -> bool:
         return "maintenance" in self.flags
 
@@ -295,7 +309,11 @@ class SchedulerNode(Struct, frozen=True, kw_only=True):
         if not self.flags:
             return not self.taken_out
         return not (
-            self.taken_out or self.not_responding or self.in_maintenance or self.reboot_pending
+            self.taken_out
+            or self.not_responding
+            or self.in_maintenance
+            or self.reboot_pending
+            or self.in_no_partition
         )
 
     @property
@@ -332,6 +350,8 @@ class Job(Struct, frozen=True):
     can_requeue: bool = True
     started_at: float | None = None
     restarts: int = 0
+    #: Slurm's other id for it, which names its cgroup from 26.05.
+    sluid: str = ""
 
 
 #: Follows the operator's name on a pause that a reset makes, and lifts again.

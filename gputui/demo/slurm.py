@@ -17,7 +17,7 @@ _CONFIG = "PrivateData = none\nRebootProgram = /sbin/reboot\nResumeTimeout = 600
 
 def _listing(rows: list[dict[str, str]], arguments: list[str]) -> str:
     fields = [field.split(":") for field in arguments[arguments.index("-O") + 1].split(",")]
-    return "".join("".join(row[name] + end for name, end in fields) + "\n" for row in rows)
+    return "".join("".join(row.get(name, "") + end for name, end in fields) + "\n" for row in rows)
 
 
 def _update(cluster: Cluster, arguments: list[str]) -> None:
@@ -39,6 +39,8 @@ def main(state_file: Path, tool: str, arguments: list[str]) -> None:
     cluster = json.loads(state_file.read_text())
     if arguments == ["show", "config"]:
         sys.stdout.write(_CONFIG)
+    elif tool == "scontrol" and "show" in arguments:
+        pass  # sinfo lists every node, and no reboot sets a next state
     elif "PD" in arguments:
         pass  # no job is pending
     elif tool == "scontrol":

@@ -226,6 +226,8 @@ class Node:
         self.inventory = inventory
 
     def take_health(self, health: Health, now: float) -> None:
+        if job_ids := {job.sluid: job.id for job in self.jobs if job.sluid}:
+            health = _with_job_ids(health, job_ids)
         before = self.health.gpus if self.health else ()
         for index, gpu in enumerate(health.gpus):
             for process in gpu.processes:
@@ -301,6 +303,17 @@ class Node:
 
 def _fell_off_bus(message: KernelMessage) -> bool:
     return message.kind == "off-bus" or (message.kind, message.code) == ("xid", OFF_THE_BUS)
+
+
+def _with_job_ids(health: Health, by_sluid: dict[str, str]) -> Health:
+    """A process's cgroup may name its job by SLUID. Everything else knows a job by its id."""
+    if not any(process.job in by_sluid for gpu in health.gpus for process in gpu.processes):
+        return health
+    gpus = []
+    for gpu in health.gpus:
+        processes = (replace(p, job=by_sluid.get(p.job or "", p.job)) for p in gpu.processes)
+        gpus.append(replace(gpu, processes=tuple(processes)))
+    return replace(health, gpus=tuple(gpus))
 
 
 def _with_identities_kept(

@@ -59,7 +59,9 @@ def _from_rows(sql: Connection, block: int) -> FaultColumns:
     rows = sql.query(
         "SELECT id, started_at, CASE WHEN end_known THEN ended_at END, ended_at IS NULL, severity,"
         " node, component, coalesce(serial, ''), coalesce(batch, ''), coalesce(rack, '')"
-        " FROM incidents WHERE id >= ? AND id < ? AND NOT dismissed",
+        " FROM incidents WHERE id >= ? AND id < ? AND NOT dismissed"
+        # Neither says that anything failed. A node that stays silent is counted as node-down.
+        " AND rule NOT IN ('drain-vanished', 'node-not-responding')",
         [block * BLOCK_ROWS, (block + 1) * BLOCK_ROWS],
     )
     return FaultColumns.of([Row(*row) for row in rows])

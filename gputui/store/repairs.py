@@ -29,7 +29,8 @@ _REPAIRS = f"""
     FROM repairs"""
 _HARDWARE_FAULTS = (
     "incidents WHERE source != 'import' AND NOT dismissed"
-    f" AND component NOT IN ('{Component.SOFTWARE}', '{Component.CONNECTION}')"
+    f" AND (component NOT IN ('{Component.SOFTWARE}', '{Component.CONNECTION}')"
+    " OR rule = 'node-down')"
 )
 _NEVER = float("inf")
 

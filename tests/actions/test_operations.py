@@ -91,13 +91,14 @@ async def test_only_names_that_slurm_listed_are_sent(site, slurm):
 
 
 async def test_only_the_read_back_counts(slurm, make_site):
-    liar = make_site(scheduler={"kind": "slurm", "write_prefix": ["true"]})
+    only_reads = ["sh", "-c", '[ "$2" != show ] || exec "$@"', "sh"]
+    liar = make_site(scheduler={"kind": "slurm", "write_prefix": only_reads})
     assert await drain(liar, "node01") == ["failed"]
 
 
 async def test_a_write_that_times_out_is_unknown_and_on_record(slurm, make_site):
     controller = slurm.daemon("slurmctld")
-    hang_first = ["sh", "-c", f'kill -STOP {controller}; exec "$@"', "sh"]
+    hang_first = ["sh", "-c", f'[ $2 = show ] || kill -STOP {controller}; exec "$@"', "sh"]
     site = make_site(scheduler={"kind": "slurm", "write_prefix": hang_first})
     try:
         assert await drain(site, "node01") == ["unknown"]

@@ -12,10 +12,12 @@ from gputui.core.model import Component, Severity
 from gputui.core.repair_state import BurnInAfterRepair, Repair, repair_status
 from gputui.core.text import DAY_S
 from gputui.diagnosis.rule import Rule
+from gputui.diagnosis.rules.scheduler_states import DOWN, DRAIN_VANISHED, NOT_RESPONDING
 from gputui.monitoring import fleet_status
 from gputui.store import run_locks
 from gputui.store.records import Observations, ObservedFault
 from gputui.ui.app import GputuiApp
+from gputui.ui.burnin.run_loader import RunLoader
 from tests.support.screens import shows
 
 PASS = BurnInAfterRepair(1, "pass", 2 * DAY_S)
@@ -204,3 +206,28 @@ async def test_r_moves_a_node_along_and_other_monitors_see_it(slurm, make_fleet,
         await press("y", "node01 undrained")
         await press("enter", "On probation for 6d more")
     assert (started, slurm.reasons()) == ([("after-repair", ["node01"])], {})
+
+
+@pytest.mark.parametrize(("rule", "counts"), [(DOWN, 1), (NOT_RESPONDING, 0), (DRAIN_VANISHED, 0)])
+def test_of_the_schedulers_findings_only_down_is_a_failure(make_site, rule, counts):
+    store, now = make_site().store, time.time()
+    with store.repairs._sql.writing():
+        store.repairs.begin("n1", "T", now - 60)
+    fault = ObservedFault("n1", None, rule.finding("x", now))
+    store.record(Observations(faults={fault.key: fault}), now)
+    [repair] = store.repairs.of(["n1"])
+    assert (len(store.faults.columns().numbers), len(repair.faults)) == (counts, counts)
+
+
+def test_a_node_that_release_would_refuse_is_not_offered(slurm, invoke, make_site):
+    site = make_site()
+    failed = Rule("check-nccl", Severity.CRITICAL, Component.NIC)
+    fault = ObservedFault("node01", None, failed.finding("slow", time.time()))
+    site.store.record(Observations(faults={fault.key: fault}), time.time())
+    run_id = burn_in(site, "node01", "pass", "pass")
+    site.store.runs.update_nodes(run_id, ["node01"], held=True)
+    shown = invoke("burnin", "show", str(run_id)).out
+    assert ("node01 stays drained" in shown, "undrains them" in shown) == (True, False)
+    released = invoke("burnin", "release", str(run_id))
+    assert (released.code, "nccl" in released.out) == (1, True)
+    assert RunLoader(site)._read(run_id)[1].releasable == []

@@ -107,7 +107,7 @@ async def test_a_drain_that_is_killed_is_on_record_and_blocks_nobody(slurm, make
     site, config = make_site(scheduler={"kind": "slurm"}), tmp_path / "killer.toml"
     config.write_text(
         '[scheduler]\nkind = "slurm"\n'
-        """write_prefix = ["sh", "-c", 'kill -9 $PPID; exec "$@"', "sh"]"""
+        """write_prefix = ["sh", "-c", '[ $2 = show ] || kill -9 $PPID; exec "$@"', "sh"]"""
     )
     options = ["--config", config, "--db", site.database_path, "--reason", "hot", "--yes"]
     done = subprocess.run([sys.executable, "-m", "gputui", "drain", "node01", *options])

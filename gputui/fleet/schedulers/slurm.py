@@ -1,17 +1,21 @@
 """Slurm, through its own commands."""
 
+import contextlib
 import os
 import pwd
 import re
 import shutil
+import time
 from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
+
+from msgspec.structs import replace
 
 from gputui.core import hostlist
 from gputui.core.job_records import JobRecord
 from gputui.core.model import Job, SchedulerNode
 from gputui.core.text import last_line
-from gputui.fleet.schedulers import slurm_output, slurm_records
+from gputui.fleet.schedulers import slurm_node_details, slurm_output, slurm_records
 from gputui.fleet.schedulers.protocol import (
     NoAnswerError,
     NotConfiguredError,
@@ -20,9 +24,15 @@ from gputui.fleet.schedulers.protocol import (
     SchedulerKind,
 )
 from gputui.fleet.schedulers.runner import CommandRunner
-from gputui.fleet.schedulers.slurm_output import JOB_FIELDS, NODE_FIELDS, format_option
+from gputui.fleet.schedulers.slurm_output import (
+    JOB_FIELDS,
+    JOB_FIELDS_WITH_SLUID,
+    NODE_FIELDS,
+    format_option,
+)
 
 _IDS_AT_ONCE = 2000
+_FIND_NODES_EVERY_S = 600
 # Running, completing, suspended, configuring, stopped, signalling, resizing and staging out.
 _ON_A_NODE = "R,CG,S,CF,ST,SI,RS,SO"
 _CHECK_CONTROLLER = "Check slurmctld with `scontrol ping`."
@@ -54,6 +64,11 @@ class Slurm:
         )
         self._write_prefix = write_prefix
         self._node_fields: Sequence[str] = NODE_FIELDS
+        self._job_fields: Sequence[str] = JOB_FIELDS_WITH_SLUID
+        self._in_partitions: set[str] = set()
+        self._in_no_partition: list[str] = []
+        self._find_nodes_at = 0.0
+        self._writes_reach_this_cluster = not write_prefix
 
     async def nodes(self) -> dict[str, SchedulerNode]:
         end = slurm_records.new_separator()  # or a reason could pass for another node's record
@@ -63,14 +78,31 @@ class Slurm:
             # Slurm before 21.08. An unknown field only gives a warning on stderr.
             self._node_fields = [f.replace("StateComplete", "StateLong") for f in NODE_FIELDS]
             return await self.nodes()
-        return slurm_output.parse_nodes(output, end)
+        nodes = slurm_output.parse_nodes(output, end)
+        await self._find_nodes_in_no_partition(set(nodes))
+        rebooting = [name for name, node in nodes.items() if node.reboot_pending]
+        for name, node in (await self._details([*self._in_no_partition, *rebooting])).items():
+            if name not in nodes:
+                nodes[name] = node
+            elif node.reboot_lifts_drain:
+                nodes[name] = replace(nodes[name], flags=nodes[name].flags | {"reboot_lifts_drain"})
+        return nodes
 
     async def jobs(self) -> list[Job]:
         end = slurm_records.new_separator()  # or a job's name could pass for another job's record
-        output, _ = await self._run(
-            "squeue", "--local", "-ah", "-t", _ON_A_NODE, "-O", format_option(JOB_FIELDS, end)
-        )
-        return slurm_output.parse_jobs(output, end)
+        fields, refusal = self._job_fields, "format specification: SLUID"
+        try:
+            output, errors = await self._run(
+                "squeue", "--local", "-ah", "-t", _ON_A_NODE, "-O", format_option(fields, end)
+            )
+        except SchedulerError as error:
+            if refusal not in error.cause or fields is JOB_FIELDS:
+                raise
+            output, errors = "", error.cause
+        if refusal in errors and fields is not JOB_FIELDS:
+            self._job_fields = JOB_FIELDS
+            return await self.jobs()
+        return slurm_output.parse_jobs(output, end, fields)
 
     async def lists_every_job(self) -> bool:
         """Under PrivateData=jobs, only root, SlurmUser and Slurm's operators see others' jobs."""
@@ -131,16 +163,16 @@ class Slurm:
     async def requeue(self, job: Job) -> None:
         if not slurm_output.is_queue_id(job.queue_id):
             raise SchedulerError("That job has no id to requeue it by", "List the jobs again.")
-        await self._run("scontrol", "requeue", job.queue_id, prefix=self._write_prefix)
+        await self._write("requeue", job.queue_id)
 
     async def reboot(self, node: str) -> None:
         # ASAP, nextstate= and reason= would each replace our drain or end it at the boot.
-        await self._run("scontrol", "reboot", _node_list([node]), prefix=self._write_prefix)
+        await self._write("reboot", _node_list([node]))
 
     async def cancel_reboot(self, node: str) -> None:
         """Slurm clears the node's drain and its reason too, so they are written again at once."""
         before = (await self.nodes()).get(node)
-        await self._run("scontrol", "cancel_reboot", _node_list([node]), prefix=self._write_prefix)
+        await self._write("cancel_reboot", _node_list([node]))
         if before is not None and before.drained:
             try:
                 await self.drain([node], before.reason or "drained before a cancelled reboot")
@@ -171,8 +203,37 @@ class Slurm:
         listed = ",".join(filter(slurm_output.is_queue_id, ids))
         return f"scontrol requeue {listed}" if listed else None
 
-    async def _config(self) -> dict[str, str]:
-        output, _ = await self._run("scontrol", "show", "config")
+    async def _find_nodes_in_no_partition(self, in_partitions: set[str]) -> None:
+        """sinfo leaves them out. This lists every node a second time, so it is seldom done."""
+        if in_partitions == self._in_partitions and time.monotonic() < self._find_nodes_at:
+            return
+        with contextlib.suppress(SchedulerError):  # sinfo's nodes are still worth having
+            output, _ = await self._run("scontrol", "--local", "-a", "show", "node")
+            names = slurm_node_details.candidate_names(output)
+            self._in_no_partition = [name for name in names if name not in in_partitions]
+            self._in_partitions = in_partitions
+            self._find_nodes_at = time.monotonic() + _FIND_NODES_EVERY_S
+
+    async def _details(self, names: Sequence[str]) -> dict[str, SchedulerNode]:
+        """Leaves out names that are not nodes. Output in doubt is asked for again in halves."""
+        if not (names := list(dict.fromkeys(names))):
+            return {}
+        try:
+            output, _ = await self._run(
+                "scontrol", "--local", "-a", "show", "node", ",".join(names)
+            )
+        except SchedulerError as error:
+            if not error.cause.startswith("scontrol failed"):  # the controller is down or silent
+                raise
+            output = ""
+        if (nodes := slurm_node_details.parse_nodes(output, names)) is not None:
+            return nodes
+        if not (half := len(names) // 2):
+            return {}
+        return await self._details(names[:half]) | await self._details(names[half:])
+
+    async def _config(self, prefix: Sequence[str] = ()) -> dict[str, str]:
+        output, _ = await self._run("scontrol", "show", "config", prefix=prefix)
         return slurm_output.parse_config(output)
 
     async def _remembered(self, ids: Sequence[str]) -> list[JobRecord]:
@@ -206,7 +267,31 @@ class Slurm:
 
     async def _update(self, nodes: Collection[str], *changes: str) -> None:
         names = f"NodeName={_node_list(nodes)}"
-        await self._run("scontrol", "update", names, *changes, prefix=self._write_prefix)
+        await self._write("update", names, *changes)
+
+    async def _write(self, *arguments: str) -> None:
+        if not self._writes_reach_this_cluster:
+            await self._compare_clusters()
+            self._writes_reach_this_cluster = True
+        await self._run("scontrol", *arguments, prefix=self._write_prefix)
+
+    async def _compare_clusters(self) -> None:
+        """sudo drops the variables that choose a cluster, and node names repeat across clusters."""
+        keep = "Have write_prefix keep SLURM_CONF and SLURM_CLUSTERS, as sudo's env_keep does."
+        try:
+            read = (await self._config()).get("ClusterName")
+            written = (await self._config(self._write_prefix)).get("ClusterName")
+        except SchedulerError as error:
+            # A sudoers rule may allow only the writes. With no variable to drop, that is safe.
+            if os.environ.keys().isdisjoint({"SLURM_CONF", "SLURM_CLUSTERS", "SLURM_CONF_SERVER"}):
+                return
+            raise SchedulerError(
+                f"Cannot tell which cluster write_prefix reaches: {error.cause}",
+                f"It must be able to run `scontrol show config`. {keep}",
+            ) from None
+        if read != written:
+            cause = f"gputui reads the cluster {read}, but write_prefix reaches {written}"
+            raise SchedulerError(cause, keep)
 
     async def _run(self, tool: str, *arguments: str, prefix: Sequence[str] = ()) -> tuple[str, str]:
         # SINFO_PARTITION and similar variables would silently filter the output.

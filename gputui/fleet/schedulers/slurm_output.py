@@ -1,6 +1,8 @@
 """What to ask sinfo and squeue for, and how to read their answers."""
 
+import math
 import re
+from collections import Counter
 from collections.abc import Iterator, Sequence
 
 from gputui.core import hostlist
@@ -18,6 +20,8 @@ JOB_FIELDS = (
     *("JobID", "JobArrayID", "BatchFlag", "Requeue", "RestartCnt", "StartTime"),
     *("UserName", "State", "NodeList", "Name"),
 )
+#: From Slurm 25.11.
+JOB_FIELDS_WITH_SLUID = ("SLUID", *JOB_FIELDS)
 
 #: A job, a task of an array (8_2), or a component of a heterogeneous job (8+1).
 _JOB_ID = re.compile(r"([0-9]{1,10}(?:_[0-9]{1,10})?)(?:\+[0-9]{1,10})?")
@@ -25,7 +29,8 @@ _WAITS_FOR_NODES = re.compile(
     r"(None|Resources|Priority|SchedDefer|NodeDown|ReqNodeNotAvail|Nodes required for job)\b"
 )
 
-_GPU_COUNT = re.compile(r"(?:^|,)(?:gres[:/])?gpu(?::[^:,]+)??:(\d{1,9})(?=,|$)")
+_GPU_COUNT = re.compile(r"(?:^|,)(?:gres[:/])?gpu(?::([^:,]+))??(?::no_consume)?:(\d{1,9})(?=,|$)")
+_MIG_PROFILE = re.compile(r"(?<!\d)([1-7])g\.\d+gb")
 # Before 21.08 there is no StateComplete, and one word with a suffix stands for state and flags.
 _OLD_STATES = {
     "drained": "idle+drain",
@@ -56,27 +61,34 @@ def format_option(fields: Sequence[str], end: str = RECORD_END) -> str:
 def parse_nodes(output: str, end: str = RECORD_END) -> dict[str, SchedulerNode]:
     nodes = {}
     for record in _records(output, len(NODE_FIELDS), end):
-        name, hostname, address, state, gres, user, reason = record
+        name = record[0]
         if hostlist.is_name(name) and name not in nodes:  # it is listed once for each partition
-            base, *flags = _state_words(state)
-            has_reason = reason not in ("", "none")
-            nodes[name] = SchedulerNode(
-                name=name,
-                state=base,
-                flags=frozenset(flags),
-                gpus=gpu_count(gres),
-                hostname=hostname if hostlist.is_name(hostname) else None,
-                address=address if re.fullmatch(r"[\w:][\w.:-]*", address) else None,
-                reason=reason if has_reason else None,
-                reason_by=user if has_reason else None,
-            )
+            nodes[name] = node_of(record)
     return nodes
 
 
-def parse_jobs(output: str, end: str = RECORD_END) -> list[Job]:
+def node_of(record: Sequence[str]) -> SchedulerNode:
+    """From the values of NODE_FIELDS."""
+    name, hostname, address, state, gres, user, reason = record
+    base, *flags = _state_words(state)
+    has_reason = reason not in ("", "none")
+    return SchedulerNode(
+        name=name,
+        state=base,
+        flags=frozenset(flags),
+        gpus=gpu_count(gres),
+        hostname=hostname if hostlist.is_name(hostname) else None,
+        address=address if re.fullmatch(r"[\w:][\w.:-]*", address) else None,
+        reason=reason if has_reason else None,
+        reason_by=user if has_reason else None,
+    )
+
+
+def parse_jobs(output: str, end: str = RECORD_END, fields: Sequence[str] = JOB_FIELDS) -> list[Job]:
     """Fails on a record that it cannot read: were it skipped, a busy node would seem empty."""
     jobs = []
-    for record in _records(output, len(JOB_FIELDS), end):
+    for record in _records(output, len(fields), end):
+        sluid = record.pop(0) if fields[0] == "SLUID" else ""
         job_id, full_id, batch, requeue, restarts, start, user, state, nodes, name = record
         if nodes in ("", "(null)"):
             continue  # a job that is just ending has no nodes left
@@ -94,6 +106,7 @@ def parse_jobs(output: str, end: str = RECORD_END) -> list[Job]:
                 can_requeue=batch != "0" and requeue == "1",
                 started_at=float(start) if start.isdecimal() else None,
                 restarts=int(restarts) if restarts.isdecimal() else 0,
+                sluid=sluid if re.fullmatch(r"s[0-9A-Z]{13}", sluid) else "",
             )
         )
     return jobs
@@ -115,7 +128,20 @@ def is_queue_id(text: str) -> bool:
 
 
 def gpu_count(gres: str) -> int:
-    return sum(map(int, _GPU_COUNT.findall(re.sub(r"\([^)]*\)", "", gres))))
+    """Physical GPUs. MIG slices count as the fewest GPUs that could hold them."""
+    whole = 0
+    slices: Counter[int] = Counter()
+    for kind, count in _GPU_COUNT.findall(re.sub(r"\([^)]*\)", "", gres)):
+        if profile := _MIG_PROFILE.search(kind):
+            slices[int(profile[1])] += int(count)
+        else:
+            whole += int(count)
+    if not slices:
+        return whole
+    # A GPU has at most 7 compute units, and a slice of 3 or 4 takes half of its memory.
+    by_compute = sum(size * count for size, count in slices.items()) / 7
+    by_memory = max((slices[3] + slices[4]) / 2, slices[4]) + slices[7]
+    return whole + math.ceil(max(by_compute, by_memory))
 
 
 def _state_words(state: str) -> list[str]:

@@ -58,9 +58,13 @@ class BurninActions:
             announce(self._app, await self._control.release(digest.run.id))
             self._monitor.refresh()
 
+        if not digest.releasable:
+            text = "Each failed a check in another run. `gputui burnin show` says which to repeat."
+            self._app.notify(text, title="No node can be released", severity="warning")
+            return
         text = "They passed every step. New jobs may start there at once."
         if kept := set(digest.run.held) - set(digest.releasable):
-            text += f" Still drained, as they did not pass: {hostlist.compress(kept)}."
+            text += f" Still drained, with a check yet to pass: {hostlist.compress(kept)}."
         self._confirm(f"Release {named(digest.releasable)}?", "release", text, release)
 
     def resume(self, digest: Digest) -> None:

@@ -3,6 +3,7 @@
 import asyncio
 import time
 from collections import Counter
+from collections.abc import Collection
 
 from gputui.actions.site import Site
 from gputui.burnin.reports.curves import plots
@@ -25,12 +26,15 @@ _READING_SHARE = 0.1
 
 
 class Digest:
-    def __init__(self, record: RunRecord) -> None:
+    def __init__(self, record: RunRecord, failed_before: Collection[str] = ()) -> None:
+        """`failed_before` are nodes that failed a check in another run, and have not passed it."""
         self.record = record
         self.run = record.run
         self.results = {(result.node, result.step): result for result in record.results}
         self.verdicts = node_verdicts(record.run, record.results)
-        self.releasable = releasable(record.run, record.results)
+        self.releasable = [
+            n for n in releasable(record.run, record.results) if n not in failed_before
+        ]
         self.possible_changes = possible_changes(record.run, record.results)
         self.tally = Counter(self.verdicts.values())
         #: The earliest of its worst results so far, for each node that has any.
@@ -75,14 +79,20 @@ class RunLoader:
         runs, digest = store.recent(_RUNS_LISTED), self.digest(run_id)
         if run_id is not None and (digest is None or self._outdated(digest, store.get(run_id))):
             began = time.monotonic()
-            digest = Digest(store.record(run_id))
+            record = store.record(run_id)
+            digest = Digest(record, store.failed_checks(record.run.held))
             self._reread_at = began + (time.monotonic() - began) / _READING_SHARE
         return runs, digest
 
     def _outdated(self, digest: Digest, run: Run) -> bool:
         if run.active and digest.run.active:
             return time.monotonic() >= self._reread_at
-        return run != digest.run
+        if run != digest.run:
+            return True
+        # Another run may have passed or failed a check since.
+        passed = releasable(run, digest.record.results)
+        failed = self._site.store.runs.failed_checks(passed) if passed else {}
+        return digest.releasable != [node for node in passed if node not in failed]
 
 
 # Released names.

@@ -8,6 +8,7 @@ import pytest
 from gputui.core.errors import GputuiError
 from gputui.core.model import Ack, Severity
 from gputui.core.text import timestamp
+from gputui.fleet.schedulers.slurm import Slurm
 from gputui.monitoring.alerts import delivery_state, webhook_client
 from gputui.monitoring.alerts.channel import Channel
 from gputui.monitoring.alerts.scanner import AlertScanner
@@ -291,3 +292,11 @@ async def test_alerts_go_on_while_the_database_fails(start, receiver, monkeypatc
     await recorder.run(STEP_S)
     await start(at=recorder.fleet.now).run(200)
     assert told(receiver) == [RESOLVED]
+
+
+async def test_a_node_that_goes_down_in_slurm_reaches_the_webhook(slurm, start, receiver):
+    recorder = start("node01")
+    slurm.set("node01", "DOWN", "PSU")
+    await recorder.fleet._read_scheduler(Slurm())
+    await recorder.run(120)
+    assert told(receiver) == [[("firing", "node01", "node-down")]]
