@@ -68,7 +68,7 @@ def burn_in(site, node, *verdicts, suite="after-repair", state="finished"):
     plan = RunPlan(token="t", hosts={}, config={}, hold=True, on_busy=False)
     run_id = site.store.runs.create(run, plan)
     for step, verdict in zip(steps, verdicts, strict=False):
-        result = CheckResult(node=node, verdict=CheckVerdict(verdict), summary="")
+        result = CheckResult(node=node, step=step.name, verdict=CheckVerdict(verdict), summary="")
         site.store.runs.add_results(run_id, step.name, [result], ends_step=True)
     return run_id
 
