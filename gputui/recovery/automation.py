@@ -5,6 +5,7 @@ import contextlib
 import os
 import socket
 import time
+from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
@@ -46,6 +47,10 @@ class _Retry:
         self.at, self.after_s = now + self.after_s, min(2 * self.after_s, _LONGEST_RETRY_S)
 
 
+def _is_own_drain(node: SchedulerNode | None) -> bool:
+    return node is not None and is_ours(node) and f"({operator_name()})" in (node.reason or "")
+
+
 class Automation:
     def __init__(self, site: Site, log: EventLog) -> None:
         """Raises InputError if the config asks for what cannot be done."""
@@ -58,6 +63,8 @@ class Automation:
         self._settled: dict[FaultKey, float] = {}
         #: Nodes whose drain was refused or failed, and runs that keep being interrupted.
         self._retries: dict[str | int, _Retry] = {}
+        #: The drains that could not be read back, and may still take effect.
+        self._unconfirmed: dict[str, Fault] = {}
         self._drained_count = 0
         self._has_reported_mode = False
         self._locked_out_since: float | None = None
@@ -89,6 +96,8 @@ class Automation:
 
     async def act(self, monitor: Monitor, now: float) -> None:
         """Takes the nodes that have a fault, one at a time."""
+        if monitor.automation.trip:
+            return
         found = self._unsettled(monitor, now)
         if not self._has_work(monitor, found, now):
             return
@@ -111,7 +120,7 @@ class Automation:
         return [Fault(k.node, f, f.since) for k, f in found.items() if k not in self._settled]
 
     def _has_work(self, monitor: Monitor, found: Sequence[Fault], now: float) -> bool:
-        if not found or monitor.automation.trip:
+        if not found:
             return False
         drained = sum(bool(node.scheduled and node.scheduled.drained) for node in monitor.nodes)
         if drained < self._drained_count:  # there may be room under the limit again
@@ -139,20 +148,11 @@ class Automation:
         touched_at = await asyncio.to_thread(
             store.automation.last_drained_or_undrained, {fault.node for fault in found}
         )
-        listed, due = await self._site.require_scheduler().nodes(), []
-        for fault in found:
-            node = listed.get(fault.node)
-            is_settled = policy.is_settled(
-                fault, acts, touched_at.get(fault.node, 0.0), self._settings.mode == "dry-run"
-            )
-            if node is not None and policy.is_free_to_take(node) and not is_settled:
-                due.append(fault)
-                continue
-            self._settle(fault)
-            if node is not None and self._awaits_recovery(fault, node, monitor):
-                await self._recover(monitor, fault)
-            elif not is_settled:
-                await self._note(fault, "leave", now)
+        listed = await self._site.require_scheduler().nodes()
+        for act in await self._confirm_drains(listed, now):
+            acts.append(act)
+            touched_at[act.node] = now
+        due = await self._due(monitor, found, listed, acts, touched_at, now)
         resting = {fault.node for fault in due if self._is_resting(monitor, fault, now)}
         match policy.choose(due, acts, self._settings, state.reset_at, now, resting):
             case Trip(reason):
@@ -160,10 +160,57 @@ class Automation:
             case Fault() as fault:
                 await self._take(monitor, fault, listed, now)
                 return True
-            case None:
-                for fault in (fault for fault in due if fault.node not in resting):
-                    self._settle(fault)  # part of a storm that an operator has seen
+            case None:  # the rest are part of a storm that an operator has seen
+                await self._leave([fault for fault in due if fault.node not in resting], now)
         return False
+
+    async def _due(
+        self,
+        monitor: Monitor,
+        found: Sequence[Fault],
+        listed: Mapping[str, SchedulerNode],
+        acts: Sequence[AutoAct],
+        touched_at: Mapping[str, float],
+        now: float,
+    ) -> list[Fault]:
+        """The faults that still need a drain. It settles the others."""
+        acts_on, due, left = defaultdict(list), [], []
+        for act in acts:
+            acts_on[act.node].append(act)
+        for fault in found:
+            node, drained_at = listed.get(fault.node), touched_at.get(fault.node, 0.0)
+            is_settled = policy.is_settled(
+                fault, acts_on[fault.node], drained_at, self._settings.mode == "dry-run"
+            )
+            if node is not None and policy.is_free_to_take(node) and not is_settled:
+                due.append(fault)
+                continue
+            self._settle(fault)
+            if node is not None and self._awaits_recovery(fault, node, monitor, drained_at, now):
+                await self._recover(monitor, fault)
+            elif not is_settled:
+                left.append(fault)
+        await self._leave(left, now)
+        return due
+
+    async def _confirm_drains(
+        self, listed: Mapping[str, SchedulerNode], now: float
+    ) -> list[AutoAct]:
+        """Records those that took effect after all, so that they count against the breaker."""
+        acts = []
+        for name in [name for name in self._unconfirmed if _is_own_drain(listed.get(name))]:
+            fault = self._unconfirmed.pop(name)
+            acts.append(await self._note(fault, "drain", now))
+            await self._announce(name, "drain", f"drained: {fault.finding.summary}")
+        return acts
+
+    async def _leave(self, faults: Sequence[Fault], now: float) -> None:
+        """On record, so that no recorder takes them later."""
+        if faults:
+            acts = [AutoAct(now, f.node, *f.finding.key, "leave") for f in faults]
+            await asyncio.to_thread(self._site.store.automation.add, *acts)
+        for fault in faults:
+            self._settle(fault)
 
     def _dated(self, found: Sequence[Fault], now: float) -> list[Fault]:
         """Those on nodes that are in no run, each dated from its record or its last recovery."""
@@ -193,11 +240,14 @@ class Automation:
             return
         [result] = await drain.apply()
         if result.outcome is not Outcome.DRAINED:
+            if result.outcome is Outcome.UNKNOWN:
+                self._unconfirmed[name] = fault
             self._retries.setdefault(name, _Retry()).put_off(now)
             text = f"could not be drained for {fault.finding.summary}: {result.detail}"
             await self._announce(name, "drain", text, attention=True)
             return
         self._retries.pop(name, None)
+        self._unconfirmed.pop(name, None)
         self._settle(fault)
         await self._note(fault, "drain", now)
         await self._announce(name, "drain", f"drained: {fault.finding.summary}")
@@ -214,12 +264,14 @@ class Automation:
             f.remedy is not Remedy.DRAIN for f in faults
         )
 
-    def _awaits_recovery(self, fault: Fault, node: SchedulerNode, monitor: Monitor) -> bool:
+    def _awaits_recovery(
+        self, fault: Fault, node: SchedulerNode, monitor: Monitor, drained_at: float, now: float
+    ) -> bool:
         """It drained the node itself, and was stopped before it could go on."""
         return (
             self._recovers(monitor, fault.node)
-            and is_ours(node)
-            and f"({operator_name()})" in (node.reason or "")
+            and _is_own_drain(node)
+            and policy.may_go_on_to_recover(fault, monitor.by_name[fault.node], drained_at, now)
             and not self._site.store.recoveries.began_since(fault.node, fault.began_at)
         )
 
@@ -312,9 +364,10 @@ class Automation:
 
     async def _note(
         self, fault: Fault, action: AutoAction, now: float, *, dry_run: bool = False
-    ) -> None:
+    ) -> AutoAct:
         act = AutoAct(now, fault.node, *fault.finding.key, action, dry_run)
         await asyncio.to_thread(self._site.store.automation.add, act)
+        return act
 
     async def _announce(self, node: str, action: str, text: str, attention: bool = False) -> None:
         await asyncio.to_thread(

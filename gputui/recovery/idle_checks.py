@@ -94,8 +94,9 @@ class IdleChecks:
             return 0
         acts = store.automation.acts_since(now - policy.HOUR_S)
         drains = policy.recent_drains(acts, settings, state.reset_at, now)
-        if sum(act.rule == RULE for act in drains) >= max(2, settings.max_per_hour):
-            breaker.trip(store, f"{len(drains)} idle nodes failed their check within an hour", now)
+        if trip := policy.idle_check_trip(drains, RULE, settings):
+            breaker.trip(store, trip.reason, now)
+            return 0
         listed = {node.name: node.scheduled for node in nodes if node.scheduled}
         fleet = capacity(listed, self._site.config.scheduler.drain_limit_pct)
         rooms = settings.max_per_hour - len(drains), fleet.limit - fleet.drained_by_gputui

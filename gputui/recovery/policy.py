@@ -1,6 +1,9 @@
 """What the recorder may do by itself, and when its breaker trips. Pure decisions."""
 
-from collections.abc import Collection, Iterable, Mapping, Sequence
+import bisect
+import operator
+from collections import defaultdict
+from collections.abc import Collection, Iterable, Sequence
 from typing import NamedTuple
 
 from gputui.core import hostlist
@@ -18,6 +21,7 @@ HOUR_S = 3600
 #: This many nodes with one fault, begun this close together, have a cause that they share.
 STORM_NODES, STORM_WITHIN_S = 5, 600
 _FROM_LOGS = (host_events, kernel_events, repeated_xids)
+_time_of = operator.itemgetter(0)
 
 
 class Fault(NamedTuple):
@@ -82,6 +86,16 @@ def is_settled(fault: Fault, acts: Iterable[AutoAct], touched_at: float, dry_run
     )
 
 
+def may_go_on_to_recover(fault: Fault, node: Node, drained_at: float, now: float) -> bool:
+    """Whether automation's own drain is for this fault, and its recovery is still to begin.
+
+    After an hour a person may be at work on the node, and `max_per_hour` no longer counts it.
+    """
+    in_repair = node.repair is not None and node.repair.unproven
+    is_recent = max(fault.began_at, now - HOUR_S) <= drained_at
+    return is_recent and node.recovery is None and not in_repair
+
+
 def choose(
     faults: Sequence[Fault],
     acts: Sequence[AutoAct],
@@ -95,18 +109,29 @@ def choose(
     A storm that began before the breaker's last reset is left to whoever reset it.
     """
     drains = recent_drains(acts, settings, reset_at, now)
-    alone = []
+    starts, alone = _starts_by_rule(faults, drains), []
     for fault in faults:
-        if len(sharing := _sharing(fault, faults, drains)) < STORM_NODES:
+        alike = starts[fault.finding.rule]
+        first = bisect.bisect_left(alike, fault.began_at - STORM_WITHIN_S, key=_time_of)
+        end = bisect.bisect_right(alike, fault.began_at + STORM_WITHIN_S, key=_time_of)
+        if end - first < STORM_NODES:
             alone.append(fault)
         elif fault.began_at > reset_at:
-            names = hostlist.compress(sharing)[:200]
-            return Trip(f"{len(sharing):,} nodes have {fault.finding.rule} at once ({names})")
+            names = hostlist.compress(sorted(node for _, node in alike[first:end]))[:200]
+            return Trip(f"{end - first:,} nodes have {fault.finding.rule} at once ({names})")
     due = min((f for f in alone if f.node not in resting), key=lambda f: f.began_at, default=None)
     if due is not None and len(drains) >= settings.max_per_hour:
         limit = counted(settings.max_per_hour, "node")
         return Trip(f"{due.node} has {due.finding.rule}, past the limit of {limit} an hour")
     return due
+
+
+def idle_check_trip(drains: Iterable[AutoAct], rule: str, settings: AutoSettings) -> Trip | None:
+    """Many failures among nodes that seemed healthy say more of the suite than of the nodes."""
+    failed = sum(act.rule == rule for act in drains)
+    if failed < min(STORM_NODES, max(2, settings.max_per_hour)):
+        return None
+    return Trip(f"{failed} idle nodes failed their check within an hour")
 
 
 def recent_drains(
@@ -117,9 +142,13 @@ def recent_drains(
     return [a for a in acts if a.action == "drain" and a.at > since and a.dry_run == dry_run]
 
 
-def _sharing(fault: Fault, faults: Iterable[Fault], drains: Iterable[AutoAct]) -> list[str]:
-    rule = fault.finding.rule
-    began: Mapping[str, float] = {act.node: act.at for act in drains if act.rule == rule} | {
-        other.node: other.began_at for other in faults if other.finding.rule == rule
-    }
-    return sorted(node for node, at in began.items() if abs(at - fault.began_at) <= STORM_WITHIN_S)
+def _starts_by_rule(
+    faults: Iterable[Fault], drains: Iterable[AutoAct]
+) -> dict[str, list[tuple[float, str]]]:
+    """When each node's fault began, oldest first. A node counts once, by its newest fault."""
+    began: defaultdict[str, dict[str, float]] = defaultdict(dict)
+    for act in drains:
+        began[act.rule][act.node] = act.at
+    for fault in sorted(faults, key=lambda fault: fault.began_at):
+        began[fault.finding.rule][fault.node] = fault.began_at
+    return {rule: sorted((at, node) for node, at in each.items()) for rule, each in began.items()}

@@ -17,9 +17,10 @@ class AutomationStore:
     def __init__(self, connection: Connection) -> None:
         self._sql = connection
 
-    def add(self, act: AutoAct) -> None:
+    def add(self, *acts: AutoAct) -> None:
         with self._sql.writing():
-            self._sql.insert("auto_acts", msgspec.structs.asdict(act))
+            for act in acts:
+                self._sql.insert("auto_acts", msgspec.structs.asdict(act))
 
     def acts_since(self, since: float) -> list[AutoAct]:
         """Oldest first."""

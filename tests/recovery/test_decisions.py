@@ -1,5 +1,11 @@
 """The chain's steps and automation's policy, with no server."""
 
+import asyncio
+import functools
+import time
+from types import SimpleNamespace
+from unittest import mock
+
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
@@ -18,7 +24,11 @@ from gputui.core.recovery_records import (
 )
 from gputui.diagnosis.node import Node
 from gputui.diagnosis.rules import gpus, reachability
+from gputui.fleet.schedulers.protocol import NoAnswerError
+from gputui.monitoring.finding_changes import FindingTracker
 from gputui.recovery import chain, idle_checks, policy
+from gputui.recovery.automation import Automation
+from gputui.recovery.breaker import ResetBreaker
 from gputui.recovery.policy import Fault, Trip
 
 NOW = 1e9
@@ -154,3 +164,136 @@ def test_a_recorder_refuses_to_start_with_automation_that_cannot_work(
     (tmp_path / "site.toml").write_text(config)
     ran = invoke("record", *flags)
     assert (ran.code, words in ran.err) == (2, True), ran.err
+
+
+class Night:
+    """`Automation` with a real store, on a fleet and a scheduler that a test sets by hand."""
+
+    interval_s = 1
+
+    def __init__(self, make_site, monkeypatch, **auto):
+        self.site = make_site(auto={"mode": "drain"} | auto, scheduler={"drain_limit_pct": 100})
+        vars(self.site)["scheduler"] = self
+        self.listed = {f"n{n}": SchedulerNode(name=f"n{n}", state="idle") for n in range(12)}
+        self.by_name = {name: Node(name, 0, live=True) for name in self.listed}
+        self.hosts = {name: name for name in self.listed}
+        self.tracker, self.now = FindingTracker(), NOW
+        self.answers, self.late, self.reads, self.recovered = True, {}, 0, []
+
+        async def recover(_automation, _monitor, fault):
+            self.recovered.append(fault.node)
+            return True
+
+        monkeypatch.setattr(time, "time", lambda: self.now)
+        monkeypatch.setattr(Automation, "_recover", recover)
+        monkeypatch.setattr(Automation, "_collect", mock.AsyncMock())
+        self.restart()
+
+    def restart(self, **auto):
+        config = self.site.config
+        self.site.config = config.model_copy(update={"auto": config.auto.model_copy(update=auto)})
+        self.recorder = Automation(self.site, mock.Mock())
+
+    def show(self, name, *findings):
+        self.by_name[name].findings = tuple(f.but(since=self.now) for f in findings)
+        self.tracker.update(name, findings, self.now)
+
+    def tick(self, after_s=1):
+        self.now += after_s
+        monitor = SimpleNamespace(**vars(self), interval_s=1, refresh=lambda: None)
+        monitor.nodes = list(self.by_name.values())
+        monitor.automation = self.site.store.automation.state(self.now)
+        asyncio.run(self.recorder.act(monitor, self.now))
+
+    @property
+    def drained(self):
+        return [name for name, node in self.listed.items() if node.drained]
+
+    @property
+    def trip(self):
+        return self.site.store.automation.state(self.now).trip
+
+    async def nodes(self):
+        self.reads += 1
+        return dict(self.listed)
+
+    async def drain(self, nodes, reason):
+        drained = {
+            n: replace(self.listed[n], flags=frozenset(["drain"]), reason=reason) for n in nodes
+        }
+        (self.listed if self.answers else self.late).update(drained)
+        if not self.answers:
+            raise NoAnswerError("It timed out", "Try again.")
+
+
+@pytest.fixture
+def night(make_site, monkeypatch):
+    return functools.partial(Night, make_site, monkeypatch)
+
+
+def test_a_drain_that_takes_effect_late_counts_against_the_hourly_limit(night):
+    fleet = night(mode="recover", max_per_hour=2)
+    fleet.answers = False
+    for name in ("n0", "n1", "n2"):
+        fleet.show(name, LOST)
+        fleet.tick()
+        fleet.listed |= fleet.late
+        fleet.tick(700)
+    assert fleet.drained == fleet.recovered == ["n0", "n1"]
+    assert "n2" in fleet.trip.reason
+
+
+def test_a_storm_stays_with_whoever_reset_the_breaker_when_few_are_left(night):
+    fleet = night()
+    for name in fleet.listed:
+        fleet.show(name, MISMATCH)
+    fleet.tick()
+    fleet.now += 60
+    asyncio.run(ResetBreaker(fleet.site).apply())
+    fleet.tick()
+    for name in list(fleet.listed)[2:]:
+        fleet.show(name)
+    fleet.restart()
+    fleet.tick()
+    assert (fleet.drained, fleet.trip) == ([], None)
+
+
+@pytest.mark.parametrize(
+    ("meanwhile", "after_s", "recovered"),
+    [("", 60, ["n0"]), ("", 7200, []), ("another fault", 60, []), ("a failed recovery", 60, [])],
+)
+def test_only_a_fresh_drain_for_that_fault_goes_on_to_a_recovery(
+    night, meanwhile, after_s, recovered
+):
+    fleet = night()
+    fleet.show("n0", LOST)
+    fleet.tick()
+    fleet.now += after_s
+    if meanwhile == "another fault":
+        fleet.show("n0", MISMATCH)
+    elif meanwhile:
+        fleet.by_name["n0"].recovery = NodeRecovery(run=1, node="n0", outcome="needs-repair")
+    fleet.restart(mode="recover")
+    fleet.tick()
+    assert (fleet.drained, fleet.recovered) == (["n0"], recovered)
+
+
+def test_faults_that_are_dealt_with_cost_no_reading_of_the_scheduler(night):
+    fleet = night()
+    fleet.listed["n1"] = replace(fleet.listed["n1"], flags=frozenset(["drain"]), reason="fan")
+    fleet.show("n0", LOST)
+    fleet.show("n1", LOST)
+    fleet.tick()
+    reads = fleet.reads
+    fleet.tick(3600)
+    assert (fleet.drained, fleet.reads) == (["n0", "n1"], reads)
+
+
+@pytest.mark.parametrize(
+    ("failed", "max_per_hour", "trips"),
+    [(1, 1, False), (3, 4, False), (4, 4, True), (4, 50, False), (5, 50, True)],
+)
+def test_a_suite_that_fails_many_idle_nodes_trips_the_breaker(failed, max_per_hour, trips):
+    acts = drains(failed, idle_checks.RULE) + drains(3)
+    trip = policy.idle_check_trip(acts, idle_checks.RULE, AutoSettings(max_per_hour=max_per_hour))
+    assert (trip is not None) == trips
