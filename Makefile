@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test test-fast test-stacks test-gpu gpu-wheels lint bench bench-diagnosis bench-history bench-planner bench-runs bench-telemetry bench-timings reference screenshots tools
+.PHONY: demo test test-fast test-stacks test-gpu gpu-wheels lint bench bench-automation bench-diagnosis bench-history bench-planner bench-runs bench-telemetry bench-timings reference screenshots tools
 
 demo: .venv/.installed
 	@scripts/install-tools demo
@@ -41,6 +41,9 @@ lint: .venv/.dev-installed
 bench: .venv/.dev-installed
 	@scripts/install-tools bench
 	@$(BIN)/python bench/fleet.py $(ARGS)
+
+bench-automation: .venv/.dev-installed
+	@$(BIN)/python bench/automation.py $(ARGS)
 
 bench-diagnosis: .venv/.dev-installed
 	@$(BIN)/python bench/diagnosis.py $(ARGS)

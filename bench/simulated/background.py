@@ -92,11 +92,11 @@ _PER_NODE_DAY: list[tuple[float, Happening]] = [
 _CLEARS_A_FAULT = (_reboots, _counters_are_cleared)
 
 
-def everyday_life(world: World, doomed: set[int]) -> Script:
+def everyday_life(world: World, doomed: set[int], share: float = 1) -> Script:
     """Nothing that would undo a fault happens to the `doomed` nodes, which are to get one."""
     rates = [rate for rate, _ in _PER_NODE_DAY]
     shares = [rate / sum(rates) for rate in rates]
-    mean_wait_s = 86400 / sum(rates) / len(world.agents)
+    mean_wait_s = 86400 / (share * sum(rates)) / len(world.agents)
     while True:
         for _ in range(world.rng.poisson(world.interval_s / mean_wait_s)):
             _, happening = _PER_NODE_DAY[world.rng.choice(len(rates), p=shares)]
