@@ -11,12 +11,25 @@ from gputui.ui.app import GputuiApp
 DOCS = Path(__file__).parents[1] / "docs"
 FAULTS_APPEAR_S = 75
 RUN_S = 80
+CONNECT_S = 8
+UNTIL_CHECK_S = 26
 
 
 def save(app: GputuiApp, name: str) -> None:
     svg = app.export_screenshot(title="gputui demo (simulated hardware)", simplify=True)
     svg = svg.replace("<svg class", '<svg xml:space="preserve" class')
     (DOCS / name).write_text(re.sub(r"(?s)@font-face \{.*?\}", "", svg))  # no fonts from the web
+
+
+async def draw_recovery() -> None:
+    with simulated_site(48) as site:
+        app = GputuiApp(Monitor(site, await site.hosts()))
+        async with app.run_test(size=(110, 28)) as pilot:
+            await asyncio.sleep(CONNECT_S)
+            for keys, wait_s in (("v", 3), ("jy", UNTIL_CHECK_S)):
+                await pilot.press(*keys)
+                await asyncio.sleep(wait_s)
+            save(app, "recovery.svg")
 
 
 async def main() -> None:
@@ -52,3 +65,4 @@ async def main() -> None:
 
 if __name__ == "__main__":
     asyncio.run(main())
+    asyncio.run(draw_recovery())

@@ -55,6 +55,8 @@ def _print_status(monitor: "Monitor", now: float) -> None:
         scheduled = node.scheduled if node.scheduled and node.scheduled.reason else None
         note = f" ({scheduled.label}: {scheduled.reason})" if scheduled else ""
         note += f", {described(node.repair, now)}" if node.repair else ""
+        if recovery := fleet_status.open_recovery(node):
+            note += f", {fleet_status.recovery_in_brief(recovery)}"
         findings = tuple((f.summary, f.action, f.evidence, node.ack_of(f)) for f in node.findings)
         alike.setdefault((node.state, note, findings), []).append(node.name)
     for (state, note, _), names in alike.items():  # type: ignore[misc]

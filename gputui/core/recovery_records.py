@@ -77,6 +77,16 @@ class NodeRecovery(Struct, frozen=True, kw_only=True):
     outcome: RecoveryOutcome | None = None
     detail: str = ""
     ended_at: float | None = None
+    #: Its run's process has died. It is not stored, and only `Recoveries.open` sets it.
+    interrupted: bool = False
+
+    @property
+    def under_way(self) -> bool:
+        return self.outcome is None and not self.interrupted
+
+    @property
+    def may_start_again(self) -> bool:
+        return self.outcome not in (None, RecoveryOutcome.NEEDS_REPAIR)
 
 
 #: `leave` is no act: it notes that a person has the node, so that their undrain stands.

@@ -55,6 +55,7 @@ class SimulatedNode:
         self._elapsed_s = 0.0
         self._begun: list[ScriptedFault] = []
         self._kernel_records = 0
+        self._fault_at_s = 0.0
         self.gpus = [
             SimulatedGpu(
                 serial=serial_of(plan.name, index),
@@ -114,7 +115,7 @@ class SimulatedNode:
         gpu.hbm_c += (hbm_c - gpu.hbm_c) * settling + noise(0, 0.25)
 
     def _inject(self, fault: ScriptedFault) -> None:
-        gpu = self.gpus[fault.gpu]
+        gpu, self._fault_at_s = self.gpus[fault.gpu], fault.at_s
         match fault.kind:
             case "old-ecc-counts":
                 gpu.ecc_corrected, gpu.ecc_uncorrected = 48_211, 2
@@ -138,14 +139,14 @@ class SimulatedNode:
 
     def _log(self, text: str) -> None:
         self._kernel_records += 1
-        micros = int((_UPTIME_AT_START_S + self._elapsed_s) * 1e6)
+        micros = int((_UPTIME_AT_START_S + self._fault_at_s) * 1e6)
         with (self.root / "dev/kmsg").open("a") as log:
             log.write(f"4,{self._kernel_records},{micros},-;{text}\n")
 
     def _write_fixed_files(self) -> None:
         files = {
             "dev/kmsg": "",
-            "proc/sys/kernel/random/boot_id": f"simulated-{self._plan.name}",
+            "proc/sys/kernel/random/boot_id": self._plan.boot_id,
             "proc/meminfo": "MemTotal: 2113929216 kB\nMemAvailable: "
             + ("1493172224 kB" if self._plan.job else "2080374784 kB"),
             **{f"proc/pressure/{name}": "some avg10=0.00" for name in ("cpu", "memory", "io")},

@@ -23,6 +23,7 @@ from gputui.core.config import (
     StoreSettings,
 )
 from gputui.core.errors import GputuiError
+from gputui.core.settings.recovery import RecoverySettings
 from gputui.core.text import DAY_S
 from gputui.demo.job_answers import ended_jobs
 from gputui.demo.past import simulated_past
@@ -114,6 +115,8 @@ def _config(folder: Path, fleet: list[NodePlan], plan: SimulatedPlan) -> Config:
         scheduler=SchedulerSettings(kind="slurm", bin_dir=folder / "bin"),
         store=StoreSettings(path=folder / "gputui.db", minutes_days=365),
         checks=CheckSettings(shared_dir="/simulated"),
+        # The server runs no command, and with no reboot_command the simulated Slurm is asked.
+        recovery=RecoverySettings(reset_command=["/simulated/nvidia-smi", "-r", "-i"]),
         capacity=CAPACITY,
         racks=dict(racks),
         plan=plan.settings,
@@ -181,7 +184,7 @@ def _write_slurm(folder: Path, fleet: list[NodePlan]) -> None:
         if job is not None
     ]
     state = folder / "slurm.json"
-    state.write_text(json.dumps({"sinfo": nodes, "squeue": jobs}))
+    state.write_text(json.dumps({"sinfo": nodes, "squeue": jobs, "reboots": {}}))
     (folder / "bin").mkdir()
     for tool in ("sinfo", "squeue", "scontrol"):
         command = shlex.join([sys.executable, "-P", "-m", "gputui.demo.slurm", str(state), tool])

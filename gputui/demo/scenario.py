@@ -127,6 +127,11 @@ class NodePlan(Struct):
     place: Placement | None = None
     drain: Drain | None = None
     faults: list[ScriptedFault] = []
+    reboots: int = 0
+
+    @property
+    def boot_id(self) -> str:
+        return f"simulated-{self.name}" + f"-{self.reboots}" * bool(self.reboots)
 
     @property
     def job(self) -> Job | None:

@@ -25,9 +25,11 @@ import uvloop
 from asyncssh.constants import MSG_IGNORE
 
 from gputui.core.telemetry import Timings
+from gputui.demo import fixes
 from gputui.demo.hardware import TIMINGS_DIR, SimulatedNode
 from gputui.demo.nvml import simulated_agent
 from gputui.demo.scenario import GPUS, NodePlan, plan_fleet
+from gputui.demo.slurm import BOOT_S
 from gputui.demo.steps import SimulatedSteps
 from gputui.fleet.collector import raise_open_files_limit
 from gputui.node.agent import until_next_tick_s
@@ -46,7 +48,7 @@ class _Source:
 
     def __init__(self, plan: NodePlan, root: Path, paused: bool, timings_every: int) -> None:
         self._plan = plan
-        self._paused = paused
+        self._paused, self._timings_every = paused, timings_every
         self._hardware = SimulatedNode(plan, root)
         self._agent = simulated_agent(self._hardware, TIMINGS_DIR, timings_every)
         self._reports: dict[bytes | str, bytes] = {}
@@ -55,6 +57,17 @@ class _Source:
     def join(self, process: Process, node: NodePlan) -> None:
         self.listeners[process] = node
         self._send(process, b"".join(self._reports.values()), self._reports.get("timings"))
+
+    def restart(self, elapsed_s: float) -> None:
+        """Makes the hardware anew, after its plan has changed."""
+        self._agent.close()
+        shutil.rmtree(self._hardware.root)
+        self._hardware = SimulatedNode(self._plan, self._hardware.root)
+        self._hardware.advance(elapsed_s)
+        for gpu in self._hardware.gpus:
+            gpu.xids.clear()  # they have been reported
+        self._agent = simulated_agent(self._hardware, TIMINGS_DIR, self._timings_every)
+        self._reports = {}
 
     def sample(self, elapsed_s: float) -> bytes:
         self._hardware.advance(elapsed_s)
@@ -102,6 +115,8 @@ class _Fleet:
         self._began = time.monotonic()
         self._interval_s = 1.0
         self._sources: dict[tuple[str, bool], _Source] = {}
+        self._slurm_seen = ""
+        self._boots_at: dict[str, float] = {}
         self._steps = SimulatedSteps(folder, self._began)
         self._plans = {plan.name: plan for plan in plan_fleet(size)}
         twins: dict[object, NodePlan] = {}
@@ -119,12 +134,16 @@ class _Fleet:
             process.stderr.write(b"This node is simulated: it has no shell.\r\n")
             process.exit(1)
             return
+        self._follow_slurm()
+        await asyncio.sleep(max(0, self._boots_at.get(name, 0) - time.time()))
         with contextlib.suppress(asyncio.IncompleteReadError, asyncssh.Error, OSError, ValueError):
             await process.stdin.readexactly(int(await process.stdin.readline()))
             request = json.loads(await process.stdin.readline())
             process.stdout.write(MARKER)
             if roles[str(process.command)] == "steps":
                 answer = await self._steps.answer(self._plans[name], request)
+                if request["op"] == "reset":
+                    self._restart(self._plans[name])
                 process.stdout.write(json.dumps(answer).encode())
             else:
                 paused, every = request["paused"], request["timings_every"]
@@ -135,17 +154,46 @@ class _Fleet:
     async def keep_sampling(self) -> None:
         while True:
             await asyncio.sleep(until_next_tick_s(self._interval_s))
+            self._follow_slurm()
             for source in [source for source in self._sources.values() if source.listeners]:
                 source.broadcast(source.sample(time.monotonic() - self._began))
                 await asyncio.sleep(0)
 
+    def _follow_slurm(self) -> None:
+        """Ends the jobs that it has requeued, and reboots the nodes that it was asked to."""
+        text = (self._folder / "slurm.json").read_text()
+        if text == self._slurm_seen:
+            return
+        self._slurm_seen, cluster = text, json.loads(text)
+        running = {job["JobID"] for job in cluster["squeue"]}
+        for plan in self._plans.values():
+            if plan.job and plan.job.id not in running:
+                fixes.end_job(plan)
+                self._restart(plan)
+        for name, times in cluster["reboots"].items():
+            if len(times) > self._plans[name].reboots:
+                self._reboot(name, times[-1] + BOOT_S)
+
+    def _restart(self, plan: NodePlan) -> None:
+        for paused in (False, True):
+            if source := self._sources.get((plan.boot_id, paused)):
+                source.restart(time.monotonic() - self._began)
+
+    def _reboot(self, name: str, up_at: float) -> None:
+        plan = fixes.rebooted(self._plans[name], time.monotonic() - self._began)
+        self._plans[name] = self._shown_as[name] = plan
+        self._boots_at[name] = up_at
+        for source in self._sources.values():
+            for process in [each for each, node in source.listeners.items() if node.name == name]:
+                process.get_extra_info("connection").abort()
+
     async def _stream(self, process: Process, name: str, paused: bool, every: int) -> bool | None:
         """Streams until a pause or resume command, which it returns, or until the session ends."""
         plan = self._shown_as[name]
-        if (plan.name, paused) not in self._sources:
-            root = self._folder / "nodes" / f"{plan.name}{'-paused' * paused}"
-            self._sources[plan.name, paused] = _Source(plan, root, paused, every)
-        source = self._sources[plan.name, paused]
+        if (plan.boot_id, paused) not in self._sources:
+            root = self._folder / "nodes" / f"{plan.boot_id}{'-paused' * paused}"
+            self._sources[plan.boot_id, paused] = _Source(plan, root, paused, every)
+        source = self._sources[plan.boot_id, paused]
         source.join(process, self._plans[name])
         try:
             while command := await process.stdin.readline():

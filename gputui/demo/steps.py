@@ -13,7 +13,7 @@ from typing import Any
 
 import msgspec
 
-from gputui.demo import evidence, job_answers, measurements
+from gputui.demo import evidence, fixes, job_answers, measurements
 from gputui.demo.hardware import SimulatedNode
 from gputui.demo.nvml import simulated_agent
 from gputui.demo.scenario import Job, Load, NodePlan, place
@@ -37,6 +37,13 @@ class SimulatedSteps:
     async def answer(self, node: NodePlan, request: Message) -> Message:
         if request["op"] == "collect":
             return await asyncio.to_thread(self._collect, node)
+        if request["op"] == "boot":
+            return {"id": node.boot_id, "uptime_s": None}
+        if request["op"] == "await-release":
+            return fixes.gpu_states(node, time.monotonic() - self._began)
+        if request["op"] == "reset":
+            await asyncio.sleep(_OTHER_STEP_S)
+            return fixes.reset(node, request, time.monotonic() - self._began)
         if request["op"] == "log":
             return job_answers.logs(request)
         if request["op"] == "stacks":

@@ -9,7 +9,8 @@ import msgspec
 import numpy as np
 
 from gputui.core.errors import ExitCode
-from gputui.core.model import Ack, Finding, Severity, State
+from gputui.core.model import Ack, Finding, Remedy, Severity, State
+from gputui.core.recovery_records import NodeRecovery, RecoveryOutcome
 from gputui.core.repair_state import RepairStatus, described, next_command
 from gputui.core.telemetry import GpuHealth, GpuIdentity
 from gputui.core.text import duration, minute, timestamp
@@ -88,10 +89,14 @@ def tally(nodes: Sequence[Node], window: Window) -> Tally:
 def urgency(node: Node) -> tuple[bool, int, float, bool]:
     """A sort key: what needs action comes first, and what has been dealt with comes after it.
 
-    A drain has not dealt with a node while a job still suffers on it.
+    A drain has not dealt with a node while a job still suffers on it. A recovery under way has.
     """
     aside = (node.set_aside and not node.job_cost) or node.acknowledged is not None
     needs_action = node.state is not State.OK and not aside and node.pause is None
+    if recovery := node.recovery and open_recovery(node):
+        # It stays in view, even while it shows no fault.
+        rank = 2 * _STATE_RANKS[State.CRITICAL] - 1
+        return recovery.under_way or not (needs_action or recovery.interrupted), rank, 0, False
     advised = any(finding.advises_drain for finding in node.findings)
     return not needs_action, 2 * _STATE_RANKS[node.state] - aside, -node.job_cost, not advised
 
@@ -111,6 +116,36 @@ def gravest_first(node: Node) -> list[Finding]:
 
 def can_be_drained(node: Node) -> bool:
     return node.scheduled is not None and not node.scheduled.drained
+
+
+def open_recovery(node: Node) -> NodeRecovery | None:
+    """The one that has not ended, or that left the node out of service, where it still is."""
+    recovery, scheduled = node.recovery, node.scheduled
+    is_past = recovery and recovery.outcome and scheduled and not scheduled.taken_out
+    return None if is_past else recovery
+
+
+def recovery_fits(node: Node) -> bool:
+    """Whether a reset or a reboot is the remedy for it, and nobody has begun with that."""
+    remedies = {finding.remedy for finding in node.findings if finding.is_fault}
+    is_taken = open_recovery(node) or node.pause or (node.repair and node.repair.unproven)
+    fixable = Remedy.REBOOT in remedies or any(remedy.resets for remedy in remedies)
+    return fixable and node.scheduled is not None and not is_taken
+
+
+def recovery_in_brief(recovery: NodeRecovery) -> str:
+    if recovery.outcome is RecoveryOutcome.NEEDS_REPAIR:
+        return f"needs repair: {recovery.detail}"
+    if recovery.outcome is RecoveryOutcome.RECOVERED:
+        return recovery.detail
+    if recovery.outcome:
+        return f"not recovered: {recovery.detail}"
+    if not recovery.steps:
+        return "recovering"
+    step = recovery.steps[-1]
+    if recovery.interrupted:
+        return f"recovery interrupted at {step.name}"
+    return f"recovering ({step.name})" + f": {step.detail}" * bool(step.detail)
 
 
 def dated(finding: Finding, now: float) -> str:
@@ -141,6 +176,8 @@ def ack_in_brief(ack: Ack, now: float) -> str:
 
 def headline(node: Node, now: float) -> str:
     """What the node's row says."""
+    if recovery := open_recovery(node):
+        return recovery_in_brief(recovery)
     scheduled, findings = node.scheduled, gravest_first(node)
     serious = [f for f in findings if f.blind or f.severity is not Severity.INFO]
     if (repair := node.repair) is not None and (repair.unproven or not serious):
@@ -208,6 +245,15 @@ def repair_json(standing: RepairStatus, now: float) -> dict[str, Any]:
     }
 
 
+def _recovery_json(recovery: NodeRecovery) -> dict[str, Any]:
+    return {
+        "id": recovery.run,
+        "state": recovery.outcome or ("interrupted" if recovery.interrupted else "running"),
+        "step": recovery.steps[-1].name if recovery.steps else None,
+        "summary": recovery_in_brief(recovery),
+    }
+
+
 def node_json(node: Node, window: Window, now: float) -> dict[str, Any]:
     scheduled, health = node.scheduled, node.health if node.live else None
     sampled_at = float(window.sampled_at[node.index])
@@ -223,6 +269,7 @@ def node_json(node: Node, window: Window, now: float) -> dict[str, Any]:
         "jobs": [{"id": job.id, "user": job.user, "name": job.name} for job in node.jobs],
         "paused": node.pause is not None,
         "repair": node.repair and repair_json(node.repair, now),
+        "recovery": (recovery := open_recovery(node)) and _recovery_json(recovery),
         "driver": health and health.driver,
         "driver_version": node.inventory and node.inventory.driver_version,
         "kernel_log": node.inventory and node.inventory.kernel_log,

@@ -7,6 +7,7 @@ import msgspec
 
 from gputui.core.model import Outcome
 from gputui.core.recovery_records import NodeRecovery, RecoveryCase, RecoveryOutcome, RecoveryStep
+from gputui.store import run_locks
 from gputui.store.connection import Connection, Parameters
 
 _NOT_DEALT_WITH = f"""
@@ -65,7 +66,14 @@ class Recoveries:
             f"ended_at IS NULL OR (outcome NOT IN (?, ?) AND {_NOT_DEALT_WITH})",
             [RecoveryOutcome.RECOVERED, RecoveryOutcome.REFUSED],
         )
-        return {recovery.node: recovery for recovery in found}
+        unfinished = {each.run for each in found if each.run and each.outcome is None}
+        dead = {run for run in unfinished if not run_locks.is_held(self._sql.path, run)}
+        return {
+            each.node: msgspec.structs.replace(
+                each, interrupted=each.run in dead and not each.outcome
+            )
+            for each in found
+        }
 
     def _read(self, where: str, parameters: Parameters) -> list[NodeRecovery]:
         return [

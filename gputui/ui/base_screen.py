@@ -27,7 +27,14 @@ if TYPE_CHECKING:
 OPERATIONS_GROUP = "operations"
 _WAYS_OUT = ("app.pop_screen", "back", "help", "quit")
 # A narrow key bar gives these up first.
-_SELDOM_USED = ("acknowledge", "test('check')", "act('pause')", "act('shell')", "act('repair')")
+_SELDOM_USED = (
+    "act('recover')",
+    "acknowledge",
+    "test('check')",
+    "act('pause')",
+    "act('shell')",
+    "act('repair')",
+)
 
 
 class KeyedScreen(Screen[None], inherit_bindings=False):
@@ -104,6 +111,12 @@ class ActingScreen(BaseScreen):
     BINDINGS: ClassVar[list[BindingType]] = [
         Binding("d", "act('drain')", "drain", tooltip="Drain: keep new jobs off the node"),
         Binding("u", "act('undrain')", "undrain", tooltip="Undrain: return the node to service"),
+        Binding(
+            "v",
+            "act('recover')",
+            "recover",
+            tooltip="Recover: fix, test and return the node, or show its recovery",
+        ),
         Binding("a", "acknowledge", "ack", tooltip="Acknowledge or silence a finding or a notice"),
         Binding("b", "test('suite')", "burn in", tooltip="Burn in: run a suite of checks"),
         Binding("c", "test('check')", "check", tooltip="Run one check"),
@@ -117,6 +130,9 @@ class ActingScreen(BaseScreen):
         Binding("Z", "act('reset')", show=False, tooltip="Reset the GPUs that need it, or all"),
         Binding("B", "act('reboot')", show=False, tooltip="Reboot the drained, empty node"),
         Binding("t", "act('trust')", show=False, tooltip="Trust the unknown host keys"),
+        Binding(
+            "R", "reset_breaker", "reset breaker", tooltip="Reset automation's tripped breaker"
+        ),
     ]
 
     def targets(self, action: str) -> Sequence[Node]:
@@ -126,6 +142,8 @@ class ActingScreen(BaseScreen):
         """Called once an action on the targets is confirmed."""
 
     def check_action(self, action: str, parameters: tuple[object, ...]) -> bool:
+        if action == "reset_breaker":
+            return self.monitor.automation.trip is not None and not self.monitor.site.read_only
         return action not in ("act", "acknowledge", "test") or not self.monitor.site.read_only
 
     def action_act(self, action: str) -> None:
@@ -137,6 +155,10 @@ class ActingScreen(BaseScreen):
         """Works on an empty list too, since there may be a notice to acknowledge."""
         if self.is_active and (actions := cast("GputuiApp", self.app).actions):
             actions.acknowledge(self.targets("acknowledge"), self.acted)
+
+    def action_reset_breaker(self) -> None:
+        if self.is_active and (actions := cast("GputuiApp", self.app).actions):
+            actions.reset_breaker()
 
     def action_test(self, action: str) -> None:
         if self.is_active and (nodes := self.targets(action)):

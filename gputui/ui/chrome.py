@@ -57,7 +57,26 @@ def header_lines(monitor: Monitor, forecast: Forecast, section: str, width: int)
     """The counts, then the tabs. The run's finish goes in the first line that has room for it."""
     counts, finish = header(monitor, forecast, width), _finish(forecast)
     left = [(" ", ""), *(span for _, tab in _section_tabs(section, width) for span in tab)]
-    return [counts, spread(left, [] if counts[-1] in finish else finish, width)]
+    finish = [] if counts[-1] in finish else finish
+    long, short = _automation(monitor)
+    choices = (long + finish, short + finish, short)
+    right = next((line for line in choices if width_of(left + line) < width), [])
+    return [counts, spread(left, right, width)]
+
+
+def _automation(monitor: Monitor) -> tuple[Line, Line]:
+    """In full, and for a narrow screen."""
+    state = monitor.automation
+    mode = state.mode or monitor.site.config.auto.mode
+    if state.trip:
+        long, short, ink = "auto: breaker tripped", "auto: tripped", "critical bold"
+    elif mode == "off":
+        return [], []
+    elif state.mode is None:
+        long, short, ink = f"auto: {mode}, but no recorder runs", "no recorder", "warning"
+    else:
+        long, short, ink = f"auto: {mode}", f"auto: {mode}", "accent"
+    return [(f" {long} ", ink)], [(f"{short} ", ink)]
 
 
 def section_at(x: int, chosen: str, width: int) -> str | None:

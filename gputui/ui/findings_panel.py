@@ -29,20 +29,24 @@ def verdict(
 ) -> list[Line]:
     """`cost` is the effect on a job. To fit `height`, evidence is cut, then later findings."""
     status = wrapped(cost, "warning", width, ("  ", "")) if cost else []
+    recovery = _recovery_lines(node, width, can_act, brief=bool(height))
     status += [
         line
         for text, ink in _status_notes(node, now, can_act)
         for line in wrapped(text, ink, width)
     ]
     if not node.findings:
-        return [[("✔ ", "ok"), ("No findings.", "")], *status, clipped(identity(node), width)]
+        healthy = [("✔ ", "ok"), ("No findings.", "")]
+        return [*recovery, healthy, *status, clipped(identity(node), width)]
     offer_drain = can_act and fleet_status.can_be_drained(node)
-    lines: list[Line] = []
+    lines = list(recovery)
     for place, finding in enumerate(fleet_status.gravest_first(node)):
         title, evidence, action = _finding(finding, now, width, offer_drain, brief=bool(height))
+        if not place and can_act and fleet_status.recovery_fits(node):
+            action.append(_recovery_offer(width))
         later = len(node.findings) - place - 1
         room = height - len(status) - len(lines) - len(title) - len(action) - bool(later)
-        if height and room < 0 and lines:
+        if height and room < 0 and place:
             lines.append(
                 [(f"  and {counted(later + 1, 'more finding')}: press enter to see all", "muted")]
             )
@@ -51,12 +55,31 @@ def verdict(
     return lines + status
 
 
+def _recovery_offer(width: int) -> Line:
+    key: Line = [(" v ", "accent bold reverse"), (" recover", "accent")]
+    offer: Line = [("  → ", "accent"), ("Or have it fixed, tested and returned to service.", "")]
+    return spread(offer, key, width) if width_of(offer + key) < width else [("  ", ""), *key]
+
+
+def _recovery_lines(node: Node, width: int, can_act: bool, *, brief: bool) -> list[Line]:
+    if (recovery := fleet_status.open_recovery(node)) is None:
+        return []
+    words = fleet_status.recovery_in_brief(recovery)
+    ink = "accent" if recovery.under_way else "warning"
+    label = " recover" if recovery.may_start_again else " steps"
+    key: Line = [(" v ", "accent bold reverse"), (label, "accent")] * can_act
+    room, words = width - width_of(key) - 1, words[0].upper() + words[1:]
+    if brief:
+        return [spread(clipped([("● ", ink), (words, ink)], room), key, width)]
+    first, *others = wrapped(words, ink, room, ("● ", ink))
+    return [spread(first, key, width), *others]
+
+
 def _status_notes(node: Node, now: float, can_act: bool) -> list[tuple[str, str]]:
     notes = []
     if (scheduled := node.scheduled) is not None and scheduled.reason:
-        key = (
-            " (u undrains, r repairs)" if can_act and scheduled.drained and not node.repair else ""
-        )
+        is_taken = node.repair or (node.recovery and node.recovery.outcome is None)
+        key = " (u undrains, r repairs)" if can_act and scheduled.drained and not is_taken else ""
         notes.append((f"{scheduled.label.capitalize()}{key}: {scheduled.reason}", "accent"))
     if (repair := node.repair) is not None:
         words, key = described(repair, now), _NEXT_KEYS.get(repair.stage, "") * can_act

@@ -18,6 +18,7 @@ _SCREENS = {
     "Jobs": "jobs.screen:JobsScreen",
     "Burn-in": "burnin.screen:BurninScreen",
     "Run": "burnin.run_screen:RunScreen",
+    "Recovery": "burnin.recovery_screen:RecoveryScreen",
     "History": "history.screen:HistoryScreen",
     "Incident": "history.details:IncidentScreen",
     "Timeline": "timeline.screen:TimelineScreen",

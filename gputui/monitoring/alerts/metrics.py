@@ -3,11 +3,13 @@
 import math
 from collections.abc import Iterable, Iterator, Sequence
 from importlib.metadata import version
+from typing import get_args
 
 from prometheus_client import PROCESS_COLLECTOR, generate_latest
 from prometheus_client.metrics_core import Metric
 
 from gputui.core.model import State
+from gputui.core.settings.recovery import AutoMode
 from gputui.core.text import WEEK_S, clean
 from gputui.core.times import midnight
 from gputui.diagnosis.jobs.model import JobReport, Shares
@@ -44,6 +46,8 @@ class Scrape:
         self._fleet = monitor.site.config.fleet.name
         self._hostname_label: str = monitor.site.config.metrics.hostname_label
         self._channels = channels
+        self._auto_mode = monitor.site.config.auto.mode
+        self._has_tripped = monitor.automation.trip is not None
 
     def exposition(self) -> Iterator[bytes]:
         yield generate_latest(self)
@@ -155,6 +159,14 @@ class Scrape:
             "recorder_last_sample_timestamp_seconds",
             "When the last sample came from any node.",
             [({}, self._sampled_at or None)],
+        )
+        yield _family(
+            "auto_mode",
+            "1 for this recorder's mode of automation.",
+            (({"mode": mode}, mode == self._auto_mode) for mode in get_args(AutoMode)),
+        )
+        yield _family(
+            "auto_breaker_tripped", "1 until a person resets it.", [({}, self._has_tripped)]
         )
         yield _family(
             "webhook_failing",

@@ -15,6 +15,7 @@ from gputui.core.check_results import RunRecord
 from gputui.core.errors import GputuiError
 from gputui.monitoring.monitor import Monitor
 from gputui.ui.base_screen import OPERATIONS_GROUP, BaseScreen
+from gputui.ui.burnin.recovery_screen import RecoveryScreen
 from gputui.ui.burnin.run_loader import Digest, RunLoader
 from gputui.ui.burnin.run_screen import RunScreen
 from gputui.ui.burnin.start_dialog import StartDialog
@@ -53,6 +54,13 @@ class BurninActions:
 
         self._work(self._offer(f"Check {target}?", target, names, load, done, hold=False))
 
+    def show_recovery(self, run_id: int, node: str = "") -> None:
+        if isinstance(self._app.screen, BaseScreen):
+            loader = RunLoader(self._monitor.site)
+            self._app.push_screen(RecoveryScreen(self._monitor, loader, run_id, node))
+        else:
+            self._app.notify(f"Recovery {run_id} has started. Press 3 to watch it.")
+
     def release(self, digest: Digest) -> None:
         async def release() -> None:
             announce(self._app, await self._control.release(digest.run.id))
@@ -88,6 +96,8 @@ class BurninActions:
 
         run = digest.run
         text = f"Its processes are ended on {named(run.nodes)}. Its results so far are kept."
+        if run.kind == "recovery":
+            text = "Its nodes stay drained. A reset or a reboot that has begun is not undone."
         self._confirm(f"Cancel run {run.id}?", "cancel", text, cancel)
 
     def save_report(self, digest: Digest) -> None:

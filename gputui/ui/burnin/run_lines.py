@@ -57,14 +57,22 @@ def run_row(run: Run, now: float) -> Line:
     return [
         number.cell(str(run.id), "text bold"),
         target.cell(clean(run.target)),
-        suite.cell(clean(run.suite)),
+        suite.cell(_what(run)),
         state.cell(*_state(run)),
-        *(_progress(run, now) if run.active else joined([*past, (run.operator, "muted")])),
+        *(
+            _progress(run, now)
+            if run.active and run.kind != "recovery"
+            else joined([*past, (run.operator, "muted")])
+        ),
     ]
 
 
 def title(run: Run) -> str:
-    return clean(f"Run {run.id}: {run.suite} on {run.target}", 60)
+    return clean(f"Run {run.id}: {_what(run)} on {run.target}", 60)
+
+
+def _what(run: Run) -> str:
+    return clean(run.suite) if run.kind == "burn-in" else run.kind.replace("-", " ")
 
 
 def progress_line(digest: Digest, now: float, width: int) -> Line:

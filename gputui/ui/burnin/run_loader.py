@@ -3,7 +3,9 @@
 import asyncio
 import time
 from collections import Counter
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
+
+from msgspec.structs import replace
 
 from gputui.actions.site import Site
 from gputui.burnin.reports.curves import plots
@@ -19,6 +21,7 @@ from gputui.core.check_results import (
     releasable,
 )
 from gputui.core.errors import GputuiError
+from gputui.core.recovery_records import NodeRecovery
 
 _RUNS_LISTED = 50
 # A large live run is read less often than each tick: it may take this share of the time.
@@ -26,8 +29,16 @@ _READING_SHARE = 0.1
 
 
 class Digest:
-    def __init__(self, record: RunRecord, failed_before: Collection[str] = ()) -> None:
+    def __init__(
+        self,
+        record: RunRecord,
+        failed_before: Collection[str] = (),
+        recoveries: Sequence[NodeRecovery] = (),
+        requeue: bool = False,
+    ) -> None:
         """`failed_before` are nodes that failed a check in another run, and have not passed it."""
+        #: For a recovery: each node's steps, and whether it requeues their jobs.
+        self.recoveries, self.requeue = recoveries, requeue
         self.record = record
         self.run = record.run
         self.results = {(result.node, result.step): result for result in record.results}
@@ -79,10 +90,21 @@ class RunLoader:
         runs, digest = store.recent(_RUNS_LISTED), self.digest(run_id)
         if run_id is not None and (digest is None or self._outdated(digest, store.get(run_id))):
             began = time.monotonic()
-            record = store.record(run_id)
-            digest = Digest(record, store.failed_checks(record.run.held))
+            digest = self._read_digest(run_id)
             self._reread_at = began + (time.monotonic() - began) / _READING_SHARE
         return runs, digest
+
+    def _read_digest(self, run_id: int) -> Digest:
+        store = self._site.store
+        record = store.runs.record(run_id)
+        if record.run.kind != "recovery":
+            return Digest(record, store.runs.failed_checks(record.run.held))
+        interrupted = record.run.state == "interrupted"
+        recoveries = [
+            replace(each, interrupted=interrupted and each.outcome is None)
+            for each in store.recoveries.of_run(run_id)
+        ]
+        return Digest(record, (), recoveries, store.runs.status(run_id).plan.requeue)
 
     def _outdated(self, digest: Digest, run: Run) -> bool:
         if run.active and digest.run.active:

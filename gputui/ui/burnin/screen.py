@@ -10,8 +10,9 @@ from gputui.core import hostlist
 from gputui.core.check_results import Run
 from gputui.core.config import Tranche
 from gputui.monitoring.monitor import Monitor
-from gputui.ui.burnin import run_lines
+from gputui.ui.burnin import recovery_lines, run_lines
 from gputui.ui.burnin.base import RUN_BINDINGS, RunBaseScreen
+from gputui.ui.burnin.recovery_screen import RecoveryScreen
 from gputui.ui.burnin.run_grid import RunGrid
 from gputui.ui.burnin.run_loader import RunLoader
 from gputui.ui.burnin.run_screen import RunScreen
@@ -80,8 +81,9 @@ class BurninScreen(RunBaseScreen):
             self.redraw()
 
     def action_open(self) -> None:
-        if self.is_active and self.run_id is not None:
-            self.app.push_screen(RunScreen(self.monitor, self.runs, self.run_id))
+        if self.is_active and (run := self._run):
+            screen = RecoveryScreen if run.kind == "recovery" else RunScreen
+            self.app.push_screen(screen(self.monitor, self.runs, run.id))
 
     def action_test(self, action: str) -> None:
         if self.is_active and (entry := self._entry):
@@ -131,7 +133,12 @@ class BurninScreen(RunBaseScreen):
         return on_paper(line, "cursor") if chosen else line
 
     def _draw_preview(self, width: int, height: int) -> list[Line]:
-        if digest := self.digest:
+        if (digest := self.digest) and digest.recoveries:
+            rows = recovery_lines.node_rows(
+                digest, range(min(height, len(digest.recoveries))), width
+            )
+            return [recovery_lines.tally(digest), *rows]
+        if digest:
             grid = self._grid.draw(digest, None, width, height - 1)
             return [run_lines.progress_line(digest, time.time(), width), *grid]
         return wrapped(self._hint(), "muted", width)

@@ -29,6 +29,8 @@ def _described(node: Node) -> list[str | None]:
     words = [node.state, node.rack, node.model]
     if node.scheduled:
         words += [node.scheduled.label, node.scheduled.reason]
+    if recovery := fleet_status.open_recovery(node):
+        words.append(fleet_status.recovery_in_brief(recovery))
     words += [word for job in node.jobs for word in (job.id, job.user, job.name)]
     words += [word for finding in node.findings for word in (finding.summary, finding.component)]
     return words

@@ -20,6 +20,7 @@ from gputui.core.errors import GputuiError
 from gputui.core.model import Job, Outcome, Result
 from gputui.core.repair_state import SUITE
 from gputui.diagnosis.node import Node
+from gputui.monitoring.fleet_status import open_recovery
 from gputui.monitoring.monitor import Monitor
 from gputui.store.locks import on_lock_wait
 from gputui.ui.base_screen import OPERATIONS_GROUP
@@ -149,6 +150,40 @@ class Actions:
             return requests
 
         self._ask(ActionDialog(action), request, done)
+
+    def recover(self, nodes: Sequence[Node], done: Done) -> None:
+        """Shows the recovery that they are in, or offers one."""
+        from gputui.recovery.recover import Recover  # it loads the SSH client
+
+        burn_in = cast("GputuiApp", self._app).burn_in
+        recoveries = [open_recovery(node) for node in nodes]
+        runs = {each.run if each and not each.may_start_again else None for each in recoveries}
+        if len(runs) == 1 and (run_id := runs.pop()):
+            burn_in.show_recovery(run_id, nodes[0].name)
+            return
+        try:
+            action = Recover(self._site, nodes, self._hosts(nodes))
+        except GputuiError as error:
+            complain(self._app, error)
+            return
+
+        async def start(_: Action) -> list[Result]:
+            results = await action.apply()
+            if action.run_id is not None:
+                burn_in.show_recovery(action.run_id)
+            return [result for result in results if result.outcome is not Outcome.STARTED]
+
+        self._ask(ActionDialog(action), start, done)
+
+    def reset_breaker(self) -> None:
+        from gputui.recovery.breaker import ResetBreaker
+
+        async def reset(action: Action) -> list[Result]:
+            [result] = await action.apply()
+            self._app.notify(result.detail)
+            return []
+
+        self._ask(ActionDialog(ResetBreaker(self._site)), reset, lambda: None)
 
     def acknowledge(self, nodes: Sequence[Node], done: Done) -> None:
         def apply(answer: Answer) -> Awaitable[list[Result]]:

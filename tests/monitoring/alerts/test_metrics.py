@@ -117,6 +117,9 @@ async def test_jobs_the_finish_and_the_recorders_health_are_told_and_documented(
     finish_day = datetime.datetime.fromtimestamp(finish + 60, datetime.UTC).date()
     assert finish_day == start + datetime.timedelta(weeks=10)
     assert page.values("gputui_recorder_storing") == [1]
+    assert page.values("gputui_auto_mode", mode="off") == [1]
+    assert page.values("gputui_auto_mode", mode="recover") == [0]
+    assert page.values("gputui_auto_breaker_tripped") == [0]
     assert page.values("gputui_recorder_last_sample_timestamp_seconds") == [fleet.now]
     names = [line.split()[2] for line in page.text.splitlines() if line.startswith("# TYPE")]
     manual = (ROOT / "docs/reference/alerts.md").read_text()
