@@ -12,7 +12,7 @@ from gputui.cli.acting import ask_about, carry_out, show_preview
 from gputui.cli.options import Options, pass_options, shared_options, yes_option
 from gputui.cli.output import aligned, say, say_json, warn
 from gputui.cli.watch import watched
-from gputui.core.errors import ExitCode
+from gputui.core.errors import ExitCode, GputuiError
 from gputui.core.text import timestamp
 
 if TYPE_CHECKING:
@@ -20,7 +20,8 @@ if TYPE_CHECKING:
     from gputui.store.store import Store
 
 _POLL_S = 0.25
-_WINDOW_S = 3
+_WINDOW_S = 3.0
+_WINDOW_TICKS = 3
 
 
 @click.command()
@@ -59,7 +60,8 @@ def recover(
     site.require_scheduler()
     names = site.config.nodes_named(*targets)
     asyncio.run(site.require_known_nodes(names, Recover.verb))
-    monitor = watched(dataclasses.replace(options, nodes=tuple(names)), _WINDOW_S)
+    window_s = min(_WINDOW_S, _WINDOW_TICKS * site.config.fleet.interval_s)
+    monitor = watched(dataclasses.replace(options, nodes=tuple(names)), window_s)
     chosen = [*Overrides(force, beyond_limit).options, *[REQUEUE] * requeue]
     action = Recover(site, monitor.nodes, monitor.hosts, chosen)
     asyncio.run(action.read())
@@ -103,6 +105,11 @@ def _show(
 ) -> ExitCode:
     from gputui.core.recovery_records import RecoveryOutcome
 
+    if run_id and not store.path.exists():
+        raise GputuiError(
+            f"{store.path} was deleted, so recovery {run_id} has stopped. Its nodes stay drained: "
+            "run `gputui recover` on them again."
+        )
     run = store.runs.get(run_id) if run_id else None
     nodes = [*(store.recoveries.of_run(run.id) if run else ()), *left_out]
     if options.json:

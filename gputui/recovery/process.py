@@ -74,7 +74,8 @@ class RecoveryProcess(RunProcess):
         why = next((f"{r.step}: {r.summary}" for r in results if r.verdict is verdict), "")
         if verdict is CheckVerdict.FAIL:
             return StepState.FAULTY, f"failed {suite.name}: {why}"
-        return StepState.UNKNOWN, f"{suite.name} could not test it: {why}"
+        again = f"`gputui recover {node}` tests it again."
+        return StepState.UNKNOWN, f"{suite.name} could not test it: {why.rstrip('.')}. {again}"
 
 
 async def _run(site: Site, run_id: int) -> None:

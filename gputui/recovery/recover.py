@@ -104,6 +104,9 @@ class Recover(Action):
             wording.effect_on_jobs(jobs, snapshot.can_evict, requeues, how_to(REQUEUE))
             if taken
             else [],
+            wording.need_of_torch(self._suite, self.site.config)
+            if any(not self._cases[name].beyond_recovery for name in taken)
+            else [],
         ]
         offered = {
             REQUEUE: bool(taken) and jobs != [],
@@ -180,10 +183,12 @@ class Recover(Action):
             return f"it is paused, so its GPUs cannot be read; run `gputui unpause {name}`"
         if node.repair and node.repair.unproven:
             return "it is in repair; `gputui repair list` gives its next step"
-        if case.fault is None and not (node.scheduled and is_ours(node.scheduled)):
-            return "gputui sees no fault on it that a reset or a reboot would fix"
+        is_drained = node.scheduled is not None and is_ours(node.scheduled)
         if case.fault is None and not node.live:
-            return f"it does not answer; if it has hung, run `gputui reboot {name}` first"
+            drain = f"`gputui drain {name}` and " * (not is_drained)
+            return f"it does not answer; if it has hung, run {drain}`gputui reboot {name}` first"
+        if case.fault is None and not is_drained:
+            return "gputui sees no fault on it that a reset or a reboot would fix"
         if fix and is_own_host(
             self._hosts[name], Boot(case.boot_id, None) if case.boot_id else None
         ):

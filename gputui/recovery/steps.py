@@ -20,7 +20,7 @@ from gputui.actions.reset_policy import gpus_named
 from gputui.actions.site import Site, is_unattended, operator_name
 from gputui.actions.undrain import Undrain
 from gputui.core.errors import GputuiError
-from gputui.core.model import Job, Outcome, Result, SchedulerNode
+from gputui.core.model import AuditEntry, Job, Outcome, Result, SchedulerNode
 from gputui.core.recovery_records import (
     AutoAct,
     AutoAction,
@@ -41,7 +41,8 @@ StepResult = tuple[StepState, str]
 _POLL_S = 5
 # A job that has ended takes a moment to leave, so the first polls come sooner.
 _FIRST_POLL_S = 0.5
-_EVICT_EVERY_S = 60
+# Jobs that stay are asked again, at first soon and then this often.
+_MOVE_EVERY_S = 60
 _STATES = {
     Outcome.REFUSED: StepState.REFUSED,
     Outcome.FAILED: StepState.FAILED,
@@ -70,6 +71,9 @@ class NodeSteps:
         self._requeue, self._run_suite = requeue, run_suite
         self._poll_s = min(_POLL_S, site.config.scheduler.poll_s)
         self._has_turn = not is_unattended.get()
+        #: What was requeued or evicted, in words. And by job, each requeue that was refused.
+        self._moved: list[str] = []
+        self._refused: dict[str, Result] = {}
 
     async def run_to_end(self) -> None:
         await lift_reset_pause(self._site, [self._name])
@@ -119,24 +123,28 @@ class NodeSteps:
 
     async def _collect(self) -> StepResult:
         try:
-            [(result, _)] = await collect(self._site, {self._name: self._host})
+            [(result, items)] = await collect(self._site, {self._name: self._host})
         except GputuiError as error:
             return StepState.FAILED, f"no evidence was stored: {error}"
-        if result.outcome is Outcome.FAILED:
-            return StepState.FAILED, f"no evidence was stored: {result.detail}"
-        return StepState.DONE, f"evidence stored: {result.detail}"
+        stored = result.outcome is not Outcome.FAILED
+        text = wording.evidence(self._name, items) if items else result.detail
+        if stored:
+            return StepState.DONE, f"evidence stored: {text}"
+        return StepState.FAILED, f"no evidence was stored: {text}"
 
     async def _jobs(self) -> StepResult:
-        jobs = (await self._occupancy()).jobs
-        moved = await self._move(jobs) if self._requeue else ""
-        if not self._case.beyond_recovery:
-            await self._wait_until_empty()
-        if moved:
-            return StepState.DONE, moved
+        if self._case.beyond_recovery:
+            await self._move(jobs := (await self._occupancy()).jobs)
+            if jobs and not self._moved:
+                return StepState.SKIPPED, f"{wording.jobs_named(jobs)} could not be moved"
+        else:
+            jobs = await self._wait_until_empty()
+        if self._moved:
+            return StepState.DONE, "; ".join(self._moved)
         return (StepState.DONE, "its jobs have ended") if jobs else (StepState.SKIPPED, "no job")
 
     async def _move(self, jobs: Sequence[Job]) -> str:
-        """Requeues or evicts them, and says what came of it."""
+        """Requeues or evicts them. Returns why one stays, if one does."""
         scheduler, results = self._site.require_scheduler(), list[Result]()
         # One that is completing has ended or been requeued already, and must not run again.
         running = [job for job in jobs if job.state not in ENDING_STATES]
@@ -144,57 +152,82 @@ class NodeSteps:
             drained = [Result(self._name, Outcome.DRAINED)]
             why = {self._name: f"recovery {self._recovery.run}"}
             results = await evict_pods(self._site, drained, why, None)
-        elif running and isinstance(scheduler, Requeuer):
-            results = await Requeue(self._site, running, for_node=self._name).apply()
-        lines = []
-        for result in results:
-            job = "" if result.name == self._name else f"job {result.name} "
-            lines.append(f"{job}{result.outcome}" + f": {result.detail}" * bool(result.detail))
-        if any(result.outcome in (Outcome.REQUEUED, Outcome.EVICTED) for result in results):
+        elif isinstance(scheduler, Requeuer):
+            # A refusal is final, so it is audited once.
+            if asked := [job for job in running if job.id not in self._refused]:
+                results = await Requeue(self._site, asked, for_node=self._name).apply()
+                self._refused |= {r.name: r for r in results if r.outcome is Outcome.REFUSED}
+            results += [self._refused[job.id] for job in running if job.id in self._refused]
+        names = {job.id: f"job {job.queue_id or job.id} " for job in running}
+        if moved := [
+            f"{names.get(r.name, '')}requeued"
+            if r.outcome is Outcome.REQUEUED
+            else f"{r.detail} evicted"
+            for r in results
+            if r.outcome in (Outcome.REQUEUED, Outcome.EVICTED)
+        ]:
+            self._moved += moved
             self._note_act("requeue")
-            announcing.announce(self._store, self._name, "requeue", "; ".join(lines))
-        return "; ".join(lines)
+            announcing.announce(self._store, self._name, "requeue", "; ".join(moved))
+        stays = next((result for result in results if result.outcome in _STATES), None)
+        if stays and stays.name in names:
+            return f"{names[stays.name]}was not requeued: {stays.detail}"
+        return stays.detail if stays else ""
 
-    async def _wait_until_empty(self) -> None:
-        """For as long as it takes: gputui never cancels a job."""
-        evict_at, pause_s, announced = time.monotonic() + _EVICT_EVERY_S, _FIRST_POLL_S, False
+    async def _wait_until_empty(self) -> list[Job]:
+        """For as long as it takes: gputui never cancels a job. Returns the jobs that it saw."""
+        move_at, move_after_s, stays = 0.0, self._poll_s, ""
+        pause_s, announced, seen = _FIRST_POLL_S, False, list[Job]()
         while (occupancy := await self._occupancy()).obstacle:
-            what = f"for {wording.jobs_named(occupancy.jobs)} to end" if occupancy.jobs else ""
-            self._waiting(f"waiting {what}" if what else f"waiting: {occupancy.obstacle}")
-            if not announced and (pause_s >= self._poll_s or not self._requeue):
+            seen = occupancy.jobs or seen
+            # The scheduler may have failed, and a disruption budget frees a place in time.
+            if self._requeue and occupancy.jobs and time.monotonic() >= move_at:
+                stays = await self._move(occupancy.jobs)
+                move_at = time.monotonic() + move_after_s
+                move_after_s = min(_MOVE_EVERY_S, 2 * move_after_s)
+            if occupancy.jobs:
+                why = f": {stays}" * bool(stays)
+                self._waiting(f"waiting for {wording.jobs_named(occupancy.jobs)} to end{why}")
+            else:
+                self._waiting(f"waiting: {occupancy.obstacle}")
+            if not announced and (stays or pause_s >= self._poll_s or not self._requeue):
                 announcing.announce(self._store, self._name, "jobs", self._step.detail)
                 announced = True
-            # A disruption budget frees a place when another pod has started elsewhere.
-            evicts = self._requeue and isinstance(self._site.scheduler, Evictor)
-            if evicts and time.monotonic() >= evict_at:
-                await self._move(occupancy.jobs)
-                evict_at = time.monotonic() + _EVICT_EVERY_S
             await asyncio.sleep(pause_s)
             pause_s = min(self._poll_s, 1.5 * pause_s)
+        return seen
 
     async def _occupancy(self) -> Occupancy:
         await self._require_our_drain()
         return await read_occupancy(self._site, self._name)
 
     async def _reset(self) -> StepResult:
-        if self._was_audited("reset"):
-            return StepState.DONE, "the reset was cut short"
+        if entry := self._audited("reset"):
+            if entry.outcome is Outcome.UNKNOWN:  # if it did not help, a reboot follows
+                return StepState.SKIPPED, "the reset was cut short, and is not made again"
+            return self._after_reset(Result(self._name, entry.outcome, entry.detail))
         await self._wait_until_empty()
         if self._has_rebooted(await read_boot(self._site, self._host)):
             return StepState.SKIPPED, "someone else has rebooted it"
+        self._waiting(f"resetting {gpus_named(self._case.gpus)}")
+        [result] = await Reset(self._site, {self._name: self._host}, self._case.gpus).apply()
+        return self._after_reset(result)
+
+    def _after_reset(self, result: Result) -> StepResult:
         gpus = gpus_named(self._case.gpus)
-        self._waiting(f"resetting {gpus}")
-        results = await Reset(self._site, {self._name: self._host}, self._case.gpus).apply()
-        if failed := next((result for result in results if result.outcome in _STATES), None):
-            state = StepState.REFUSED if failed.outcome is Outcome.REFUSED else StepState.FAILED
-            return state, f"{gpus} could not be reset: {failed.detail}"
+        if result.outcome in _STATES:
+            state = StepState.REFUSED if result.outcome is Outcome.REFUSED else StepState.FAILED
+            return state, f"{gpus} could not be reset: {result.detail}"
         self._note_act("reset")
         return StepState.DONE, f"{gpus} reset"
 
     async def _reboot(self) -> StepResult:
-        requested_at = self._step.started_at
         before = Boot(self._case.boot_id, None) if self._case.boot_id else None
-        if not self._was_audited("reboot"):
+        if entry := self._audited("reboot"):
+            if entry.outcome is Outcome.REFUSED:
+                return StepState.REFUSED, f"it was not rebooted: {entry.detail}"
+            requested_at = entry.at  # the step may have waited for hours before that
+        else:
             await self._wait_until_empty()
             boot = await read_boot(self._site, self._host)
             if self._has_rebooted(boot):
@@ -213,13 +246,20 @@ class NodeSteps:
                 f"rebooted, and back after {duration(time.time() - requested_at)}",
             )
         is_dead = reboot.went_down and not reboot.came_back
+        if entry and entry.outcome is Outcome.UNKNOWN and not reboot.went_down:
+            return StepState.FAILED, (
+                "it is on its old boot: the recovery was killed as it asked for the reboot, and "
+                f"never asks twice. Run `gputui recover {self._name}` again."
+            )
+        if entry and entry.outcome is Outcome.FAILED and not reboot.went_down:
+            return StepState.FAILED, f"it was not rebooted: {entry.detail}"
         return StepState.FAULTY if is_dead else StepState.FAILED, reboot.result.detail
 
     async def _verify(self) -> StepResult:
         return await verify(self._site, self._name, self._host, self._case.fault, self._waiting)
 
     async def _undrain(self) -> StepResult:
-        if not self._was_audited("undrain"):
+        if not self._audited("undrain"):
             if failed := self._store.runs.failed_checks([self._name]).get(self._name):
                 return StepState.FAULTY, f"it has not passed {', '.join(failed)} since failing it"
             self._waiting("a last look, after the load")
@@ -234,7 +274,8 @@ class NodeSteps:
             undrain.shown = {self._name: node}
             [result] = await undrain.apply()
             if result.outcome in _STATES:
-                return _STATES[result.outcome], f"it passed, but was not undrained: {result.detail}"
+                what = "takes no jobs" if undrain.still_out else "was not undrained"
+                return _STATES[result.outcome], f"it passed, but {what}: {result.detail}"
         return StepState.DONE, "back in service, on probation"
 
     async def _require_our_drain(self, *, unless_undrained: bool = False) -> SchedulerNode:
@@ -248,7 +289,7 @@ class NodeSteps:
                 await asyncio.sleep(self._poll_s)
         if node is None:
             raise _StopError("the scheduler no longer lists it")
-        if not node.taken_out and not (unless_undrained and self._was_audited("undrain")):
+        if not node.taken_out and not (unless_undrained and self._audited("undrain")):
             raise _StopError("someone returned it to service meanwhile")
         if node.taken_out and not self._is_ours(node):
             raise _StopError(f"someone else has taken it meanwhile: {node.reason or node.label}")
@@ -279,13 +320,12 @@ class NodeSteps:
     def _has_rebooted(self, boot: Boot | None) -> bool:
         return bool(boot and self._case.boot_id and boot.id != self._case.boot_id)
 
-    def _was_audited(self, action: str) -> bool:
+    def _audited(self, action: str) -> AuditEntry | None:
         """An action is audited before it is made, so one that is not on record was not made."""
-        return any(
-            entry.action == action
-            and entry.at >= self._step.started_at
-            and entry.operator == operator_name()
-            for entry in self._store.audit([self._name], 50)
+        wanted, since = (action, operator_name()), self._step.started_at
+        entries = reversed(self._store.audit([self._name], 50))
+        return next(
+            (e for e in entries if (e.action, e.operator) == wanted and e.at >= since), None
         )
 
     def _note_act(self, action: AutoAction) -> None:

@@ -1,4 +1,4 @@
-"""How a recovery is described before it starts."""
+"""How a recovery is described."""
 
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
@@ -7,6 +7,8 @@ from gputui.actions.action import Note
 from gputui.actions.reset_policy import gpus_named
 from gputui.burnin.suites import Suite
 from gputui.core import hostlist
+from gputui.core.artifacts import Artifact
+from gputui.core.config import Config
 from gputui.core.model import Job, Remedy
 from gputui.core.recovery_records import RecoveryCase, StepName
 from gputui.core.text import counted, duration
@@ -55,8 +57,26 @@ def _plan(case: RecoveryCase, suite: Suite, requeue: bool) -> tuple[Note, ...]:
     return line, Note("If a fault is left, it stays drained for repair.", "muted")
 
 
+def need_of_torch(suite: Suite, config: Config) -> list[Note]:
+    """Only a load could prove that torch works there, and its GPUs are faulty now."""
+    says_where = config.fleet.check_python or config.checks.prefix
+    if says_where or not any(step.check.needs_torch for step in suite.steps):
+        return []
+    text = (
+        f"{suite.name} needs torch with CUDA in the node's python3, or the node "
+        "stays drained. To use another Python, set check_python under [fleet]."
+    )
+    return [Note(text, "warning")]
+
+
+def evidence(node: str, items: Sequence[Artifact]) -> str:
+    stored = sum(item.state == "stored" for item in items)
+    hint = f"; `gputui audit -w {node}` has the details" * (stored < len(items))
+    return f"{stored} of {len(items)} items{hint}"
+
+
 def jobs_named(jobs: Sequence[Job]) -> str:
-    shown = ", ".join(f"{job.id} ({job.user})" for job in jobs[:_MOST_JOBS])
+    shown = ", ".join(f"{job.queue_id or job.id} ({job.user})" for job in jobs[:_MOST_JOBS])
     more = f" and {len(jobs) - _MOST_JOBS:,} more" * (len(jobs) > _MOST_JOBS)
     return f"job{'s' * (len(jobs) > 1)} {shown}{more}"
 
@@ -71,6 +91,11 @@ def effect_on_jobs(
     if requeue:
         moves = "Evicts, within their budgets," if evicts else "Requeues"
         lost = "Work since the last checkpoint is lost."
-        return [Note(f"{moves} {jobs_named(jobs)}. {lost}", "warning")]
+        moved = [job for job in jobs if evicts or job.can_requeue]
+        notes = [Note(f"{moves} {jobs_named(moved)}. {lost}", "warning")] if moved else []
+        if staying := [job for job in jobs if job not in moved]:
+            text = f"Waits for {jobs_named(staying)} to end, which may not be requeued."
+            notes.append(Note(text, "warning"))
+        return notes
     verb = "evict" if evicts else "requeue"
     return [Note(f"Waits for {jobs_named(jobs)} to end. {how_to_requeue} to {verb} instead.")]

@@ -86,6 +86,11 @@ class Rig:
         assert process.poll() is None, log.read_text()
         return process
 
+    def kill_runs(self):
+        for process in self.run_processes():
+            with contextlib.suppress(psutil.NoSuchProcess):
+                process.kill()
+
     def run_processes(self):
         words = {"gputui.recovery.process", str(self.store.path)}
         return [
@@ -93,13 +98,17 @@ class Rig:
         ]
 
 
+@contextlib.contextmanager
+def rigged(cluster, slurm, site, folder):
+    with contextlib.ExitStack() as stack:
+        rig = Rig(cluster, slurm, site, folder, stack)
+        stack.callback(rig.kill_runs)
+        yield rig
+
+
 @pytest.fixture
 def rig(cluster, slurm, make_site, tmp_path, monkeypatch):
     site = make_site()
     monkeypatch.setenv("GPUTUI_DB", str(site.database_path))
-    with contextlib.ExitStack() as stack:
-        rig = Rig(cluster, slurm, site, tmp_path, stack)
+    with rigged(cluster, slurm, site, tmp_path) as rig:
         yield rig
-    for process in rig.run_processes():
-        with contextlib.suppress(psutil.NoSuchProcess):
-            process.kill()

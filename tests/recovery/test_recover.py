@@ -1,11 +1,13 @@
 """`gputui recover` on real Slurm and sshd."""
 
-import textwrap
+import shlex
+import time
 
 import pytest
+from msgspec.structs import replace
 
+from gputui.node.boot import BOOT_ID
 from tests.recovery.conftest import HEAL, NEW_BOOT
-from tests.support.hardware import STARTUP
 from tests.support.waiting import until
 
 pytestmark = pytest.mark.slow
@@ -27,7 +29,17 @@ def test_a_lost_gpu_is_recovered_once_and_needs_repair_when_it_returns(rig, invo
     assert recover(invoke)[1]["outcome"] == "refused"
     assert rig.slurm.reasons() == {}
 
+    recorder = rig.record()
+
+    def alerts():
+        return [entry["event"] for entry in recorder.entries() if entry["rule"] == "gpu-lost"]
+
     node.set(3, **LOST)
+    until(alerts)
+    # Its sessions end, and slurmd restarts with no reboot asked of Slurm.
+    sessions = " ".join(str(process.pid) for process in node.processes)
+    restart = shlex.join(rig.slurm.reboot_command())
+    rig.on_reboot(f'kill -9 {sessions}; {NEW_BOOT}; {HEAL}; {restart} "$1"')
     code, first = recover(invoke, "--wait")
     assert (code, first["outcome"], rig.ran("reboots")) == (0, "recovered", ["node03"])
     names = ["drain", "collect", "jobs", "reboot", "verify", "check", "undrain"]
@@ -36,6 +48,8 @@ def test_a_lost_gpu_is_recovered_once_and_needs_repair_when_it_returns(rig, invo
     [repair] = invoke("repair", "list", "--json").json["repairs"]
     assert (repair["stage"], repair["burn_in"]["verdict"]) == ("probation", "pass")
     assert invoke("burnin", "show", 1).code == 0
+    until(lambda: alerts() == ["began", "ended"])
+    assert invoke("status", "--json", "--window", "0").json["nodes"][0]["state"] == "ok"
 
     node.set(3, **LOST)
     code, second = recover(invoke, "--wait")
@@ -133,11 +147,8 @@ DIES_IN_EACH_STEP = """
 """
 
 
-def test_killed_in_each_step_it_resumes_and_reboots_once(rig, invoke, monkeypatch):
-    (startup := rig.folder / "startup").mkdir()
-    shadowed = (STARTUP / "sitecustomize.py").read_text()
-    (startup / "sitecustomize.py").write_text(shadowed + textwrap.dedent(DIES_IN_EACH_STEP))
-    monkeypatch.setenv("PYTHONPATH", str(startup))
+def test_killed_in_each_step_it_resumes_and_reboots_once(rig, invoke, inject, monkeypatch):
+    monkeypatch.setenv("PYTHONPATH", inject(DIES_IN_EACH_STEP)["PYTHONPATH"])
     monkeypatch.setenv("DIED", str(rig.folder / "died-"))
     rig.configure("node03").set(3, **LOST)
     assert recover(invoke, "--wait")[0] == 3
@@ -166,3 +177,95 @@ def test_several_nodes_each_get_their_own_outcome(rig, invoke):
     rig.ended()
     assert [r.outcome for r in rig.store.recoveries.of_run(1)] == ["recovered"] * 2
     assert rig.slurm.reasons() == {"node02": "bob swaps a fan"}
+
+
+DIES_ONCE_AUDITED = """
+    import os, signal, sys
+    if "gputui.recovery.process" in sys.orig_argv:
+        from gputui.actions import audit
+
+        async def begin(store, action, *arguments, original=audit.begin):
+            ids = await original(store, action, *arguments)
+            if action in ("reset", "reboot"):
+                os.kill(os.getpid(), signal.SIGKILL)
+            return ids
+        audit.begin = begin
+"""
+
+
+def test_killed_between_the_audit_and_the_command_it_says_so(rig, invoke, inject, monkeypatch):
+    monkeypatch.setenv("PYTHONPATH", inject(DIES_ONCE_AUDITED)["PYTHONPATH"])
+    rig.configure("node03", recovery="boot_timeout_s = 3").set(2, **NEEDS_RESET)
+    assert steps(recover(invoke, "--wait")[1])[-1] == ("reset", "running")
+    assert rig.store.operator_state().pauses
+    assert steps(recover(invoke, "--wait")[1])[-3:] == [
+        ("reset", "skipped"),
+        ("verify", "faulty"),
+        ("reboot", "running"),
+    ]
+    assert not rig.store.operator_state().pauses
+    _, node = recover(invoke, "--wait")
+    assert (node["outcome"], rig.ran("resets"), rig.ran("reboots")) == ("failed", [], [])
+    assert "killed as it asked for the reboot" in node["detail"]
+
+
+def test_killed_in_a_reboot_that_began_late_it_waits_for_the_boot(rig, invoke):
+    node = rig.configure("node03")
+    node.set(3, **LOST)
+    rig.on_reboot("mv python python.off; kill -9 $PPID")
+    assert recover(invoke, "--wait")[0] == 3
+    recovery = rig.recovery()
+    long_ago = replace(recovery.steps[-1], started_at=time.time() - 7200)
+    rig.store.recoveries.save(replace(recovery, steps=(*recovery.steps[:-1], long_ago)))
+    node.launch_with(before="echo >> $0.asked; exit 1")
+    invoke("burnin", "resume", 1)
+    asked = node.folder / "python.asked"
+    until(lambda: rig.recovery().outcome or (asked.exists() and len(asked.read_text()) > 1))
+    node.set(3, error=None)
+    node.write(BOOT_ID, "second-boot")
+    node.launch_with()
+    assert (rig.ended().outcome, rig.ran("reboots")) == ("recovered", ["node03"])
+
+
+def test_of_an_array_only_the_task_there_is_requeued_even_if_suspended(rig, invoke):
+    rig.configure("node03").set(3, **LOST)
+    slurm, flags = rig.slurm, ("--array=0-1", "--gres=gpu:8", "-x", "node[01-02,05-06]")
+    slurm.run("sbatch", "-o", "/dev/null", *flags, "--wrap", "sleep 300")
+    until(lambda: len(slurm.running_jobs()) == 2)
+    tasks = dict(line.split() for line in slurm.run("squeue", "-h", "-o", "%N %i").splitlines())
+    slurm.run("scontrol", "suspend", tasks["node03"])
+    ran = invoke("recover", "node03", "--requeue", "--yes")
+    assert f"Requeues job {tasks['node03']} " in ran.err
+    assert rig.ended().outcome == "recovered"
+    assert rig.recovery().steps[2].detail == f"job {tasks['node03']} requeued"
+    assert "Restarts=1" in slurm.run("scontrol", "show", "job", tasks["node03"])
+    assert "Restarts=0" in slurm.run("scontrol", "show", "job", tasks["node04"])
+
+
+def test_a_job_that_may_not_be_requeued_is_waited_for_and_it_says_why(rig, invoke):
+    rig.configure("node03").set(3, **LOST)
+    flags = ("--parsable", "-o", "/dev/null", "-N2", "-w", "node[03-04]", "--no-requeue")
+    job = rig.slurm.run("sbatch", *flags, "--wrap", "sleep 300")
+    until(lambda: job in rig.slurm.running_jobs())
+    ran = invoke("recover", "node03", "--requeue", "--yes")
+    assert (f"Waits for job {job}" in ran.err, "Requeues" in ran.err) == (True, False)
+    rig.waits_for(f"job {job} was not requeued")
+    assert (rig.slurm.running_jobs(), rig.ran("reboots")) == ([job], [])
+
+
+def test_a_node_that_does_not_answer_is_refused_with_what_to_do(rig, invoke):
+    rig.configure("node03").launch_with(before="exit 255")
+    code, node = recover(invoke)
+    assert (code, rig.slurm.reasons()) == (1, {})
+    assert "does not answer; if it has hung, run `gputui drain node03` and" in node["detail"]
+
+
+def test_it_warns_of_the_need_for_torch_and_stops_with_its_database(rig, invoke):
+    rig.configure("node03").set(3, **LOST)
+    rig.config.write_text(rig.config.read_text().replace('suite = "short.toml"', ""))
+    rig.on_reboot(f"rm {rig.store.path}*")
+    ran = invoke("recover", "node03", "--yes", "--wait")
+    assert "after-recovery needs torch" in ran.err
+    assert "evidence stored: 1 of 4 items; `gputui audit -w node03` has the details\n" in ran.err
+    assert (ran.code, "was deleted, so recovery 1 has stopped" in ran.err) == (1, True)
+    assert "node03" in rig.slurm.reasons()

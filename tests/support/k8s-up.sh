@@ -60,7 +60,8 @@ GOGC=400 spawn kube-apiserver kube-apiserver --etcd-servers="$c" --secure-port="
 ask() { kubectl --request-timeout=5s get --raw "$1" >/dev/null 2>&1; }
 # kubectl is dear to start, so it waits until the log says that there is someone to ask.
 ready() {
-  [ "$(alive | wc -l)" = 2 ] || exit 1
+  # Not `alive`, which misses a daemon that has been forked and not yet executed.
+  local p; for p in $(cat "$D"/pids/*); do kill -0 "$p" 2>/dev/null || exit 1; done
   grep -qs "Serving securely" "$D/kube-apiserver.log" && ask /readyz && ask /api/v1/namespaces/default
 }
 await 180 ready

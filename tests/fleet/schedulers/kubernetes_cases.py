@@ -15,6 +15,7 @@ from gputui.monitoring import job_ending
 from gputui.ui.app import GputuiApp
 from tests.support.screens import shows, text
 from tests.support.servers import stopped
+from tests.support.waiting import until
 
 GPU = "nvidia.com/gpu"
 
@@ -198,3 +199,35 @@ def evicts_by_command(cluster, invoke):
     assert ending(cluster) - before - {"stuck"} == {"free"}  # that one may land at any time
     audit = invoke("audit", "--json").json["entries"]
     assert told <= {(e["outcome"], e["detail"]) for e in audit if e["action"] == "evict"}
+
+
+def recovers_a_node(cluster, rig, invoke):
+    budget = {"minAvailable": 1, "selector": {"matchLabels": {"app": "web"}}}
+    daemon_set = {"apiVersion": "apps/v1", "kind": "DaemonSet", "name": "d", "uid": "d"}
+    cluster.create(
+        pod("web", "node01", labels={"app": "web"}),
+        pod("exporter", "node01", ownerReferences=[daemon_set]),
+        {
+            "apiVersion": "policy/v1",
+            "kind": "PodDisruptionBudget",
+            "metadata": {"name": "web"},
+            "spec": budget,
+        },
+    )
+    cluster.set_status("pod/web", phase="Running", conditions=[{"type": "Ready", "status": "True"}])
+    cluster.set_status("pdb/web", observedGeneration=1, currentHealthy=1, desiredHealthy=1)
+    rig.configure("node01").set(3, error=15)
+    settings = "".join(f'{key} = "{value}"\n' for key, value in cluster.settings.items())
+    ours = f'kind = "kubernetes"\ncontext = "operator"\n{settings}'
+    rig.config.write_text(rig.config.read_text().replace('kind = "slurm"\n', ours))
+
+    assert invoke("recover", "node01", "--requeue", "--yes").code == 0
+    rig.waits_for("default/web is kept by a disruption budget")
+    assert "web" not in ending(cluster)
+    cluster.set_status("pdb/web", currentHealthy=2, disruptionsAllowed=1)
+    until(lambda: "web" in ending(cluster))
+    assert rig.ran("reboots") == []
+    cluster.run("delete", "pod", "web", "--force")  # as its kubelet would
+    assert (rig.ended().outcome, rig.ran("reboots")) == ("recovered", ["node01"])
+    assert cluster.run("get", "node", "node01", "-o=jsonpath={.spec.unschedulable}") != "true"
+    assert "exporter" not in ending(cluster)

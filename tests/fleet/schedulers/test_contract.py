@@ -13,6 +13,7 @@ from gputui.actions.site import operator_name
 from gputui.core.model import Outcome
 from gputui.ui.app import GputuiApp
 from tests.fleet.schedulers import kubernetes_cases
+from tests.recovery.conftest import rigged
 from tests.support import servers
 from tests.support.needs import ROOT
 from tests.support.screens import lines, shows
@@ -175,7 +176,7 @@ async def test_a_sites_own_script(tmp_path, make_fleet):
 
 
 @pytest.mark.timeout(600)
-def test_kubernetes(make_fleet, invoke, subtests):
+def test_kubernetes(make_fleet, make_site, invoke, subtests, stand_in_library, tmp_path):
     """One test holds all that needs the API server, so that only one worker starts it."""
     with servers.kubernetes_cluster() as cluster:
         world = InKubernetes(cluster)
@@ -186,3 +187,9 @@ def test_kubernetes(make_fleet, invoke, subtests):
                 asyncio.run(case(cluster, make_fleet(",".join(NODES), scheduler=world.settings)))
         with subtests.test("the commands"):
             kubernetes_cases.evicts_by_command(cluster, invoke)
+        with (
+            subtests.test("a recovery"),
+            servers.ssh_cluster(stand_in_library) as nodes,
+            rigged(nodes, None, make_site(), tmp_path) as rig,
+        ):
+            kubernetes_cases.recovers_a_node(cluster, rig, invoke)
