@@ -202,6 +202,8 @@ def evicts_by_command(cluster, invoke):
 
 
 def recovers_a_node(cluster, rig, invoke):
+    cluster.run("delete", "pod", "--all", "--force")  # with no kubelet, earlier ones never leave
+    cluster.run("uncordon", "node01")
     budget = {"minAvailable": 1, "selector": {"matchLabels": {"app": "web"}}}
     daemon_set = {"apiVersion": "apps/v1", "kind": "DaemonSet", "name": "d", "uid": "d"}
     cluster.create(
