@@ -98,15 +98,15 @@ class Recover(Action):
         taken = plan.drained_after
         refusals = [Note(f"{name}: {why}", "critical") for name, why in self._refusals.items()]
         jobs = snapshot.jobs and [j for j in snapshot.jobs if not set(taken).isdisjoint(j.nodes)]
+        is_tried = any(not self._cases[name].beyond_recovery for name in taken)
+        effect = wording.effect_on_jobs(
+            jobs, snapshot.can_evict, requeues, how_to(REQUEUE), is_tried
+        )
         blocks = [
             refusals + left_out_notes(plan, how_to, but=taken),
             *wording.plans({name: self._cases[name] for name in taken}, self._suite, requeues),
-            wording.effect_on_jobs(jobs, snapshot.can_evict, requeues, how_to(REQUEUE))
-            if taken
-            else [],
-            wording.need_of_torch(self._suite, self.site.config)
-            if any(not self._cases[name].beyond_recovery for name in taken)
-            else [],
+            effect if taken else [],
+            wording.need_of_torch(self._suite, self.site.config) if is_tried else [],
         ]
         offered = {
             REQUEUE: bool(taken) and jobs != [],

@@ -82,7 +82,7 @@ def jobs_named(jobs: Sequence[Job]) -> str:
 
 
 def effect_on_jobs(
-    jobs: Sequence[Job] | None, evicts: bool, requeue: bool, how_to_requeue: str
+    jobs: Sequence[Job] | None, evicts: bool, requeue: bool, how_to_requeue: str, waits: bool
 ) -> list[Note]:
     if jobs is None:
         return [Note("Its jobs cannot all be listed, and a reboot needs that.", "warning")]
@@ -98,4 +98,6 @@ def effect_on_jobs(
             notes.append(Note(text, "warning"))
         return notes
     verb = "evict" if evicts else "requeue"
+    if not waits:
+        return [Note(f"Leaves {jobs_named(jobs)} running. {how_to_requeue} to {verb} instead.")]
     return [Note(f"Waits for {jobs_named(jobs)} to end. {how_to_requeue} to {verb} instead.")]

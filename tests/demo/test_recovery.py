@@ -67,7 +67,9 @@ async def test_a_reboot_and_a_reset_return_their_nodes_and_a_third_needs_repair(
             await shows(app, "gputui history warranty gpu038", "Press r to send it to repair")
             await shows(app, "2 recovered")
             await type_keys(app, "g")
-            await shows(app, "GPU 0 reset", "passed after-recovery", "Back in service, on probation")
+            await shows(
+                app, "GPU 0 reset", "passed after-recovery", "Back in service, on probation"
+            )
             await type_keys(app, "down")
             await shows(app, "job 4725", "rebooted, and back", "Back in service, on probation")
             await type_keys(app, "escape", "g")
