@@ -3,7 +3,7 @@
 import functools
 import os
 import pwd
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextvars import ContextVar
 from dataclasses import dataclass
 from pathlib import Path
@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING
 
 from gputui.core.config import Config, user_data_dir
 from gputui.core.errors import GputuiError, InputError, did_you_mean
+from gputui.core.model import SchedulerNode
 from gputui.core.text import clean
 from gputui.fleet.messages import SshSettings
 from gputui.fleet.schedulers import scheduler_for
@@ -130,8 +131,14 @@ class Site:
             unset = settings.kind == "command" and not settings.nodes_command
             kind = InputError if unset or self.scheduler_is_unconfigured(error) else GputuiError
             raise kind(f"{error} Or name the nodes with -w.") from None
-        if not (names := fleet.nodes or gpu_nodes(listed)):
+        if not (hosts := self.hosts_in(listed)):
             raise GputuiError("The scheduler lists no node. Name the nodes with -w.")
+        return hosts
+
+    def hosts_in(self, listed: Mapping[str, SchedulerNode]) -> dict[str, str]:
+        """As `hosts`, from a listing of the scheduler's."""
+        fleet = self.config.fleet
+        names = fleet.nodes or gpu_nodes(listed)
         return {name: getattr(listed.get(name), fleet.connect_by, None) or name for name in names}
 
     def close(self) -> None:

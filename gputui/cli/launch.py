@@ -25,7 +25,7 @@ def live(options: Options) -> None:
             os.environ[_NO_PLUG_INS] = "__all__"
             restore.callback(os.environ.pop, _NO_PLUG_INS)
         site = options.site()
-    _open(site, options)
+    _open(site, options, is_real=True)
 
 
 @click.command()
@@ -46,12 +46,12 @@ def demo(options: Options, size: int) -> None:
         _open(site, options)
 
 
-def _open(site: "Site", options: Options) -> None:
+def _open(site: "Site", options: Options, *, is_real: bool = False) -> None:
     import asyncio
 
     from gputui.monitoring.monitor import Monitor
 
-    monitor = Monitor(site, asyncio.run(site.hosts()), defer_store=True)
+    monitor = Monitor(site, asyncio.run(site.hosts()), defer_store=True, follow_fleet=is_real)
     need_terminal()
     from gputui.ui.app import run
 

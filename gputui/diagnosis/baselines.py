@@ -6,6 +6,7 @@ import numpy as np
 
 from gputui.core.model import GpuBaseline
 from gputui.diagnosis.node import Node
+from gputui.diagnosis.renumbering import Renumbering
 from gputui.diagnosis.thermal import UsualHeat
 from gputui.diagnosis.window import Floats
 
@@ -17,6 +18,11 @@ class GpuBaselines:
         self.heat = UsualHeat.unknown(nodes, gpus)
         #: For each node, which baseline its rows hold: when that began, and its GPUs' UUIDs.
         self._owners: dict[int, tuple[float, tuple[str | None, ...]]] = {}
+
+    def renumber(self, moves: Renumbering) -> None:
+        self.pcie_gen, self._owners = moves.array(self.pcie_gen, np.nan), moves.keys(self._owners)
+        over_mean, measured_s = self.heat
+        self.heat = UsualHeat(moves.array(over_mean, np.nan, axis=1), moves.array(measured_s, 0))
 
     def load(self, node: Node) -> None:
         """Reads its baseline, if its GPUs are new to us or it was returned to service."""

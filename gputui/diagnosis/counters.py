@@ -31,10 +31,24 @@ class Growth(NamedTuple):
     amount: int
 
 
+GrowthHistory = list[tuple[str, Owner, list[Growth]]]
+
+
 class Counters:
     def __init__(self) -> None:
         self._totals: dict[tuple[str, Owner], int] = {}
         self._growth: dict[tuple[str, Owner], list[Growth]] = {}
+
+    @classmethod
+    def resumed(cls, health: Health | None, history: "GrowthHistory") -> "Counters":
+        """As another monitor's were, when it had that report."""
+        counters = cls()
+        counters._totals = dict(_totals_in(health)) if health else {}
+        counters._growth = {(name, owner): steps for name, owner, steps in history}
+        return counters
+
+    def history(self) -> "GrowthHistory":
+        return [(name, owner, steps) for (name, owner), steps in self._growth.items()]
 
     def update(self, health: Health, now: float) -> None:
         totals = dict(_totals_in(health))

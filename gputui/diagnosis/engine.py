@@ -14,6 +14,7 @@ from gputui.diagnosis.baselines import GpuBaselines
 from gputui.diagnosis.latch import Latch
 from gputui.diagnosis.node import Node
 from gputui.diagnosis.peer_builds import Build, Size, build_of, usual_builds_by_size
+from gputui.diagnosis.renumbering import ABSENT, Renumbering
 from gputui.diagnosis.rule_set import RuleSet
 from gputui.diagnosis.rule_settings import DEFAULT_SETTINGS, RuleSettings
 from gputui.diagnosis.rules import notices, scheduler_states
@@ -93,14 +94,9 @@ class RuleEngine:
         self._boots = Boots()
         self._latches: dict[str, Latch] = {}
         self._lasting: defaultdict[int, dict[tuple[str, Place], Finding]] = defaultdict(dict)
-        self._racks: dict[str, list[Node]] = {}
-        for node in nodes:
-            if node.rack is not None:
-                self._racks.setdefault(node.rack, []).append(node)
-        rack_ids = {rack: place for place, rack in enumerate(self._racks)}
-        self._rack_of = np.array(
-            [rack_ids.get(node.rack or "", -1) for node in nodes], dtype=np.intp
-        )
+        #: By rule: another monitor's findings, each with its node, for the next survey to latch.
+        self._inherited: dict[str, list[tuple[Node, Finding]]] = {}
+        self._find_racks()
         self._rack_latch = Latch.clear((len(self._racks),))
         self._hot_racks: dict[str, Finding] = {}
         self.notices: tuple[Finding, ...] = ()
@@ -110,6 +106,72 @@ class RuleEngine:
     def groups(self) -> NDArray[np.intp]:
         """[node, GPU]: one number for the GPUs of one model and job; negative if unknown."""
         return self._groups
+
+    def renumber(self, moves: Renumbering) -> None:
+        """After the nodes and the window have changed."""
+        for node in self._nodes:
+            node.rule_settings = self._settings
+        self._move_rows(moves)
+        old_places = {rack: place for place, rack in enumerate(self._racks)}
+        self._find_racks()
+        before, self._rack_latch = self._rack_latch, Latch.clear((len(self._racks),))
+        if old_places:
+            rack_moves = Renumbering([old_places.get(rack, ABSENT) for rack in self._racks])
+            self._rack_latch = before.renumbered(rack_moves)
+        self._hot_racks = {rack: f for rack, f in self._hot_racks.items() if rack in self._racks}
+
+    def take_over(self, nodes: Sequence[Node], fleet_notices: Iterable[Finding]) -> None:
+        """From another monitor. What it found to last stays raised until it is seen to clear."""
+        taken = {node.index for node in nodes}
+        self._move_rows(Renumbering([ABSENT if n.index in taken else n.index for n in self._nodes]))
+        self._inherited = defaultdict(list, self._inherited)
+        for node in nodes:
+            for finding in node.findings:
+                self._inherited[finding.rule].append((node, finding))
+        hot = {each.part: each for each in fleet_notices if each.rule == notices.HOT_RACK.id}
+        for place, rack in enumerate(self._racks):
+            if rack in hot:
+                self._hot_racks[rack] = hot[rack]
+                self._rack_latch.set_raised((place,), hot[rack].since)
+
+    def show_groups(self, groups: NDArray[np.intp]) -> None:
+        """In place of a survey, while another monitor judges every node."""
+        self._groups = np.full((len(self._nodes), self._groups.shape[1]), -1)
+        self.snapshot, self.notices = self._take_snapshot(), ()
+        self._groups[:, : groups.shape[1]] = groups
+        self.snapshot.cohorts = np.where(
+            self._groups < 0, -1, 2 * self._groups + self.snapshot.busy
+        )
+
+    def count_as_peer(self, node: Node) -> None:
+        """In place of a review, for a node that another monitor judges."""
+        node.needs_review = False
+        self._group(node, self._peer_build_of(node))
+
+    def _move_rows(self, moves: Renumbering) -> None:
+        self._builds, self._builds_changed = moves.keys(self._builds), True
+        self._baselines.renumber(moves)
+        self._boots.renumber(moves)
+        self._groups, self._models = moves.array(self._groups, -1), moves.array(self._models, -1)
+        self._full_pcie_gen = moves.array(self._full_pcie_gen, 0)
+        recent_w, settled = self._load
+        self._load = Load(moves.array(recent_w, np.nan), moves.array(settled, False))
+        self._latches = {rule: latch.renumbered(moves) for rule, latch in self._latches.items()}
+        lasting = moves.keys(self._lasting)
+        self._lasting.clear()
+        for index, found in lasting.items():
+            self._lasting[index] = {(rule, (index, *at[1:])): f for (rule, at), f in found.items()}
+        self.snapshot = self._take_snapshot()
+
+    def _find_racks(self) -> None:
+        self._racks: dict[str, list[Node]] = {}
+        for node in self._nodes:
+            if node.rack is not None:
+                self._racks.setdefault(node.rack, []).append(node)
+        rack_ids = {rack: place for place, rack in enumerate(self._racks)}
+        self._rack_of = np.array(
+            [rack_ids.get(node.rack or "", -1) for node in self._nodes], dtype=np.intp
+        )
 
     @functools.cached_property
     def _rule_sets(self) -> list[tuple[str | None, RuleSet, list[Trend]]]:
@@ -140,6 +202,7 @@ class RuleEngine:
                     self._follow(trend, now, step_s)
             except Exception as error:
                 self._failed(plug_in, error)
+        self._inherited = {}
         self._follow_racks(now, step_s)
         self._update_baselines(step_s)
         found = [*self._hot_racks.values(), *notices.source_notices(self._nodes, now)]
@@ -267,6 +330,11 @@ class RuleEngine:
         verdicts = trend.judge(self.snapshot)
         rule = trend.rule.id
         before = self._latches.get(rule) or Latch.clear(verdicts.bad.shape)
+        for node, found in self._inherited.get(rule, ()):
+            at = (node.index,) if found.gpu is None else (node.index, found.gpu)
+            if node.index != ABSENT and len(at) == before.level.ndim:
+                before.set_raised(at, found.since)
+                self._lasting[node.index][rule, at] = found
         latch = self._latches[rule] = before.after(verdicts, now, step_s, trend.raise_after_s)
         for place in map(tuple, np.argwhere(latch.raised | before.raised).tolist()):
             node = self._nodes[place[0]]

@@ -5,6 +5,8 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from gputui.diagnosis.renumbering import Renumbering
+
 Bools = NDArray[np.bool_]
 
 CLEAR_AFTER_S = 20.0
@@ -37,6 +39,13 @@ class Latch(NamedTuple):
             return self
         room = ((0, 0), (0, extra))
         return Latch(np.pad(self.level, room), np.pad(self.raised, room), np.pad(self.since, room))
+
+    def renumbered(self, moves: Renumbering) -> "Latch":
+        level, raised, since = self
+        return Latch(moves.array(level, 0), moves.array(raised, False), moves.array(since, 0))
+
+    def set_raised(self, place: tuple[int, ...], since: float) -> None:
+        self.level[place], self.raised[place], self.since[place] = 1, True, since
 
     def after(self, verdicts: Verdicts, now: float, step_s: float, raise_after_s: float) -> "Latch":
         if not (verdicts.bad.any() or self.level.any()):

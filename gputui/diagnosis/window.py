@@ -1,11 +1,12 @@
 """The fleet's recent samples, in ring buffers of a fixed size. NaN is unknown."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
+from gputui.diagnosis.renumbering import Renumbering
 from gputui.node.wire import GpuMetric, HostMetric
 
 Floats = NDArray[np.float32]
@@ -34,7 +35,8 @@ class Window:
         self._past = _unknown(0, *self.gpus.shape)
         self._past_hosts = _unknown(0, *self.hosts.shape)
         self._times = np.zeros(0)
-        self._ticks = 0
+        #: The history has the ticks from `_first` up to `_ticks`, as far as they fit.
+        self._first = self._ticks = 0
         self._make_room(1)
 
     @property
@@ -53,6 +55,36 @@ class Window:
         )
         self.gpus[nodes, gpus:] = np.nan
         self.sampled_at[nodes] = at
+
+    def put_arrays(self, nodes: NDArray[np.intp], hosts: Floats, gpus: Floats) -> None:
+        """Samples that another monitor has taken in."""
+        if (width := gpus.shape[1]) > self.width:
+            self._make_room(width)
+        self.hosts[nodes], self.gpus[nodes, :width], self.gpus[nodes, width:] = hosts, gpus, np.nan
+
+    def put_earlier(self, nodes: NDArray[np.intp], hosts: Floats, gpus: Floats, at: float) -> None:
+        """Adds a tick before the oldest, if it is older and there is room."""
+        depth = len(self._past)
+        is_full = self._ticks - self._first >= depth or gpus.shape[1] > self.width
+        if is_full or (self._ticks > self._first and at >= self._times[self._first % depth]):
+            return
+        self._first -= 1
+        row = self._first % depth
+        self._past[row], self._past_hosts[row], self._times[row] = np.nan, np.nan, at
+        self._past[row, nodes, : gpus.shape[1]], self._past_hosts[row, nodes] = gpus, hosts
+
+    def newest_first(self) -> Iterator[tuple[float, Floats, Floats]]:
+        """Each tick's time, hosts and GPUs. It ends at a tick that was overwritten meanwhile."""
+        past, hosts, times, rows = self._past, self._past_hosts, self._times, self._rows()[::-1]
+        for row, at in zip(rows.tolist(), times[rows].tolist(), strict=True):
+            if times[row] != at:
+                return
+            yield at, hosts[row], past[row]
+
+    def renumber(self, moves: Renumbering) -> None:
+        self.sampled_at = moves.array(self.sampled_at, 0)
+        self.hosts, self.gpus = moves.array(self.hosts, np.nan), moves.array(self.gpus, np.nan)
+        self._make_room(self.width, lambda values: moves.array(values, np.nan))
 
     def advance(self, fresh: NDArray[np.bool_], now: float) -> None:
         """Blanks the nodes that are not fresh, and adds the current values to the history."""
@@ -82,10 +114,10 @@ class Window:
 
     def _rows(self, since: float = -math.inf) -> NDArray[np.intp]:
         depth = len(self._past)
-        rows = np.arange(max(0, self._ticks - depth), self._ticks) % depth
+        rows = np.arange(max(self._first, self._ticks - depth), self._ticks) % depth
         return rows[self._times[rows] > since]
 
-    def _make_room(self, gpus: int) -> None:
+    def _make_room(self, gpus: int, moved: Callable[[Floats], Floats] = lambda rows: rows) -> None:
         nodes, width, metrics = self.gpus.shape
         wider = _unknown(nodes, gpus, metrics)
         wider[:, :width] = self.gpus
@@ -94,10 +126,9 @@ class Window:
         # Each row is written before it is read, and until then it takes no memory.
         past = np.empty((depth, *wider.shape), dtype=np.float32)
         past_hosts, times = np.empty((depth, *self.hosts.shape), dtype=np.float32), np.zeros(depth)
-        if self._ticks:
-            kept = self._rows()[-depth:]
-            past[: len(kept), :, width:] = np.nan
-            past[: len(kept), :, :width] = self._past[kept]
-            past_hosts[: len(kept)], times[: len(kept)] = self._past_hosts[kept], self._times[kept]
-            self._ticks = len(kept)
+        kept = self._rows()[-depth:]
+        for row, old in enumerate(kept):
+            past[row, :, :width], past[row, :, width:] = moved(self._past[old]), np.nan
+            past_hosts[row], times[row] = moved(self._past_hosts[old]), self._times[old]
+        self._first, self._ticks = 0, len(kept)
         self.gpus, self._past, self._past_hosts, self._times = wider, past, past_hosts, times

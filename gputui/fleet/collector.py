@@ -20,6 +20,7 @@ from gputui.fleet.messages import (
     Event,
     RetryNow,
     Samples,
+    SetHosts,
     SetInterval,
     SetPaused,
     Start,
@@ -27,7 +28,7 @@ from gputui.fleet.messages import (
     read_frame,
 )
 from gputui.fleet.stream import Sample
-from gputui.fleet.transport import transport_for
+from gputui.fleet.transport import Transport, transport_for
 
 _BATCH_S = 0.1
 # When the monitor stops reading, samples are dropped first, and finally the collector exits.
@@ -82,31 +83,50 @@ class Outbox:
         self._rows.clear()
 
 
+class _Links(dict[int, Link]):
+    """The links that run, by their numbers."""
+
+    def __init__(self, tasks: asyncio.TaskGroup, outbox: Outbox) -> None:
+        self._tasks, self._outbox = tasks, outbox
+        self._running: dict[int, tuple[str, asyncio.Task[None]]] = {}
+
+    def follow(self, settings: Start, transport: Transport) -> None:
+        for node, host in enumerate(settings.hosts):
+            if host and node not in self:
+                self[node] = Link(node, settings, transport, self._outbox)
+                self._running[node] = host, self._tasks.create_task(self[node].run())
+            elif not host and node in self:
+                del self[node]
+                ended, task = self._running.pop(node)
+                task.cancel()
+                transport.forget(ended)
+
+
 async def _collect() -> None:
     loop = asyncio.get_running_loop()
     commands = asyncio.StreamReader()
     await loop.connect_read_pipe(lambda: asyncio.StreamReaderProtocol(commands), sys.stdin)
     pipe, _ = await loop.connect_write_pipe(asyncio.Protocol, sys.stdout)
     outbox = Outbox(pipe)
-    links: list[Link] = []
     async with asyncio.TaskGroup() as tasks:
+        links = _Links(tasks, outbox)
         while (body := await read_frame(commands)) is not None:
             match msgspec.msgpack.decode(body, type=Command):
                 case Start() as settings:
                     transport = transport_for(settings.ssh)
-                    links = [
-                        Link(n, settings, transport, outbox) for n in range(len(settings.hosts))
-                    ]
-                    for link in links:
-                        tasks.create_task(link.run())
+                    links.follow(settings, transport)
+                case SetHosts() as change:
+                    settings = msgspec.structs.replace(settings, **msgspec.structs.asdict(change))
+                    links.follow(settings, transport)
                 case SetPaused(nodes):
-                    for node, link in enumerate(links):
+                    for node, link in links.items():
                         link.set_paused(node in nodes)
                 case SetInterval(interval_s):
-                    for link in links:
+                    settings = msgspec.structs.replace(settings, interval_s=interval_s)
+                    for link in links.values():
                         link.set_interval(interval_s)
                 case RetryNow():
-                    for link in links:
+                    for link in links.values():
                         link.retry_now()
         # The kernel closes every socket and pipe at once, and each agent ends with its stdin.
         os._exit(0)

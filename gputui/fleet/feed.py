@@ -5,7 +5,7 @@ import contextlib
 import sys
 import tempfile
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 
 import msgspec
 
@@ -18,6 +18,8 @@ from gputui.fleet.messages import (
     Event,
     LinkDown,
     RetryNow,
+    Samples,
+    SetHosts,
     SetInterval,
     SetPaused,
     Start,
@@ -36,8 +38,56 @@ class Feed:
         self._settings = settings
         self._receive = receive
         self._commands: asyncio.StreamWriter | None = None
+        #: By the collector's number for each link, its node's index. None while they are equal.
+        self._indices: dict[int, int] | None = None
+        self._has_links, self._was_ended = asyncio.Event(), False
+        if settings.hosts:
+            self._has_links.set()
+
+    def renumber(self, new_index: Mapping[int, int]) -> None:
+        """Nodes have moved, or left. Call `set_nodes` next."""
+        self._indices = {link: new_index[i] for link, i in self._links().items() if i in new_index}
+
+    def set_nodes(self, hosts: Mapping[int, str], paused: frozenset[int], every: int) -> None:
+        """Links to these nodes, by index, and to no others. A link that stays is not touched."""
+        before = self._settings.hosts
+        indices = {link: i for link, i in self._links().items() if hosts.get(i) == before[link]}
+        listed = [host if link in indices else "" for link, host in enumerate(before)]
+        if self._commands is None and not indices:
+            listed = []
+        for index in sorted(hosts.keys() - indices.values()):
+            indices[len(listed)] = index
+            listed.append(hosts[index])
+        is_plain = len(indices) == len(listed) and all(k == i for k, i in indices.items())
+        self._indices = None if is_plain and len(listed) >= len(before) else indices
+        paused = self._links_of(paused)
+        self._settings = msgspec.structs.replace(
+            self._settings, hosts=listed, paused=paused, timings_every=every
+        )
+        self._send(SetHosts(listed, paused, every))
+        if indices:
+            self._has_links.set()
+        else:
+            self._has_links.clear()
+            if self._commands is not None:
+                self._was_ended = True
+                self._commands.close()  # the collector ends, and its agents with it
+
+    def _links(self) -> dict[int, int]:
+        if self._indices is None:
+            return {link: link for link in range(len(self._settings.hosts))}
+        return self._indices
+
+    def _links_of(self, nodes: frozenset[int]) -> frozenset[int]:
+        return (
+            frozenset(link for link, i in self._links().items() if i in nodes) if nodes else nodes
+        )
+
+    def _pass_on(self, batch: Batch) -> None:
+        self._receive(batch if self._indices is None else _renumbered(batch, self._indices))
 
     def set_paused(self, nodes: frozenset[int]) -> None:
+        nodes = self._links_of(nodes)
         if nodes != self._settings.paused:
             self._settings = msgspec.structs.replace(self._settings, paused=nodes)
             self._send(SetPaused(nodes))
@@ -50,9 +100,10 @@ class Feed:
         self._send(RetryNow())
 
     async def run(self) -> None:
-        while True:
+        while await self._has_links.wait():
             try:
-                message = await self._run_collector()
+                if (message := await self._run_collector()) is None:
+                    continue
             except OSError as error:  # no memory, descriptor or disk to start it with
                 message = error.strerror or str(error)
             problem = LinkProblem(
@@ -60,11 +111,12 @@ class Feed:
                 "gputui's collector process ended" + (f": {message}" if message else ""),
                 "It is being restarted. If this repeats, check this host's memory and /tmp.",
             )
-            events: list[Event] = [LinkDown(n, problem) for n in range(len(self._settings.hosts))]
+            events: list[Event] = [LinkDown(n, problem) for n in self._links().values()]
             self._receive(Batch(time.time(), events, []))
             await asyncio.sleep(_RESTART_AFTER_S)
 
-    async def _run_collector(self) -> str:
+    async def _run_collector(self) -> str | None:
+        """Returns its last words, or None if it ended because it had no link left."""
         with tempfile.TemporaryFile() as errors:
             collector = await asyncio.create_subprocess_exec(
                 *(sys.executable, "-P", "-m", "gputui.fleet.collector"),
@@ -75,11 +127,15 @@ class Feed:
             )
             assert collector.stdin is not None
             assert collector.stdout is not None
-            self._commands = collector.stdin
+            self._commands, self._was_ended = collector.stdin, False
             try:
                 self._send(self._settings)
+                if not self._has_links.is_set():
+                    return None
                 while (body := await read_frame(collector.stdout)) is not None:
-                    await in_slices(map(self._receive, _pieces(_decode_batch(body))))
+                    await in_slices(map(self._pass_on, _pieces(_decode_batch(body))))
+                if self._was_ended:
+                    return None
             finally:
                 self._commands = None
                 collector.stdin.close()
@@ -90,6 +146,25 @@ class Feed:
     def _send(self, command: Command) -> None:
         if self._commands is not None and not self._commands.is_closing():
             self._commands.write(frame(command))
+
+
+def _renumbered(batch: Batch, indices: Mapping[int, int]) -> Batch:
+    """With nodes' indices for links' numbers, and without what came over links that have ended."""
+    events = [
+        msgspec.structs.replace(event, node=indices[event.node])
+        for event in batch.events
+        if event.node in indices
+    ]
+    samples = []
+    for each in batch.samples:
+        nodes, rows = [indices[link] for link in each.nodes if link in indices], each.rows
+        if len(nodes) < len(each.nodes):
+            size = len(rows) // len(each.nodes)
+            starts = (place * size for place, link in enumerate(each.nodes) if link in indices)
+            rows = b"".join(each.rows[start : start + size] for start in starts)
+        if nodes:
+            samples.append(Samples(each.gpus, nodes, rows))
+    return msgspec.structs.replace(batch, events=events, samples=samples)
 
 
 def _pieces(batch: Batch) -> Iterator[Batch]:

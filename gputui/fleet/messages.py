@@ -31,6 +31,14 @@ class Start(Struct, frozen=True, tag=True):
     timings_every: int = 1
 
 
+class SetHosts(Struct, frozen=True, tag=True):
+    """The list only grows, so an index never names two nodes. An empty host ends its link."""
+
+    hosts: list[str]
+    paused: frozenset[int]
+    timings_every: int
+
+
 class SetPaused(Struct, frozen=True, tag=True):
     nodes: frozenset[int]
 
@@ -43,7 +51,7 @@ class RetryNow(Struct, frozen=True, tag=True):
     pass
 
 
-Command = Start | SetPaused | SetInterval | RetryNow
+Command = Start | SetHosts | SetPaused | SetInterval | RetryNow
 
 
 class LinkUp(Struct, frozen=True, tag=True, array_like=True):

@@ -23,7 +23,6 @@ class LogEntry(NamedTuple):
 class EventLog:
     def __init__(self, write: Callable[[LogEntry], None]) -> None:
         self._write = write
-        #: A recorder's monitors share it, so that a change of fleet logs nothing twice.
         self.tracker = FindingTracker()
         self._failing: dict[str, str] = {}
 

@@ -55,6 +55,11 @@ class FindingTracker:
         self._inherited = {FaultKey(n, *key) for n, each in self._active.items() for key in each}
         self._settled_at = now + SETTLED_AFTER_S
 
+    def forget(self, node: str) -> None:
+        """It has left the fleet, which ends none of its findings."""
+        self._active.pop(node, None)
+        self._inherited = {key for key in self._inherited if key.node != node}
+
     def overdue(self, now: float) -> set[str]:
         """The nodes to update now, since an inherited finding of theirs has not shown again."""
         return {key.node for key in self._inherited} if now >= self._settled_at else set()

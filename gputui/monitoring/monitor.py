@@ -6,11 +6,13 @@ import datetime
 import time
 from collections.abc import AsyncIterator, Callable, Hashable, Iterable, Iterator, Mapping
 from dataclasses import replace
+from typing import NamedTuple
 
 import numpy as np
 
 from gputui.actions.site import Site
-from gputui.core.model import Ack, Finding, KernelEvent
+from gputui.core.errors import GputuiError
+from gputui.core.model import Ack, Baseline, Finding, KernelEvent
 from gputui.core.recovery_records import AutoState
 from gputui.core.telemetry import (
     Health,
@@ -26,6 +28,7 @@ from gputui.core.timeslice import SLICE_S, in_slices
 from gputui.diagnosis.engine import RuleEngine, merged
 from gputui.diagnosis.jobs.board import JobBoard
 from gputui.diagnosis.node import Node
+from gputui.diagnosis.renumbering import ABSENT, Renumbering
 from gputui.diagnosis.rules import gpus, mounts, reachability
 from gputui.diagnosis.rules.kernel_events import HOLD_S
 from gputui.diagnosis.rules.notices import (
@@ -60,6 +63,13 @@ def _gives_readings(node: Node) -> bool:
     return node.live and node.health is not None and node.health.driver == "ok"
 
 
+class _Stored(NamedTuple):
+    """What the store knows of some nodes."""
+
+    baselines: Mapping[str, Baseline] = {}
+    events: Mapping[str, list[KernelEvent]] = {}
+
+
 class Monitor:
     def __init__(
         self,
@@ -69,28 +79,19 @@ class Monitor:
         *,
         tracker: FindingTracker | None = None,
         defer_store: bool = False,
+        follow_fleet: bool = False,
     ) -> None:
-        """With `defer_store`, the database stays closed until `open_store` or `run`."""
+        """With `defer_store`, the database stays closed until `open_store` or `run`.
+
+        With `follow_fleet`, nodes join and leave as the scheduler lists them.
+        """
         config, now = site.config, time.time()
-        rack_of = config.rack_by_node()
         self._began_at, self._today = now, datetime.date.fromtimestamp(now)
-        undelivered = config.undelivered(self._today)
         self.site = site
+        #: Replaced when the fleet changes. `nodes` and `by_name` change in place.
         self.hosts = hosts
         self.interval_s = config.fleet.interval_s
-        self.nodes = [
-            Node(
-                name,
-                index,
-                rack_of.get(name),
-                name in undelivered,
-                config.fleet.gpus_per_node,
-                heard_at=now,
-                awaits_first_sample=True,
-                configured_pcie_width=config.fleet.pcie_width,
-            )
-            for index, name in enumerate(hosts)
-        ]
+        self.nodes = self._new_nodes(hosts, now)
         self.by_name = {node.name: node for node in self.nodes}
         self.window = Window(len(self.nodes))
         self.rule_engine = RuleEngine(self.nodes, self.window, site.rule_settings)
@@ -103,7 +104,11 @@ class Monitor:
         self.tracker = tracker or FindingTracker()
         #: Called when findings begin, worsen or end.
         self.change_listeners: list[Callable[[list[FindingChange]], None]] = []
+        #: Called with the names of the nodes that have joined, and of those that have left.
+        self.fleet_listeners: list[Callable[[list[str], list[str]], None]] = []
 
+        self._follows_fleet = follow_fleet
+        self._next_fleet: tuple[Mapping[str, str], _Stored] | None = None
         self._pacer = Pacer(self.interval_s)
         self._collector_time = CollectorTime()
         self._untried = self.nodes
@@ -131,8 +136,6 @@ class Monitor:
             ),
             self.receive,
         )
-        for node in self.nodes:
-            node.findings = (reachability.CONNECTING.finding("connecting", now),)
         if not defer_store:
             self._read_store()
 
@@ -229,7 +232,17 @@ class Monitor:
                 case Garbled(lines=lines):
                     node.garbled_lines = lines
 
+    async def set_fleet(self, hosts: Mapping[str, str]) -> None:
+        """It takes effect at the next tick. The nodes that stay keep their links and their past."""
+        joining, stored = hosts.keys() - self.hosts.keys(), _Stored()
+        if joining:
+            with contextlib.suppress(GputuiError):  # the store has a notice of its own
+                stored = await asyncio.to_thread(self._stored, list(joining), time.time())
+        self._next_fleet = (hosts, stored) if hosts and hosts != self.hosts else None
+
     async def tick(self, now: float) -> None:
+        if self._next_fleet is not None:  # here, no slice of work is part of the way through
+            self._change_fleet(*self._next_fleet, now)
         self._expire_startup_state(now)
         sampled_at = self.window.sampled_at
         stale_after_s = _STALE_AFTER_TICKS * self.interval_s + _STALE_SLACK_S
@@ -280,14 +293,78 @@ class Monitor:
         await self._writer.exchange(self.nodes, now)
         await self._review_jobs(now)
 
+    def _new_nodes(self, names: Iterable[str], now: float) -> list[Node]:
+        config = self.site.config
+        rack_of, undelivered = config.rack_by_node(), config.undelivered(self._today)
+        connecting = (reachability.CONNECTING.finding("connecting", now),)
+        return [
+            Node(
+                name,
+                index,
+                rack_of.get(name),
+                name in undelivered,
+                config.fleet.gpus_per_node,
+                heard_at=now,
+                findings=connecting,
+                awaits_first_sample=True,
+                configured_pcie_width=config.fleet.pcie_width,
+            )
+            for index, name in enumerate(names)
+        ]
+
+    def _change_fleet(self, hosts: Mapping[str, str], stored: _Stored, now: float) -> None:
+        by_name = self.by_name
+        joined = [name for name in hosts if name not in by_name]
+        left = [node for node in self.nodes if node.name not in hosts]
+        moves = Renumbering([by_name[name].index if name in by_name else ABSENT for name in hosts])
+        self._writer.telemetry.end_minute({node.index for node in left}, now)
+        for node in left:
+            node.index, node.live = ABSENT, False
+            del by_name[node.name]
+            self.tracker.forget(node.name)
+            self._stored_events.pop(node.name, None)
+        by_name |= {node.name: node for node in self._new_nodes(joined, now)}
+        self.hosts, self._next_fleet = hosts, None
+        self.nodes[:] = [by_name[name] for name in hosts]
+        for index, node in enumerate(self.nodes):
+            node.index = index
+        self._untried = [n for n in self._untried if n.index != ABSENT]
+        self._untried += [by_name[name] for name in joined]
+        for follower in (self.window, self.rule_engine, self.jobs, self._writer):
+            follower.renumber(moves)
+        self._feed.renumber(moves.new_index)
+        self._take_stored(stored)
+        self._scheduler_reader.update_nodes()
+        self._show_acks()
+        self._show_operator_state()
+        self._link_own_nodes(now)
+        for listener in self.fleet_listeners:
+            listener(joined, [node.name for node in left])
+        self._notify_listeners()
+
+    def _link_own_nodes(self, now: float) -> None:
+        self._writer.set_mirrored((), now)
+        hosts = {node.index: self.hosts[node.name] for node in self.nodes}
+        self._feed.set_nodes(hosts, self._paused(), self.jobs.every_ticks)
+
+    def _paused(self) -> frozenset[int]:
+        return frozenset(node.index for node in self.nodes if node.pause)
+
+    def _stored(self, names: list[str], now: float) -> _Stored:
+        store, since = self.site.store, now - max(HOLD_S.values())
+        events = store.kernel_events(names, since, _STORED_EVENTS_PER_NODE)
+        return _Stored(store.baselines.of(names), events)
+
+    def _take_stored(self, stored: _Stored) -> None:
+        for name, baseline in stored.baselines.items():
+            self.by_name[name].baseline = baseline
+        self._stored_events |= stored.events
+
     def _read_store(self) -> None:
         from gputui.monitoring.writers.faults import FaultWriter  # like the store, it loads late
 
         store, now = self.site.store, self._began_at
-        for name, baseline in store.baselines.of(self.hosts).items():
-            self.by_name[name].baseline = baseline
-        since = now - max(HOLD_S.values())
-        self._stored_events = store.kernel_events(self.hosts, since, _STORED_EVENTS_PER_NODE)
+        self._take_stored(self._stored(list(self.hosts), now))
         self._open_faults = store.open_faults(now - _FAULT_CONTINUES_WITHIN_S)
         config = self.site.config
         self._writer = FaultWriter(
@@ -392,6 +469,11 @@ class Monitor:
             self._scheduler_due.set()
         self._operator_state = state
         self._update_acks(time.time())
+        self._show_operator_state()
+        self._feed.set_paused(self._paused())
+
+    def _show_operator_state(self) -> None:
+        state = self._operator_state
         for node in self.nodes:
             pause, returned_at = (
                 state.pauses.get(node.name),
@@ -404,17 +486,18 @@ class Monitor:
             node.recovery = state.recoveries.get(node.name)
             if returned_at != node.returned_at:
                 node.return_to_service(returned_at)
-        self._feed.set_paused(frozenset(node.index for node in self.nodes if node.pause))
 
     def _update_acks(self, now: float) -> None:
         """Acknowledgements expire by our own clock, even while the database cannot be read."""
         acks = {key: ack for key, ack in self._operator_state.acks.items() if now < ack.until}
-        if acks == self.acks:
-            return
-        self.acks = acks
+        if acks != self.acks:
+            self.acks = acks
+            self._show_acks()
+
+    def _show_acks(self) -> None:
         for node in self.nodes:
             node.acks.clear()
-        for (name, part, rule), ack in acks.items():
+        for (name, part, rule), ack in self.acks.items():
             if name in self.by_name:
                 self.by_name[name].acks[part, rule] = ack
 
@@ -431,3 +514,9 @@ class Monitor:
         jobs = await self._scheduler_reader.read(scheduler, time.time())
         if jobs is not None:
             await self._writer.job_records.saw_listing(scheduler, jobs, time.time())
+        await self._follow_listing()
+
+    async def _follow_listing(self) -> None:
+        """A listing that failed, or is empty, removes nobody."""
+        if self._follows_fleet and (reading := self._scheduler_reader.latest) and reading.nodes:
+            await self.set_fleet(self.site.hosts_in(reading.nodes))

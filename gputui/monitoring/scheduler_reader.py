@@ -5,6 +5,8 @@ import time
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 
+from msgspec import Struct
+
 from gputui.actions.site import Site
 from gputui.core.errors import GputuiError
 from gputui.core.model import AuditEntry, Job, SchedulerNode
@@ -19,11 +21,22 @@ _FIRST_RECHECK_S = 2
 Listing = Mapping[str, SchedulerNode]
 
 
+class SchedulerReading(Struct, frozen=True, tag=True):
+    """All that one read of the scheduler gave."""
+
+    began_at: float
+    nodes: dict[str, SchedulerNode]
+    jobs: list[Job]
+    is_silent: bool
+    vanished_drains: dict[str, AuditEntry]
+
+
 class SchedulerReader:
     def __init__(self, site: Site, nodes: Sequence[Node]) -> None:
         self._site, self._nodes = site, nodes
         #: Why the last read failed.
         self.error: SchedulerError | None = None
+        self.latest: SchedulerReading | None = None
         self._jobs_listed_at: float | None = None
         self._not_responding_since: dict[str, float] = {}
         self._last_seen_out: dict[str, float] = {}
@@ -31,7 +44,7 @@ class SchedulerReader:
 
     async def read(self, scheduler: Scheduler, now: float) -> list[Job] | None:
         """Returns the jobs, if they were listed."""
-        listed: Listing = {}
+        listed: dict[str, SchedulerNode] = {}
         jobs, drains = None, await self._open_drains()
         try:
             listed = await scheduler.nodes()
@@ -45,8 +58,17 @@ class SchedulerReader:
         if listed:
             self._follow_responses(listed, now)
             await self._follow_drains(drains, listed, now)
-        self._update_nodes(listed, jobs or (), now)
+        is_silent = self.error is not None and not listed
+        self.latest = SchedulerReading(now, listed, jobs or [], is_silent, self._vanished)
+        self.update_nodes()
         return jobs
+
+    def take(self, reading: SchedulerReading) -> None:
+        """Another monitor's, in place of a read."""
+        self.latest, self.error, self._vanished = reading, None, reading.vanished_drains
+        if reading.nodes:
+            self._follow_responses(reading.nodes, reading.began_at)
+        self.update_nodes()
 
     def wait_s(self) -> float:
         """Until the next read. It comes early while a node has only just stopped responding."""
@@ -91,12 +113,15 @@ class SchedulerReader:
         except GputuiError:
             return None  # the store has a notice of its own
 
-    def _update_nodes(self, listed: Listing, jobs: Sequence[Job], now: float) -> None:
+    def update_nodes(self) -> None:
+        if self.latest is None:
+            return
+        listed, jobs, now = self.latest.nodes, self.latest.jobs, self.latest.began_at
         jobs_on: defaultdict[str, list[Job]] = defaultdict(list)
         for job in jobs:
             for name in job.nodes:
                 jobs_on[name].append(job)
-        is_silent = self.error is not None and not listed
+        is_silent = self.latest.is_silent
         for node in self._nodes:
             current = listed.get(node.name), tuple(jobs_on.get(node.name, ()))
             quiet_s = now - self._not_responding_since.get(node.name, now)

@@ -77,8 +77,13 @@ class Automation:
         """Until it is cancelled."""
         is_unattended.set(True)
         began_at, upkeep_at, has_seen_fleet = time.monotonic(), 0.0, False
+        hosts = monitor.hosts
         while True:
             await monitor.next_tick()
+            if monitor.hosts is not hosts:
+                if monitor.hosts.keys() - hosts.keys():
+                    began_at, has_seen_fleet = time.monotonic(), False
+                hosts = monitor.hosts
             # Until every node has been tried, a fault that they all share could pass for one's.
             has_seen_fleet |= time.monotonic() - began_at > SETTLED_AFTER_S or not any(
                 f.rule in (CONNECTING.id, STARTING.id) for n in monitor.nodes for f in n.findings

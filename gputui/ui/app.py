@@ -18,6 +18,7 @@ from textual.notifications import SeverityLevel
 from textual.timer import Timer
 from textual.worker import WorkType
 
+from gputui.core import hostlist
 from gputui.core.errors import GputuiError
 from gputui.monitoring.forecast import Forecast
 from gputui.monitoring.monitor import Monitor
@@ -163,6 +164,7 @@ class GputuiApp(ThemedApp):
 
     def on_mount(self) -> None:
         self.monitor.listeners.append(self._redraw)
+        self.monitor.fleet_listeners.append(self._follow_fleet)
         self.forecast.listeners.append(self._redraw)
         self.call_after_refresh(self.run_worker, self._start, group="monitor")
 
@@ -179,6 +181,7 @@ class GputuiApp(ThemedApp):
 
     async def on_unmount(self) -> None:
         self.monitor.listeners.remove(self._redraw)
+        self.monitor.fleet_listeners.remove(self._follow_fleet)
         self.forecast.listeners.remove(self._redraw)
         await self.since.note_look()
 
@@ -209,6 +212,14 @@ class GputuiApp(ThemedApp):
 
     async def _watch_recent_events(self) -> None:
         await self.since.run(self._redraw)
+
+    def _follow_fleet(self, joined: list[str], left: list[str]) -> None:
+        for screen in self.screen_stack:
+            if isinstance(screen, FleetScreen):
+                screen.follow_fleet()
+        for names, what in ((joined, "joined"), (left, "left")):
+            if names:
+                self.notify(f"{hostlist.compress(names)} {what} the fleet.")
 
     def _redraw(self) -> None:
         """The screen beneath a dialog stays live too."""

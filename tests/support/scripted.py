@@ -153,6 +153,13 @@ class ScriptedFleet(Monitor):
             self.receive(self._batch())
             await self.tick(self.now)
 
+    async def change_to(self, names):
+        self.script = {
+            name: self.script.get(name) or ScriptedNode(name) for name in names
+        } | self.script
+        await self.set_fleet({name: name for name in names})
+        await self.run_for(1)
+
     async def store_now(self):
         self._apply_operator_state(await self._writer.exchange(self.nodes, self.now))
 
@@ -166,14 +173,15 @@ class ScriptedFleet(Monitor):
     def _batch(self):
         events, samples = [], []
         refused = LinkProblem("network", "connection refused", "Check the node.")
-        for index, node in enumerate(self.script.values()):
+        for name in self.hosts:
+            index, node = self.by_name[name].index, self.script[name]
             for kind, event in (
                 ("link", LinkUp(index, "") if node.reachable else LinkDown(index, refused)),
                 ("inventory", node.reachable and Reported(index, node.inventory)),
                 ("health", node.reachable and Reported(index, node.health)),
             ):
-                if event and self._told.get((index, kind)) != event:
-                    self._told[index, kind] = event
+                if event and self._told.get((name, kind)) != (told := replace(event, node=0)):
+                    self._told[name, kind] = told
                     events.append(event)
             events += [Reported(index, report) for report in node.reports]
             node.reports = []

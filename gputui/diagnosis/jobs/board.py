@@ -1,11 +1,12 @@
 """The fleet's jobs: takes their ranks' timings, and keeps a report and a short history of each."""
 
 from collections import defaultdict, deque
-from collections.abc import Collection, Generator, Iterator, Sequence
+from collections.abc import Collection, Generator, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
 from msgspec import structs
+from numpy.typing import NDArray
 
 from gputui.core.model import Finding
 from gputui.core.telemetry import Timings
@@ -17,6 +18,7 @@ from gputui.diagnosis.jobs.probes import JobProbes
 from gputui.diagnosis.jobs.ranks import RankReport
 from gputui.diagnosis.jobs.verdicts import JobContext
 from gputui.diagnosis.node import Node
+from gputui.diagnosis.renumbering import Renumbering
 from gputui.diagnosis.window import Floats, Window, known
 
 _NODES_PER_TICK = 100
@@ -49,11 +51,48 @@ class JobBoard:
         self._rank_reports: list[Sequence[RankReport]] = [() for _ in nodes]
         self._points: list[dict[JobKey, Sequence[float]]] = [{} for _ in nodes]
         self._node_points = np.full((len(nodes), len(Trace)), np.nan, dtype=np.float32)
-        self._node_traces = traces.Traces(len(nodes))
+        self.node_traces = traces.Traces(len(nodes))
+        #: The jobs that another monitor diagnoses, each with its trace.
+        self.mirrored: dict[JobKey, tuple[JobReport, Floats]] = {}
         self._recent: defaultdict[JobKey, _RecentValues] = defaultdict(_RecentValues)
 
     def set_interval(self, interval_s: float) -> None:
         self.trace_interval_s = self.every_ticks * interval_s
+
+    def renumber(self, moves: Renumbering) -> None:
+        """After the nodes have changed."""
+        # It never shrinks, since the agents that run already go on reporting at their own pace.
+        interval_s = self.trace_interval_s / self.every_ticks
+        self.every_ticks = max(self.every_ticks, len(self._nodes) // _NODES_PER_TICK)
+        self.set_interval(interval_s)
+        self._by_name = {node.name: node for node in self._nodes}
+        self.invalid_files = {n: f for n, f in self.invalid_files.items() if n in self._by_name}
+        self._rank_reports = [
+            [structs.replace(each, node_index=index) for each in readings]
+            if readings and readings[0].node_index != index
+            else readings
+            for index, readings in enumerate(moves.items(self._rank_reports, tuple))
+        ]
+        self._points = moves.items(self._points, dict)
+        self._node_points = moves.array(self._node_points, np.nan)
+        self.node_traces.renumber(moves)
+        self.probes.renumber(moves)
+
+    def forget(self, node: Node) -> None:
+        """Its ranks are another monitor's to follow from here on, or were until now."""
+        self._rank_reports[node.index], self._points[node.index] = (), {}
+        self._node_points[node.index] = np.nan
+        self.probes.forget(node)
+
+    def take_points(self, nodes: NDArray[np.intp], points: Floats) -> None:
+        """Another monitor's latest point of each of these nodes."""
+        self._node_points[nodes] = points
+
+    def show_mirrored(self) -> None:
+        """In place of a review, while another monitor diagnoses every job."""
+        self.node_traces.add(self._node_points)
+        self._recent.clear()
+        self._show(())
 
     @property
     def hangs(self) -> list[Finding]:
@@ -66,11 +105,13 @@ class JobBoard:
         return [report for report in self.reports if name in report.nodes]
 
     def job_trace(self, key: JobKey) -> Floats:
+        if key in self.mirrored:
+            return self.mirrored[key][1]
         trace = self._recent[key].trace if key in self._recent else None
         return trace.of(0) if trace else np.empty((0, len(Trace)), dtype=np.float32)
 
     def node_trace(self, index: int) -> Floats:
-        return self._node_traces.of(index)
+        return self.node_traces.of(index)
 
     def take(self, node: Node, timings: Timings, at: float) -> None:
         self.invalid_files[node.name] = timings.invalid_files
@@ -84,7 +125,7 @@ class JobBoard:
     def review(self, now: float, recalled: JobHistory) -> Iterator[None]:
         """Yields often, so that the caller may let other work in."""
         fresh = self._fresh_nodes(now)
-        self._node_traces.add(np.where(np.array(fresh)[:, None], self._node_points, np.nan))
+        self.node_traces.add(np.where(np.array(fresh)[:, None], self._node_points, np.nan))
         faults = {
             node.name: [finding for finding in node.findings if finding.is_fault]
             for node in self._nodes
@@ -97,19 +138,24 @@ class JobBoard:
             yield
             reports[key] = yield from self._of_timed(key, current, fresh, faults, recalled)
         timed_ids = {key.id for key, report in reports.items() if key.id and not report.ended_at}
+        timed_ids |= {key.id for key in self.mirrored if key.id}
         for key, allocation in footprint.of_untimed(
             self._nodes, timed_ids, self._rank_reports
         ).items():
             yield
             if key not in reports:
                 reports[key] = self._of_untimed(key, allocation, faults, recalled, now)
-        self.reports = tuple(sorted(reports.values(), key=_precedence))
+        for key in self._recent.keys() - reports.keys():
+            del self._recent[key]
+        self._show(report for key, report in reports.items() if key not in self.mirrored)
+
+    def _show(self, own: Iterable[JobReport]) -> None:
+        mirrored = (report for report, _ in self.mirrored.values())
+        self.reports = tuple(sorted((*own, *mirrored), key=_precedence))
         costs = suspects.cost_by_node(self.reports)
         for name in {*self._costly, *costs} & self._by_name.keys():
             self._by_name[name].job_cost = costs.get(name, 0.0)
         self._costly = costs.keys()
-        for key in self._recent.keys() - reports.keys():
-            del self._recent[key]
 
     def _fresh_nodes(self, now: float) -> list[bool]:
         """Whether each node's ranks are fresh. Those that have been silent for long are dropped."""

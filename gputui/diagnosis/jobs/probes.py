@@ -11,6 +11,7 @@ from gputui.core.telemetry import GpuLoader, Loaders, Ras, RasAnswer
 from gputui.diagnosis.jobs.model import Culprit, JobKey
 from gputui.diagnosis.jobs.wording import ranks
 from gputui.diagnosis.node import Node
+from gputui.diagnosis.renumbering import Renumbering
 
 if TYPE_CHECKING:
     from gputui.diagnosis.jobs.footprint import JobAllocation
@@ -100,6 +101,11 @@ class JobProbes:
             self._rounds[node.index] = report
             kept = self._answers.setdefault(node.index, deque(maxlen=_ANSWERS_KEPT))
             kept.extendleft(map(_Answer, report.answers))
+
+    def renumber(self, moves: Renumbering) -> None:
+        self._loaders, self._rounds = moves.keys(self._loaders), moves.keys(self._rounds)
+        self._answers = moves.keys(self._answers)
+        self._evidence.clear()
 
     def forget(self, node: Node) -> None:
         """Its agent has gone, and the next one will not withdraw what this one reported."""

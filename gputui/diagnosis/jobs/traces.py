@@ -8,6 +8,7 @@ import numpy as np
 from gputui.diagnosis.jobs.footprint import known_mean
 from gputui.diagnosis.jobs.model import Trace
 from gputui.diagnosis.jobs.ranks import RankReport, pace_of
+from gputui.diagnosis.renumbering import Renumbering
 from gputui.diagnosis.window import Floats
 
 DEPTH = 300
@@ -54,13 +55,29 @@ class Traces:
 
     def __init__(self, count: int) -> None:
         self._points = np.full((DEPTH, count, len(Trace)), np.nan, dtype=np.float32)
-        self._added = 0
+        self._first = self._added = 0
 
     def add(self, points: Floats) -> None:
         self._points[self._added % DEPTH] = points
         self._added += 1
 
+    def add_earlier(self, points: Floats) -> None:
+        """Before the oldest, if there is room."""
+        if self._added - self._first < DEPTH:
+            self._first -= 1
+            self._points[self._first % DEPTH] = points
+
+    @property
+    def depth(self) -> int:
+        return min(DEPTH, self._added - self._first)
+
+    def newest_first(self) -> list[Floats]:
+        return [self._points[(self._added - 1 - age) % DEPTH] for age in range(self.depth)]
+
+    def renumber(self, moves: Renumbering) -> None:
+        self._points = moves.array(self._points, np.nan, axis=1)
+
     def of(self, index: int) -> Floats:
         """[time, Trace], oldest first."""
-        rows = np.arange(max(0, self._added - DEPTH), self._added) % DEPTH
+        rows = np.arange(self._added - self.depth, self._added) % DEPTH
         return np.take(self._points[:, index], rows, axis=0)

@@ -4,6 +4,7 @@ import math
 
 from gputui.core.model import Finding, Remedy, Severity
 from gputui.diagnosis.node import Node
+from gputui.diagnosis.renumbering import Renumbering
 from gputui.diagnosis.rules import fabric, links, mounts, ports
 
 _GRACE_S = 180
@@ -29,6 +30,9 @@ class Boots:
     def __init__(self) -> None:
         #: Each node's boot, and when it began. The first boot that we see is of unknown age.
         self._latest: dict[int, tuple[str, float]] = {}
+
+    def renumber(self, moves: Renumbering) -> None:
+        self._latest = moves.keys(self._latest)
 
     def excuse(self, findings: list[Finding], node: Node, now: float) -> list[Finding]:
         if node.inventory is None:

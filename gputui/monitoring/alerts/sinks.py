@@ -1,4 +1,4 @@
-"""A recorder's endpoint and webhooks. They outlive each of its monitors."""
+"""A recorder's endpoint and webhooks."""
 
 import asyncio
 import functools

@@ -1,13 +1,14 @@
 """Between the monitor and the store: gathers what was seen, and writes it off the event loop."""
 
 import asyncio
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 
 from gputui.core.config import Config
 from gputui.core.errors import GputuiError
 from gputui.core.model import Finding, KernelEvent
 from gputui.diagnosis.kernel_lines import kind_of
 from gputui.diagnosis.node import Node
+from gputui.diagnosis.renumbering import Renumbering
 from gputui.diagnosis.window import Window
 from gputui.monitoring.finding_changes import SETTLED_AFTER_S, Change, FindingChange, FindingTracker
 from gputui.monitoring.writers.backfill import missed
@@ -42,7 +43,9 @@ class FaultWriter:
         #: Events of nodes whose GPUs are not known yet.
         self._early: dict[str, list[KernelEvent]] = {}
         self._confirmed_at = 0.0
+        #: The nodes that it writes: all but those that another monitor does.
         self._by_name = {node.name: node for node in nodes}
+        self._nodes, self._has_scheduler = nodes, has_scheduler
         self._failed_checks: list[FaultKey] = []
         self._stored_baselines = {node.name: node.baseline for node in nodes}
         self._coverage = CoverageWriter(store.coverage, len(nodes), unattended)
@@ -54,6 +57,25 @@ class FaultWriter:
         )
         #: Why the last exchange failed. What it held is kept for the next.
         self.error: GputuiError | None = None
+
+    def renumber(self, moves: Renumbering) -> None:
+        self.telemetry.renumber(moves)
+
+    def set_mirrored(self, mirrored: Collection[str], now: float) -> None:
+        """After a change of the fleet too. Another monitor writes what it sees of these nodes."""
+        own = {node.name: node for node in self._nodes if node.name not in mirrored}
+        stored = self._stored_baselines
+        self._stored_baselines = {name: stored.get(name, n.baseline) for name, n in own.items()}
+        self._readable_since = {n: at for n, at in self._readable_since.items() if n in own}
+        for name in self._early.keys() - own.keys():
+            self._pending.events += [(name, event) for event in self._early.pop(name)]
+        self._by_name = self.job_records.fleet = own
+        if not own:  # or it would take the jobs that it knew to have ended when it next looks
+            self._pending.jobs += self.job_records.take()
+            self.job_records = JobRecordWriter(own, self._has_scheduler)
+            self.jobs.saw((), now)
+        self._coverage.set_nodes(len(own))
+        self.telemetry.set_mirrored(mirrored, now)
 
     def saw_gpus(self, node: Node) -> None:
         self._pending.gpus[node.name] = node.gpus
@@ -122,7 +144,8 @@ class FaultWriter:
                 self._store.record(seen, now)
                 seen.clear()  # so that it is not recorded again if the frames fail
             self._coverage.write(now, any(node.live for node in self._by_name.values()), last)
-            self.telemetry.write(frames, now)
+            if frames or self._by_name:
+                self.telemetry.write(frames, now)
         except GputuiError as error:
             return error, state
         return None, state
@@ -137,6 +160,8 @@ class FaultWriter:
         self._confirmed_at = now
         self._pending.stints += self.jobs.take_intervals()
         for node in nodes:
+            if node.name not in self._by_name:
+                continue
             if node.baseline is not self._stored_baselines[node.name]:
                 self._stored_baselines[node.name] = node.baseline
                 self._pending.baselines[node.name] = node.baseline

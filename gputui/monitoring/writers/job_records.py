@@ -16,7 +16,7 @@ class JobRecordWriter:
     """It has something to store only when a job begins or ends."""
 
     def __init__(self, fleet: Container[str], has_scheduler: bool) -> None:
-        self._fleet, self._has_scheduler = fleet, has_scheduler
+        self.fleet, self._has_scheduler = fleet, has_scheduler
         self._listed: dict[str, JobRecord] = {}
         self._completing: dict[str, JobRecord] = {}
         self._unlisted: dict[str, JobRecord] = {}
@@ -29,7 +29,7 @@ class JobRecordWriter:
             job.id: job
             for job in jobs
             # A job that is completing has ended, and lists only the nodes that are not free yet.
-            if job.state != "completing" and any(node in self._fleet for node in job.nodes)
+            if job.state != "completing" and any(node in self.fleet for node in job.nodes)
         }
         ended = self._follow(self._listed, running, now)
         self._pending += ended.values()

@@ -2,7 +2,7 @@
 
 import math
 from collections import OrderedDict, deque
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -13,6 +13,7 @@ from gputui.core.model import Finding, Severity
 from gputui.core.telemetry import Health
 from gputui.diagnosis import peers
 from gputui.diagnosis.node import Node
+from gputui.diagnosis.renumbering import Renumbering
 from gputui.diagnosis.window import Floats, Window
 from gputui.store.frames.frames import BANDED, HOUR_S, MINUTE_S, SEAM_S, Condition, Frame
 from gputui.store.frames.rollup import Minute
@@ -81,6 +82,7 @@ class TelemetryWriter:
         self._groups = np.full((len(nodes), 0), -1)
         self._minute: Minute | None = None
         self._ticks = 0
+        self._mirrored: Collection[str] = ()
         self._captures: dict[int, _Capture] = {}
         self._captured: OrderedDict[tuple[int, tuple[str, str], Severity], float] = OrderedDict()
         self._begun_at: deque[float] = deque()
@@ -91,6 +93,29 @@ class TelemetryWriter:
 
     def set_interval(self, step_s: float) -> None:
         self._step_s = step_s
+
+    def renumber(self, moves: Renumbering) -> None:
+        """After `end_minute`, and after the nodes have changed."""
+        self._conditions = moves.items(self._conditions, _Conditions)
+        self._groups, self._captures = moves.array(self._groups, -1), moves.keys(self._captures)
+        self._captured = OrderedDict(
+            ((moves.new_index[index], fault, severity), at)
+            for (index, fault, severity), at in self._captured.items()
+            if index in moves.new_index
+        )
+        room = max(len(self._minutes), _BACKLOG_MINUTES * len(self._nodes))
+        self._minutes = deque(self._minutes, room)
+
+    def end_minute(self, leaving: Collection[int], now: float) -> None:
+        """Before the fleet changes, or the part of it that is written."""
+        self._close_minute()
+        for index in self._captures.keys() & leaving:
+            self._copy(index, now)
+            self._captures.pop(index, None)
+
+    def set_mirrored(self, names: Collection[str], now: float) -> None:
+        self.end_minute({i for i in self._captures if self._nodes[i].name in names}, now)
+        self._mirrored = names
 
     def saw_review(self, node: Node, new_faults: Sequence[Finding], now: float) -> None:
         for fault in new_faults:
@@ -161,7 +186,8 @@ class TelemetryWriter:
         if minute is not None:
             end = minute.ended_at - self._step_s / 2
             frames = minute.frames(self._groups, [each.before(end) for each in self._conditions])
-            self._minutes.extend(zip((node.name for node in self._nodes), frames, strict=True))
+            named = zip((node.name for node in self._nodes), frames, strict=True)
+            self._minutes.extend(each for each in named if each[0] not in self._mirrored)
 
     def _capture(self, node: Node, fault: tuple[str, str], severity: Severity, now: float) -> None:
         while self._begun_at and self._begun_at[0] < now - HOUR_S:

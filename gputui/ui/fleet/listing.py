@@ -38,11 +38,15 @@ def _described(node: Node) -> list[str | None]:
 
 class Listing(CursorList[Node]):
     def __init__(self, nodes: list[Node], window: Window) -> None:
-        super().__init__(key=lambda node: node.index)
-        self._by_name = sorted(nodes, key=lambda node: hostlist.natural_key(node.name))
+        super().__init__(key=lambda node: node.name)
         self._window = window
         self.order = next(iter(ORDERS))
         self.marks: set[Node] = set()
+        self.set_nodes(nodes)
+
+    def set_nodes(self, nodes: list[Node]) -> None:
+        self._by_name = sorted(nodes, key=lambda node: hostlist.natural_key(node.name))
+        self.marks.intersection_update(nodes)
         self.arrange()
 
     @property

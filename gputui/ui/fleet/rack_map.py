@@ -24,6 +24,9 @@ _PREFERRED_ROWS = 6
 class RackMap:
     def __init__(self, nodes: Sequence[Node], window: Window) -> None:
         self._window = window
+        self.set_nodes(nodes)
+
+    def set_nodes(self, nodes: Sequence[Node]) -> None:
         racks: dict[str, list[Node]] = {}
         loose = [node for node in nodes if node.rack is None]
         for node in nodes:

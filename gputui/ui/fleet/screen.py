@@ -42,6 +42,7 @@ class FleetScreen(ActingScreen):
     ) -> None:
         super().__init__(monitor)
         self._since = since
+        self._hosts, self._chosen = monitor.hosts, nodes
         self.listing = Listing(monitor.nodes if nodes is None else nodes, monitor.window)
         self._rack_map = RackMap(monitor.nodes, monitor.window)
         self._table = FleetTable(monitor, self.listing)
@@ -71,6 +72,16 @@ class FleetScreen(ActingScreen):
 
     def acted(self) -> None:
         self.listing.marks.clear()
+
+    def follow_fleet(self) -> None:
+        monitor = self.monitor
+        if monitor.hosts is self._hosts:
+            return
+        self._hosts, chosen = monitor.hosts, self._chosen
+        names = monitor.hosts if chosen is None else (node.name for node in chosen)
+        self.listing.set_nodes([monitor.by_name[name] for name in names if name in monitor.hosts])
+        self._rack_map.set_nodes(monitor.nodes)
+        self._table.fit_names()
 
     def redraw(self) -> None:
         self.listing.arrange()

@@ -16,8 +16,11 @@ class FleetTable(Table[Node]):
         super().__init__(listing, "node")
         self._monitor = monitor
         self._marks = listing.marks
-        self._name_width = max(len(node.name) for node in monitor.nodes)
-        self._rack_width = max(len(node.rack or "") for node in monitor.nodes)
+        self.fit_names()
+
+    def fit_names(self) -> None:
+        self._name_width = max(len(node.name) for node in self._monitor.nodes)
+        self._rack_width = max(len(node.rack or "") for node in self._monitor.nodes)
 
     def layout_for(self, width: int) -> tuple[Line, Callable[[Node], Line]]:
         window, scheduler = self._monitor.window, self._monitor.site.scheduler

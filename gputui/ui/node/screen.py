@@ -57,7 +57,7 @@ class NodeScreen(ActingScreen):
     def compose(self) -> ComposeResult:
         node, window = self.node, self.monitor.window
         yield from self.top()
-        yield Canvas(lambda width, _: [panels.title(node, width)], id="title")
+        yield Canvas(self._draw_title, id="title")
         with VerticalScroll():
             yield Canvas(functools.partial(self.verdict, node), id="findings", title="Findings")
             yield Canvas(
@@ -84,9 +84,20 @@ class NodeScreen(ActingScreen):
         yield self.bottom()
 
     def targets(self, action: str) -> Sequence[Node]:
-        return [self.node]
+        return [] if self._has_left else [self.node]
+
+    @property
+    def _has_left(self) -> bool:
+        return self.monitor.by_name.get(self.node.name) is not self.node
+
+    def _draw_title(self, width: int, height: int) -> list[Line]:
+        if self._has_left:
+            return [[(f" {self.node.name}", "text bold"), (" has left the fleet", "muted")]]
+        return [panels.title(self.node, width)]
 
     def redraw(self) -> None:
+        if self._has_left:
+            self.query(VerticalScroll).set(visible=False)
         self._timings.show_node(self.node)
         super().redraw()
 

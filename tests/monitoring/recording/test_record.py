@@ -17,10 +17,12 @@ import pytest
 
 from gputui.core.errors import InputError
 from gputui.core.model import Announcement, SchedulerNode
+from gputui.fleet.feed import Feed
 from gputui.fleet.schedulers.protocol import SchedulerError
 from gputui.monitoring import forecast, service
 from gputui.monitoring.event_log import EventLog
 from gputui.monitoring.monitor import Monitor
+from gputui.monitoring.scheduler_reader import SchedulerReader
 from gputui.planner import stored_plan
 from gputui.store import database
 from gputui.store.coverage import RecorderProcess
@@ -74,10 +76,13 @@ def test_recorders_and_operators_share_a_database(hardware, make_site, invoke, t
 
 async def test_it_waits_for_scheduler_and_database_and_follows_the_fleet(make_site, monkeypatch):
     monkeypatch.setattr(service, "_RETRY_S", (0.01,))
-    monkeypatch.setattr(service, "_LIST_NODES_EVERY_S", 0.01)
+    monkeypatch.setattr(SchedulerReader, "wait_s", lambda _: 0.01)
     monkeypatch.setattr(database, "_BUSY_TIMEOUT_S", 0.01)
-    monkeypatch.setattr(Monitor, "run", lambda _: asyncio.Event().wait())  # no node is dialled
-    site, entries, listed = make_site(), [], []
+    monkeypatch.setattr(Feed, "run", lambda _: asyncio.Event().wait())  # no node is dialled
+    site, entries, listed = make_site(fleet={"interval_s": 0.1}), [], []
+
+    async def jobs():
+        return []
 
     async def nodes():
         if not entries:
@@ -87,7 +92,7 @@ async def test_it_waits_for_scheduler_and_database_and_follows_the_fleet(make_si
     async def logged(event, text):
         await eventually(lambda: any(e.event == event and text in e.text for e in entries), 20)
 
-    site.scheduler = SimpleNamespace(nodes=nodes)
+    site.scheduler = SimpleNamespace(name="site", nodes=nodes, jobs=jobs)
     site.database_path.touch()
     task = asyncio.create_task(service.keep_recording(site, EventLog(entries.append)))
     await logged("waiting", "scheduler is down")
