@@ -6,7 +6,6 @@ import re
 import socket
 from collections.abc import Sequence
 
-import asyncssh
 import msgspec
 
 from gputui.core.model import LinkProblem
@@ -96,6 +95,8 @@ def login_problem(user: str, offered: Sequence[str] = ()) -> LinkProblem:
 
 
 def connection_problem(error: Exception, user: str = "", banner: str = "") -> LinkProblem:
+    import asyncssh  # the UI's process resolves routes, and never loads it
+
     if "pam_slurm_adopt" in banner:
         return NO_JOB_HERE
     match error:

@@ -11,15 +11,17 @@ import subprocess
 from collections import defaultdict
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from gputui.core.model import LinkProblem
 from gputui.core.text import last_line
 from gputui.fleet.problems import LinkError
+from gputui.fleet.ssh.grouping import ConfigFiles, NotUnderstoodError
 
 _RESOLVE_WITHIN_S = 20
 MAX_HOPS = 8
+_CONFIRMATIONS = 2
 
 _resolvers = ThreadPoolExecutor(8)
 
@@ -64,8 +66,17 @@ class Route:
         return self.hostname if self.port == 22 else f"[{self.hostname}]:{self.port}"
 
 
+@dataclass(slots=True)
+class _Group:
+    lock: asyncio.Lock = field(default_factory=asyncio.Lock)
+    #: `ssh -G` for its first host.
+    output: str = ""
+    confirmed: int = 0
+    refuted: bool = False
+
+
 class Routes:
-    """Asks ssh about each host once."""
+    """Asks ssh about two hosts of each group that its config treats alike, and derives the rest."""
 
     def __init__(self, config_file: str | None) -> None:
         self._config_file = config_file
@@ -73,12 +84,52 @@ class Routes:
         self._asking: defaultdict[tuple[str, tuple[str, ...]], asyncio.Lock] = defaultdict(
             asyncio.Lock
         )
+        self._reading = asyncio.Lock()
+        self._files: ConfigFiles | None = None
+        self._has_read_files = False
+        self._groups: defaultdict[object, _Group] = defaultdict(_Group)
+        self._derived: set[str] = set()
+        self._doubted: set[str] = set()
 
     async def to(self, host: str, via: tuple[str, ...] = ()) -> Route:
         async with self._asking[host, via]:
             if (host, via) not in self._known:
-                self._known[host, via] = await resolve(host, self._config_file, via)
-        return self._known[host, via]
+                alone = via or host in self._doubted or len(self._asking) <= _CONFIRMATIONS
+                route = None if alone else await self._from_group(host)
+                self._known[host, via] = route or await resolve(host, self._config_file, via)
+            return self._known[host, via]
+
+    def doubt(self, host: str) -> None:
+        """After a failed login: a route that was derived is asked of ssh itself next time."""
+        if host in self._derived:
+            self._derived.remove(host)
+            self._doubted.add(host)
+            self._known.pop((host, ()), None)
+
+    async def _from_group(self, host: str) -> Route | None:
+        async with self._reading:
+            if not self._has_read_files or (self._files and self._files.have_changed):
+                self._files = await _read_config_files(host, self._config_file)
+                self._has_read_files, self._groups = True, defaultdict(_Group)
+            await asyncio.sleep(0)  # a whole fleet may be waiting here
+        if self._files is None:
+            return None
+        try:
+            prediction = self._files.predict(host)
+        except NotUnderstoodError:
+            return None
+        group = self._groups[prediction.group]
+        async with group.lock:
+            if group.refuted:
+                return None
+            if group.confirmed >= _CONFIRMATIONS:
+                self._derived.add(host)
+                return parse(host, prediction.applied_to(group.output))
+            output = (await _ask(host, self._config_file)).stdout.decode(errors="replace")
+            route, group.output = parse(host, output), group.output or output
+            group.refuted = route != parse(host, prediction.applied_to(group.output))
+            group.confirmed += 1
+            return route
 
     async def hops_to(self, host: str) -> list[Route]:
         """The jump hosts in order, and then the host."""
@@ -103,8 +154,25 @@ def destination(hop: str) -> str:
 async def resolve(host: str, config_file: str | None, via: Sequence[str] = ()) -> Route:
     """`host` is a node's name or a ProxyJump hop; `via` are the hops ahead of it."""
     hop = host.removeprefix("ssh://")
-    command = ["ssh", "-G", "-T", *(["-F", config_file] if config_file else [])]
-    command += ["-J", ",".join(via)] if via else []
+    ssh = await _ask(hop, config_file, *(["-J", ",".join(via)] if via else []))
+    return parse(hop, ssh.stdout.decode(errors="replace"))
+
+
+async def _read_config_files(host: str, config_file: str | None) -> ConfigFiles | None:
+    """None if only ssh can understand them."""
+    try:
+        log = (await _ask(host, config_file, "-v")).stderr.decode(errors="replace")
+        first_pass = re.split(r"(?i)debug1: re-?(?:parsing|reading) configuration", log)[0]
+        files = re.findall(r"debug1: Reading configuration data ([^\r\n]+)", first_pass)
+        return await asyncio.to_thread(ConfigFiles, files, config_file) if files else None
+    except (LinkError, NotUnderstoodError, OSError):
+        return None
+
+
+async def _ask(
+    hop: str, config_file: str | None, *flags: str
+) -> subprocess.CompletedProcess[bytes]:
+    command = ["ssh", "-G", "-T", *(["-F", config_file] if config_file else []), *flags]
     command += ["--", destination(hop)]
     try:
         ssh = await asyncio.get_running_loop().run_in_executor(_resolvers, _run, command)
@@ -117,7 +185,7 @@ async def resolve(host: str, config_file: str | None, via: Sequence[str] = ()) -
         raise _unresolved(
             f"ssh rejects its config: {message}", "Fix ssh_config; `ssh -G` tests it."
         )
-    return parse(hop, ssh.stdout.decode(errors="replace"))
+    return ssh
 
 
 def _run(command: list[str]) -> subprocess.CompletedProcess[bytes]:
