@@ -14,10 +14,12 @@ import msgspec
 import uvloop
 
 from gputui.fleet.link import Link
+from gputui.fleet.liveness import Liveness, MonitorState
 from gputui.fleet.messages import (
     Batch,
     Command,
     Event,
+    Heartbeat,
     RetryNow,
     Samples,
     SetHosts,
@@ -101,6 +103,14 @@ class _Links(dict[int, Link]):
                 task.cancel()
                 transport.forget(ended)
 
+    def set_monitor_state(self, state: MonitorState) -> None:
+        for link in self.values():
+            link.set_monitor_state(state)
+
+    def retry_now(self) -> None:
+        for link in self.values():
+            link.retry_now()
+
 
 async def _collect() -> None:
     loop = asyncio.get_running_loop()
@@ -110,6 +120,7 @@ async def _collect() -> None:
     outbox = Outbox(pipe)
     async with asyncio.TaskGroup() as tasks:
         links = _Links(tasks, outbox)
+        liveness = Liveness(links.set_monitor_state)
         while (body := await read_frame(commands)) is not None:
             match msgspec.msgpack.decode(body, type=Command):
                 case Start() as settings:
@@ -125,9 +136,10 @@ async def _collect() -> None:
                     settings = msgspec.structs.replace(settings, interval_s=interval_s)
                     for link in links.values():
                         link.set_interval(interval_s)
+                case Heartbeat(lease_s):
+                    liveness.beat(lease_s)
                 case RetryNow():
-                    for link in links.values():
-                        link.retry_now()
+                    links.retry_now()
         # The kernel closes every socket and pipe at once, and each agent ends with its stdin.
         os._exit(0)
 

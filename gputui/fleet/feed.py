@@ -12,10 +12,12 @@ import msgspec
 from gputui.core.model import LinkProblem
 from gputui.core.text import last_line
 from gputui.core.timeslice import in_slices
+from gputui.fleet.liveness import BEATS_PER_LEASE
 from gputui.fleet.messages import (
     Batch,
     Command,
     Event,
+    Heartbeat,
     LinkDown,
     RetryNow,
     Samples,
@@ -27,6 +29,7 @@ from gputui.fleet.messages import (
     read_frame,
 )
 
+LEASE_S = 60.0
 _RESTART_AFTER_S = 2.0
 _EXIT_WITHIN_S = 2.0
 _EVENTS_AT_ONCE = 8
@@ -128,6 +131,7 @@ class Feed:
             assert collector.stdin is not None
             assert collector.stdout is not None
             self._commands, self._was_ended = collector.stdin, False
+            heartbeats = asyncio.create_task(self._keep_beating())
             try:
                 self._send(self._settings)
                 if not self._has_links.is_set():
@@ -137,11 +141,17 @@ class Feed:
                 if self._was_ended:
                     return None
             finally:
+                heartbeats.cancel()
                 self._commands = None
                 collector.stdin.close()
                 await _wait_for_exit(collector)
             errors.seek(max(0, errors.seek(0, 2) - 2048))
             return last_line(errors.read())
+
+    async def _keep_beating(self) -> None:
+        while True:
+            self._send(Heartbeat(LEASE_S))
+            await asyncio.sleep(LEASE_S / BEATS_PER_LEASE)
 
     def _send(self, command: Command) -> None:
         if self._commands is not None and not self._commands.is_closing():

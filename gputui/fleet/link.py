@@ -11,6 +11,7 @@ from gputui.core.hostlist import THIS_HOST
 from gputui.core.model import LinkProblem
 from gputui.core.text import clean
 from gputui.fleet import payload, problems
+from gputui.fleet.liveness import MonitorState
 from gputui.fleet.messages import Event, Garbled, LinkDown, LinkUp, Reported, Start
 from gputui.fleet.ssh import builtin
 from gputui.fleet.stream import MAX_LINE_BYTES, Sample, StreamDecoder
@@ -106,6 +107,9 @@ class Link:
         self._interval_s = settings.interval_s
         self._session: _Session | None = None
         self._retry_now = asyncio.Event()
+        self._monitor: MonitorState = "running"
+        self._monitor_runs = asyncio.Event()
+        self._monitor_runs.set()
 
     def set_paused(self, paused: bool) -> None:
         if paused != self._paused and self._session is not None:
@@ -117,12 +121,27 @@ class Link:
         if self._session is not None:
             self._session.changed.set()
 
+    def set_monitor_state(self, state: MonitorState) -> None:
+        """The agent closes NVML while the monitor is stalled, and ends once it is gone."""
+        self._monitor = state
+        if state == "running":
+            self._monitor_runs.set()
+        else:
+            self._monitor_runs.clear()
+        if self._session is not None:
+            self._session.changed.set()
+
+    @property
+    def _releases_gpus(self) -> bool:
+        return self._paused or self._monitor != "running"
+
     def retry_now(self) -> None:
         self._retry_now.set()
 
     async def run(self) -> None:
         failures = 0
         while True:
+            await self._monitor_runs.wait()
             began = time.monotonic()
             session = self._session = _Session(self._node, self._settings.python, self._sink)
             try:
@@ -132,6 +151,8 @@ class Link:
             except Exception as error:  # one link's error must not stop the others
                 problem = problems.connection_problem(error)
             self._transport.forget(self._settings.hosts[self._node])
+            if problem is None:
+                continue
             failures = 1 if session.samples > 10 else failures + 1
             may_be_transient = (
                 problem.stage == "network"
@@ -145,7 +166,8 @@ class Link:
             # Back off further after a refused login: sites ban hosts that keep trying.
             await _wait(self._retry_now, backoff_s(failures + 6 * (problem.stage == "login")))
 
-    async def _run_session(self, session: _Session) -> LinkProblem:
+    async def _run_session(self, session: _Session) -> LinkProblem | None:
+        """None if the agent was ended because the monitor is gone."""
         settings = self._settings
         host = settings.hosts[self._node]
         launch = (
@@ -160,13 +182,13 @@ class Link:
                 + payload.settings_line(
                     interval_s=self._interval_s,
                     lease_s=_LEASE_S,
-                    paused=self._paused,
+                    paused=self._releases_gpus,
                     ignored_adapters=settings.ignored_adapters,
                     timings_dir=settings.timings_dir,
                     timings_every=settings.timings_every,
                 )
             )
-            while session.problem is None:
+            while session.problem is None and self._monitor != "gone":
                 due_at = time.monotonic() + _RENEW_EVERY_S
                 await _wait(session.changed, _RENEW_EVERY_S)
                 session.changed.clear()
@@ -177,7 +199,7 @@ class Link:
                 if on_time and silent_s > _STALLED_AFTER_S + self._interval_s:
                     session.give_up()
                 elif session.decoder.started:  # any earlier, and the loader would read it as code
-                    write(every(self._interval_s) + (PAUSE if self._paused else RUN))
+                    write(every(self._interval_s) + (PAUSE if self._releases_gpus else RUN))
             return session.problem
 
 

@@ -51,7 +51,13 @@ class RetryNow(Struct, frozen=True, tag=True):
     pass
 
 
-Command = Start | SetHosts | SetPaused | SetInterval | RetryNow
+class Heartbeat(Struct, frozen=True, tag=True):
+    """The monitor's loop runs. After `lease_s` with no heartbeat, the agents are ended."""
+
+    lease_s: float
+
+
+Command = Start | Heartbeat | SetHosts | SetPaused | SetInterval | RetryNow
 
 
 class LinkUp(Struct, frozen=True, tag=True, array_like=True):

@@ -113,6 +113,7 @@ class Monitor:
         self._collector_time = CollectorTime()
         self._untried = self.nodes
         self._ticks = 0
+        self._has_stalled = False
         self._ticked = asyncio.Event()
         self._unattended = unattended
         self._has_read_store = False
@@ -254,7 +255,7 @@ class Monitor:
         for node, live, at in zip(self.nodes, fresh.tolist(), sampled_at.tolist(), strict=True):
             node.needs_review |= live != node.live
             node.live, node.heard_at = live, at or node.heard_at
-            if at and node.awaits_first_sample:
+            if node.awaits_first_sample and at and (live or not self._has_stalled):
                 node.awaits_first_sample, node.needs_review = False, True
         await in_slices(self._review_nodes(now))
         self._writer.telemetry.saw_tick(now, fresh, self.rule_engine.groups)
@@ -447,12 +448,21 @@ class Monitor:
             )
         return notices
 
+    def _resume_after_stall(self) -> None:
+        """This process was suspended or blocked, so old samples say nothing against the nodes."""
+        self._has_stalled = True
+        for node in self.nodes:
+            node.awaits_first_sample = node.needs_review = True
+
     async def _keep_ticking(self) -> None:
+        began = time.monotonic()
         while True:
             await asyncio.sleep(
                 (_TICK_PHASE * self.interval_s - time.time()) % self.interval_s + 0.002
             )
-            began = time.monotonic()
+            before, began = began, time.monotonic()
+            if began - before > (_STALE_AFTER_TICKS - 1) * self.interval_s + _STALE_SLACK_S:
+                self._resume_after_stall()
             await self.tick(time.time())
             self.keep_pace(time.monotonic() - began)
 
