@@ -83,8 +83,8 @@ def shared_options(command: F) -> F:
         ("-F --ssh-config", "Use this in place of ~/.ssh/config.", file),
         (
             "--transport",
-            "The built-in SSH client, or the system's for Kerberos and second factors.",
-            {"type": click.Choice(["asyncssh", "ssh"])},
+            "The built-in SSH client, or the system's. auto chooses for each host.",
+            {"type": click.Choice(["auto", "asyncssh", "ssh"])},
         ),
         ("--config", "gputui's config. [env: GPUTUI_CONFIG]", file),
         ("--db", "The database. [env: GPUTUI_DB]", file),

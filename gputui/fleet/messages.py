@@ -14,7 +14,7 @@ class SshSettings(Struct, frozen=True):
     config_file: str | None
     #: Where accepted keys go when ssh_config names no usable known_hosts.
     own_known_hosts: str
-    transport: Literal["asyncssh", "ssh"] = "asyncssh"
+    transport: Literal["auto", "asyncssh", "ssh"] = "auto"
 
 
 class Start(Struct, frozen=True, tag=True):

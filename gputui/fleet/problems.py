@@ -20,6 +20,8 @@ _SET_PYTHON = (
     "(RHEL 8 has /usr/libexec/platform-python)."
 )
 
+#: What sshd says as it hangs up at MaxAuthTries.
+TOO_MANY_KEYS = "Too many authentication failures"
 OPEN_A_MASTER = (
     "For a second factor, give the host a ControlPath in ssh_config and log in once by hand with "
     "`ssh -fNM HOST`."
@@ -34,6 +36,11 @@ REVOKED = LinkProblem(
     "host-key",
     "the host key is revoked, or its certificate is not valid",
     "Ask whoever signs this site's host keys; `ssh -v` shows the certificate.",
+)
+NO_COMMON_ALGORITHM = LinkProblem(
+    "network",
+    "no algorithm in common with the server",
+    "Compare Ciphers, MACs, KexAlgorithms and HostKeyAlgorithms in `ssh -G` with the server's.",
 )
 NO_JOB_HERE = LinkProblem(
     "login",
@@ -75,6 +82,16 @@ def network_problem(cause: str) -> LinkProblem:
     return LinkProblem("network", clean(cause, 120), _CHECK_THE_NODE)
 
 
+def unsupported_problem(option: str) -> LinkProblem:
+    cause = f"the built-in SSH client cannot honour {option}"
+    return LinkProblem("ssh-config", cause, 'Leave `transport` at "auto", or set it to "ssh".')
+
+
+def short_key_problem(min_bits: int) -> LinkProblem:
+    cause = f"the RSA host key has fewer than {min_bits} bits"
+    return LinkProblem("host-key", cause, "Give the node a new key, or lower RequiredRSASize.")
+
+
 def login_problem(user: str, offered: Sequence[str] = ()) -> LinkProblem:
     """A refused login. `offered` are the methods that the server would still accept, if known."""
     cause = f"login refused for {user}"
@@ -99,9 +116,11 @@ def connection_problem(error: Exception, user: str = "", banner: str = "") -> Li
 
     if "pam_slurm_adopt" in banner:
         return NO_JOB_HERE
+    if isinstance(error, asyncssh.PermissionDenied) or TOO_MANY_KEYS in str(error):
+        return login_problem(user)
     match error:
-        case asyncssh.PermissionDenied():
-            return login_problem(user)
+        case asyncssh.KeyExchangeFailed() if "No matching" in error.reason:
+            return NO_COMMON_ALGORITHM
         case socket.gaierror():
             return UNRESOLVED
         case TimeoutError():

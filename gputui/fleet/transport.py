@@ -4,6 +4,7 @@ from contextlib import AbstractAsyncContextManager
 from typing import Protocol
 
 from gputui.fleet.messages import SshSettings
+from gputui.fleet.ssh.automatic import AutomaticSsh
 from gputui.fleet.ssh.builtin import BuiltInSsh, Listener, Write
 from gputui.fleet.ssh.config import Routes
 from gputui.fleet.ssh.openssh import SystemSsh
@@ -29,4 +30,6 @@ class Transport(Protocol):
 
 
 def transport_for(settings: SshSettings) -> Transport:
+    if settings.transport == "auto":
+        return AutomaticSsh(settings)
     return SystemSsh(settings) if settings.transport == "ssh" else BuiltInSsh(settings)

@@ -5,7 +5,7 @@ import shutil
 import socket
 import time
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Literal, NamedTuple
 
@@ -19,7 +19,7 @@ from gputui.core.text import DAY_S, counted, duration
 from gputui.diagnosis.node import Node
 from gputui.diagnosis.rules import gpus, notices, reachability
 from gputui.fleet.schedulers.protocol import NotConfiguredError, SchedulerError, lists_every_job
-from gputui.fleet.ssh.advice import why_ssh_is_needed
+from gputui.fleet.ssh.advice import why_ssh_is_needed, why_ssh_is_used
 from gputui.monitoring import unit_check
 from gputui.monitoring.monitor import Monitor
 from gputui.monitoring.writers.coverage import is_known_dead
@@ -146,14 +146,29 @@ async def _nodes(site: Site, database: DoctorStep) -> list[DoctorStep]:
             alike[DoctorStep("scheduler", "note", "the scheduler lists no such node", fix)].append(
                 node.name
             )
-    if site.ssh.transport == "asyncssh":
-        failed = {hosts[node.name]: node.problem for node in monitor.nodes if node.problem}
-        advice = await why_ssh_is_needed(failed, site.ssh)
-        for name, host in hosts.items():
-            if host in advice:
-                alike[DoctorStep("transport", "note", *advice[host])].append(name)
+    transports = await _transports(site, hosts, monitor.nodes)
+    for name, host in hosts.items():
+        if host in transports:
+            alike[transports[host]].append(name)
     steps = [step._replace(nodes=hostlist.compress(names)) for step, names in alike.items()]
     return sorted(steps, key=lambda step: (_ORDER.index(step.link), step.verdict != "ok"))
+
+
+async def _transports(
+    site: Site, hosts: Mapping[str, str], nodes: Sequence[Node]
+) -> dict[str, DoctorStep]:
+    """For each host that uses the system's ssh, or would do better with it."""
+    if site.ssh.transport == "ssh":
+        return {}
+    failed = {hosts[node.name]: node.problem for node in nodes if node.problem}
+    remote = [host for host in hosts.values() if host != hostlist.THIS_HOST]
+    used = await why_ssh_is_used(remote, failed, site.ssh) if site.ssh.transport == "auto" else {}
+    untried = {host: problem for host, problem in failed.items() if host not in used}
+    advice = await why_ssh_is_needed(untried, site.ssh)
+    return {host: DoctorStep("transport", "note", *each) for host, each in advice.items()} | {
+        host: DoctorStep("transport", "ok", f"the system's ssh: {reason}")
+        for host, reason in used.items()
+    }
 
 
 def _chain(node: Node, host: str) -> Iterator[DoctorStep]:

@@ -92,7 +92,7 @@ def test_a_crowd_passes_max_startups_and_spares_a_jump_host_that_refuses(cluster
     cluster.host("jump", User="nobody")
     [problem] = set(problems_of(cluster, *crowd).values())
     assert problem.cause == "jump host jump: login refused for nobody"
-    assert 0 < log.read_text().count("User nobody") < len(crowd)
+    assert 0 < log.read_text().count("User nobody") < 3
 
 
 def test_trust_and_collect_forward_nothing_and_start_no_master(
@@ -136,7 +136,11 @@ def test_a_login_that_only_a_control_master_makes_possible(cluster, invoke, make
 
     with contextlib.ExitStack() as by_hand:
         by_hand.enter_context(master(cluster, "jump", "-l", psutil.Process().username()))
-        ran = invoke("doctor", "-w", "behind1", "-F", cluster.ssh_config, "--json")
+        doctor = "doctor", "-w", "behind1", "-F", cluster.ssh_config, "--json"
+        steps = {step["link"]: step for step in invoke(*doctor).json["steps"]}
+        assert steps["ssh"]["verdict"] == "ok"
+        assert steps["transport"]["detail"].endswith("needs your ControlMaster to jump")
+        ran = invoke(*doctor, "--transport", "asyncssh")
         [advice] = [step for step in ran.json["steps"] if step["link"] == "transport"]
         assert "through your ControlMaster" in advice["detail"]
         assert "--transport ssh" in advice["mend"]

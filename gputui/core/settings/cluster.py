@@ -35,9 +35,10 @@ class FleetSettings(Section):
     ssh_config: LocalPath | None = Field(
         default=None, description="As `-F`. Left out: ssh's own files."
     )
-    transport: Literal["asyncssh", "ssh"] = Field(
-        default="asyncssh",
-        description="As `--transport`: the built-in SSH client, or the system's `ssh`",
+    transport: Literal["auto", "asyncssh", "ssh"] = Field(
+        default="auto",
+        description="As `--transport`: the built-in SSH client, the system's `ssh`, or with `auto` "
+        "the system's for just the hosts that need it",
     )
     connect_by: Literal["name", "hostname", "address"] = Field(
         default="name", description="Which of the scheduler's names for a node is given to ssh"

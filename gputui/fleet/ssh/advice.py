@@ -1,8 +1,8 @@
-"""Whether the system's ssh would get further than the built-in client did."""
+"""Which hosts use the system's ssh, and where it would get further than the built-in client."""
 
 import asyncio
 import contextlib
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping, Sequence
 
 import msgspec
 
@@ -10,11 +10,31 @@ from gputui.core.model import LinkProblem
 from gputui.fleet import problems
 from gputui.fleet.messages import SshSettings
 from gputui.fleet.problems import LinkError
+from gputui.fleet.ssh.automatic import AutomaticSsh, reason_in_config
 from gputui.fleet.ssh.openssh import SystemSsh
 
 SWITCH = 'Pass `--transport ssh`, or set transport = "ssh" under [fleet].'
 # Each try may be one more refused login in the site's logs.
 _TRIES_OF_A_CAUSE = 3
+
+
+async def why_ssh_is_used(
+    hosts: Sequence[str], failed: Collection[str], settings: SshSettings
+) -> dict[str, str]:
+    """The reason for each host that the automatic transport gives to the system's ssh."""
+
+    async def reason(host: str) -> str | None:
+        with contextlib.suppress(LinkError):
+            hops = await ssh.routes.hops_to(host)
+            if found := reason_in_config(hops):
+                return found
+            if host not in failed and await ssh.other_login(hops):  # only a login can tell
+                await ssh.visit(host)
+        return ssh.reasons.get(host)
+
+    with contextlib.closing(AutomaticSsh(settings)) as ssh:
+        reasons = await asyncio.gather(*map(reason, hosts))
+    return {host: given for host, given in zip(hosts, reasons, strict=True) if given}
 
 
 async def why_ssh_is_needed(

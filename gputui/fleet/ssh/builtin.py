@@ -51,7 +51,7 @@ class _SshSession(asyncssh.SSHClientSession[bytes]):
 
 
 class BuiltInSsh:
-    """The default transport: asyncssh, with one connection per host that all sessions share."""
+    """asyncssh, with one connection per host that all sessions share."""
 
     def __init__(self, settings: SshSettings) -> None:
         self._connector = Connector(settings)
@@ -70,7 +70,7 @@ class BuiltInSsh:
             yield write
 
     async def visit(self, host: str) -> None:
-        (await self._connector.connect(await self.routes.to(host))).close()
+        (await self._connect(host)).close()
 
     def forget(self, host: str) -> None:
         if connection := self._connections.pop(host, None):
@@ -84,8 +84,16 @@ class BuiltInSsh:
     async def _connection(self, host: str) -> Connection:
         async with self._connecting[host]:
             if host not in self._connections or self._connections[host].is_closed():
-                self._connections[host] = await self._connector.connect(await self.routes.to(host))
+                self._connections[host] = await self._connect(host)
             return self._connections[host]
+
+    async def _connect(self, host: str) -> Connection:
+        try:
+            return await self._connector.connect(await self.routes.to(host))
+        except problems.LinkError as error:
+            if not problems.is_at_jump_host(error.problem):
+                self.routes.doubt(host)
+            raise
 
 
 @contextlib.asynccontextmanager

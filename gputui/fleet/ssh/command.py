@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 
 from gputui.fleet.messages import SshSettings
 from gputui.fleet.ssh.config import Route, destination
-from gputui.fleet.ssh.connector import CONNECT_WITHIN_S
+from gputui.fleet.ssh.connector import connect_within_s
 
 # An inner hop must time out first, or the hop behind it would be blamed.
 _LONGER_EACH_HOP_S = 5
@@ -42,6 +42,7 @@ def command(
         "ConnectTimeout": str(connect_timeout_s(hops)),
         "UserKnownHostsFile": " ".join(map(_as_path, known_hosts)),
     }
+    options |= route.policy.session_overrides
     if route.delegates_credentials:  # an ssh built without GSSAPI would not know the option
         options["GSSAPIDelegateCredentials"] = "no"
     if ahead:
@@ -60,7 +61,7 @@ def command(
 
 
 def connect_timeout_s(hops: Sequence[Route]) -> int:
-    return CONNECT_WITHIN_S + _LONGER_EACH_HOP_S * (len(hops) - 1)
+    return max(map(connect_within_s, hops)) + _LONGER_EACH_HOP_S * (len(hops) - 1)
 
 
 def key_fetching(into: str) -> dict[str, str]:

@@ -8,6 +8,7 @@ import os
 import re
 import socket
 import subprocess
+import sys
 from collections import defaultdict
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -18,6 +19,7 @@ from gputui.core.model import LinkProblem
 from gputui.core.text import last_line
 from gputui.fleet.problems import LinkError
 from gputui.fleet.ssh.grouping import ConfigFiles, NotUnderstoodError
+from gputui.fleet.ssh.policy import POLICY_OPTIONS, Policy, policy_of
 
 _RESOLVE_WITHIN_S = 20
 MAX_HOPS = 8
@@ -45,6 +47,8 @@ class Route:
     environment: tuple[tuple[str, str], ...]
     control_path: str | None
     delegates_credentials: bool
+    revoked_host_keys: str | None = None
+    policy: Policy = field(default_factory=Policy)
 
     @property
     def server(self) -> tuple[object, ...]:
@@ -197,8 +201,11 @@ def _run(command: list[str]) -> subprocess.CompletedProcess[bytes]:
 
 def parse(name: str, output: str) -> Route:
     options: defaultdict[str, list[str]] = defaultdict(list)
+    policy = []
     for line in output.splitlines():
         key, _, value = line.partition(" ")
+        if key in POLICY_OPTIONS:
+            policy.append((key, value))
         if value != "none":
             options[key].append(value)
 
@@ -235,6 +242,8 @@ def parse(name: str, output: str) -> Route:
         environment=_environment(options["sendenv"], options["setenv"]),
         control_path=_expand_path(one("controlpath"), tokens) or None,
         delegates_credentials=one("gssapidelegatecredentials") == "yes",
+        revoked_host_keys=_expand_path(one("revokedhostkeys"), tokens) or None,
+        policy=policy_of(tuple(policy)),
     )
 
 
@@ -260,7 +269,8 @@ def _expand_tokens(value: str, tokens: dict[str, str]) -> str:
 
 
 def _expand_path(value: str, tokens: dict[str, str]) -> str:
-    return os.path.expanduser(os.path.expandvars(_expand_tokens(value, tokens)))  # noqa: PTH111
+    path = os.path.expandvars(_expand_tokens(value, tokens))
+    return sys.intern(os.path.expanduser(path))  # noqa: PTH111
 
 
 def _environment(send: list[str], assignments: list[str]) -> tuple[tuple[str, str], ...]:

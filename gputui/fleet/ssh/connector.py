@@ -1,45 +1,84 @@
 """Opens verified SSH connections, a bounded number at a time, through one tunnel per jump host."""
 
 import asyncio
+import socket
 import time
 from collections import defaultdict
+from collections.abc import Callable
+from typing import NamedTuple
 
 import asyncssh
 
 from gputui.core.model import LinkProblem
+from gputui.fleet import problems
 from gputui.fleet.messages import SshSettings
 from gputui.fleet.problems import LinkError, connection_problem
 from gputui.fleet.ssh.config import MAX_HOPS, Route, Routes, proxy_loop_error
-from gputui.fleet.ssh.credentials import Credentials
-from gputui.fleet.ssh.host_keys import KnownHosts
+from gputui.fleet.ssh.credentials import Credentials, is_short_rsa
+from gputui.fleet.ssh.host_keys import KnownHosts, Trusted
 from gputui.fleet.ssh.limiter import LoginLimiter
+from gputui.fleet.ssh.support import algorithms_for, unsupported_option
 
 Connection = asyncssh.SSHClientConnection
 _Hops = tuple[str, ...]
 
 CONNECT_WITHIN_S = 10
+# A ProxyCommand may have to open a session of its own first.
+_PROXY_WITHIN_S = 60
+#: ConnectTimeout covers neither authentication nor the login shell's start.
+LOGIN_WITHIN_S = 20
 _KEEPALIVE_S = 10
 _HANDSHAKES = 32
 _SLOT_S = 0.5
 # sshd's default MaxStartups begins to drop logins at 10 unauthenticated connections.
 HANDSHAKES_PER_SERVER = 8
 TUNNEL_RETRY_S = 2.0
-# AES-GCM is the cheapest per packet, and packets are what a stream costs.
-_CIPHERS = "^aes128-gcm@openssh.com,aes256-gcm@openssh.com"
+# sshd adds a penalty of 5 s for each refused login, and blocks an address that has 15 s.
+_REFUSED_RETRY_S, _LONGEST_RETRY_S = 10.0, 60.0
+_FAMILIES = {"inet": socket.AF_INET, "inet6": socket.AF_INET6}
+
+
+def connect_within_s(route: Route) -> int:
+    """How long the server has to send its version."""
+    default_s = _PROXY_WITHIN_S if route.proxy_command else CONNECT_WITHIN_S
+    return route.policy.connect_timeout_s or default_s
+
+
+class JumpFailure(NamedTuple):
+    problem: LinkProblem
+    wait_s: float
+    retry_at: float
+
+
+def jump_failure(problem: LinkProblem, last: JumpFailure | None) -> JumpFailure:
+    """The wait doubles with each refused login."""
+    wait_s = TUNNEL_RETRY_S
+    if problem.stage == "login":
+        wait_s = min(_LONGEST_RETRY_S, max(_REFUSED_RETRY_S, 2 * last.wait_s if last else 0))
+    return JumpFailure(problem, wait_s, time.monotonic() + wait_s)
 
 
 class _HandshakeObserver(asyncssh.SSHClient):
     """Records the host key and banner of a failed handshake, for the error message."""
 
-    def __init__(self) -> None:
+    def __init__(self, is_listed: Callable[[asyncssh.SSHKey], bool]) -> None:
+        self._is_listed = is_listed
+        self._connection: Connection | None = None
         self.offered_key: asyncssh.SSHKey | None = None
         self.banner = ""
+
+    @property
+    def server_answered(self) -> bool:
+        return bool(self._connection and self._connection.get_extra_info("server_version"))
+
+    def connection_made(self, conn: Connection) -> None:
+        self._connection = conn
 
     def validate_host_public_key(
         self, host: str, addr: str, port: int, key: asyncssh.SSHKey
     ) -> bool:
         self.offered_key = key
-        return False
+        return self._is_listed(key)
 
     def auth_banner_received(self, msg: str, lang: str) -> None:
         self.banner = (self.banner + msg)[-4096:]
@@ -56,13 +95,21 @@ class Connector:
         )
         self._tunnels: dict[_Hops, Connection] = {}
         self._tunnel_locks: defaultdict[_Hops, asyncio.Lock] = defaultdict(asyncio.Lock)
-        self._tunnel_failures: dict[_Hops, tuple[float, LinkProblem]] = {}
+        self._tunnel_failures: dict[_Hops, JumpFailure] = {}
 
     async def connect(self, route: Route, on_the_way_to: tuple[_Hops, ...] = ()) -> Connection:
         """Raises LinkError, and nothing else, for a host that cannot be reached."""
+        if option := unsupported_option(route):
+            raise LinkError(problems.unsupported_problem(option))
         tunnel = await self._tunnel(route.jumps, on_the_way_to) if route.jumps else None
         async with self._per_server[route.server], self._handshakes.take():
-            return await self._handshake(route, tunnel)
+            trusted = await self._known_hosts.without_search(route)
+            connection = await self._handshake(route, tunnel, trusted)
+        key, min_bits = connection.get_server_host_key(), route.policy.min_rsa_bits
+        if key and is_short_rsa(key.public_data, min_bits):
+            connection.abort()
+            raise LinkError(problems.short_key_problem(min_bits))
+        return connection
 
     def close(self) -> None:
         self._credentials.close()
@@ -76,34 +123,63 @@ class Connector:
             if hops in self._tunnels and not self._tunnels[hops].is_closed():
                 return self._tunnels[hops]
             # Callers that queued behind a failed attempt get the same error.
-            retry_at, problem = self._tunnel_failures.get(hops, (0.0, None))
-            if problem and time.monotonic() < retry_at:
-                raise LinkError(problem)
+            last = self._tunnel_failures.get(hops)
+            if last and time.monotonic() < last.retry_at:
+                raise LinkError(last.problem)
             try:
                 route = await self.routes.to(hops[-1], via=hops[:-1])
                 self._tunnels[hops] = await self.connect(route, (*on_the_way_to, hops))
             except LinkError as error:
                 named = error.at_jump_host(hops[-1])
-                self._tunnel_failures[hops] = time.monotonic() + TUNNEL_RETRY_S, named.problem
+                self._tunnel_failures[hops] = jump_failure(named.problem, last)
                 raise named from None
+            self._tunnel_failures.pop(hops, None)
             return self._tunnels[hops]
 
     async def _handshake(
-        self, route: Route, tunnel: Connection | None, trusting: bool = True
+        self, route: Route, tunnel: Connection | None, trusted: Trusted
     ) -> Connection:
-        watch = _HandshakeObserver()
-        proxy = route.proxy_command and ["sh", "-c", f"exec {route.proxy_command}"]
+        watch = _HandshakeObserver(
+            lambda key: bool(trusted.unsearched_types) and self._known_hosts.lists(route, key)
+        )
         try:
-            trusted = self._known_hosts.trusted_for(route)
-            trusted = trusted if trusting else trusted._replace(keys=[], authorities=[])
-            keys = await self._credentials.keys_for(route)
-            async with asyncio.timeout(CONNECT_WITHIN_S):
+            return await self._open(route, tunnel, trusted, watch)
+        except asyncssh.HostKeyNotVerifiable:
+            searched = await self._known_hosts.search(route)
+            if trusted.unsearched_types and searched[:2] != trusted[:2]:
+                # The host may have shown another kind of key than the one that is listed.
+                return await self._handshake(route, tunnel, searched)
+            raise LinkError(self._known_hosts.problem_with(route, watch.offered_key)) from None
+        except (OSError, ValueError, asyncssh.Error) as error:
+            if any(trusted[:2]) and "No matching host key algorithm" in str(error):
+                # asyncssh asks only for the kinds of key that it trusts. With none trusted the
+                # handshake always fails, but it shows the key that the host has now.
+                nothing = Trusted([], [], trusted.revoked, None, trusted.unsearched_types)
+                return await self._handshake(route, tunnel, nothing)
+            raise LinkError(connection_problem(error, route.user, watch.banner)) from None
+
+    async def _open(
+        self, route: Route, tunnel: Connection | None, trusted: Trusted, watch: _HandshakeObserver
+    ) -> Connection:
+        policy, allowed = route.policy, algorithms_for(route.policy)
+        keys = await self._credentials.keys_for(route)
+        host_keys = [each for each in trusted.algorithms if each in allowed.host_keys]
+        loop, within_s = asyncio.get_running_loop(), connect_within_s(route)
+        async with asyncio.timeout(within_s + LOGIN_WITHIN_S) as deadline:
+            unanswered = loop.call_later(
+                within_s,
+                lambda: None if watch.server_answered else deadline.reschedule(loop.time()),
+            )
+            try:
                 return await asyncssh.connect(
                     route.hostname,
                     route.port,
                     config=None,
                     tunnel=tunnel,
-                    proxy_command=proxy,
+                    proxy_command=route.proxy_command
+                    and ["sh", "-c", f"exec {route.proxy_command}"],
+                    family=_FAMILIES.get(policy.address_family, socket.AF_UNSPEC),
+                    local_addr=(policy.bind_address, 0) if policy.bind_address else (),
                     username=route.user,
                     env=dict(route.environment),
                     client_factory=lambda: watch,
@@ -113,18 +189,17 @@ class Connector:
                     preferred_auth="publickey",
                     known_hosts=(trusted.keys, trusted.authorities, trusted.revoked),
                     host_key_alias=route.host_key_alias,
-                    server_host_key_algs=trusted.algorithms,
+                    server_host_key_algs=host_keys or allowed.host_keys,
                     x509_trusted_certs=None,
-                    encryption_algs=_CIPHERS,
+                    x509_trusted_cert_paths=None,
+                    kex_algs=allowed.key_exchanges,
+                    encryption_algs=allowed.ciphers,
+                    mac_algs=allowed.macs,
+                    pubkey_signature_algs=allowed.user_keys,
+                    ca_signature_algs=allowed.authorities,
                     compression_algs=["none"],
                     keepalive_interval=_KEEPALIVE_S,
                     keepalive_count_max=2,
                 )
-        except asyncssh.HostKeyNotVerifiable:
-            raise LinkError(self._known_hosts.problem_with(route, watch.offered_key)) from None
-        except (OSError, ValueError, asyncssh.Error) as error:
-            if trusting and "No matching host key algorithm" in str(error):
-                # asyncssh asks only for the kinds of key that it trusts. With none trusted the
-                # handshake always fails, but it shows the key that the host has now.
-                return await self._handshake(route, tunnel, trusting=False)
-            raise LinkError(connection_problem(error, route.user, watch.banner)) from None
+            finally:
+                unanswered.cancel()

@@ -27,7 +27,7 @@ def failure(hops: Sequence[Route], logs: Sequence[str], errors: bytes) -> tuple[
     for index, (route, log) in enumerate(zip(hops, logs, strict=True)):
         if index + 1 < len(hops) and (found := _NOT_FORWARDED.search(log)):
             return index + 1, _unreached(found[1] or "the jump host cannot reach it")
-        if problem := _recognised(route, log, errors):
+        if problem := _in_handshake(route, log) or _recognised(route, log, errors):
             return index, problem
         if _DROPPED.search(log):
             message = last_line("".join(logs[:index]).encode())
@@ -38,11 +38,22 @@ def failure(hops: Sequence[Route], logs: Sequence[str], errors: bytes) -> tuple[
     return len(hops) - 1, problems.network_problem(message)
 
 
-def _recognised(route: Route, log: str, errors: bytes) -> LinkProblem | None:
+def _in_handshake(route: Route, log: str) -> LinkProblem | None:
+    if "Bad server host key: Invalid key length" in log:
+        return problems.short_key_problem(route.policy.min_rsa_bits)
     if "REVOKED HOST KEY" in log or "revoked by file" in log:
         return problems.REVOKED
+    if "in revoked keys file" in log:
+        fix = "ssh refuses every host until that file can be read. Fix it, or its path."
+        return LinkProblem("ssh-config", "the RevokedHostKeys file cannot be read", fix)
+    if "Unable to negotiate" in log:
+        return problems.NO_COMMON_ALGORITHM
     if "Host key verification failed" in log:
         return UNVERIFIED
+    return None
+
+
+def _recognised(route: Route, log: str, errors: bytes) -> LinkProblem | None:
     denied, dropped = _DENIED.search(log), _DROPPED.search(log)
     if (denied or dropped) and b"pam_slurm_adopt" in errors:
         return problems.NO_JOB_HERE

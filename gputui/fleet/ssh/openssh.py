@@ -18,7 +18,12 @@ from gputui.fleet.problems import LinkError
 from gputui.fleet.ssh import command, errors
 from gputui.fleet.ssh.builtin import Listener, Write
 from gputui.fleet.ssh.config import Route, Routes
-from gputui.fleet.ssh.connector import HANDSHAKES_PER_SERVER, TUNNEL_RETRY_S
+from gputui.fleet.ssh.connector import (
+    HANDSHAKES_PER_SERVER,
+    LOGIN_WITHIN_S,
+    JumpFailure,
+    jump_failure,
+)
 from gputui.fleet.ssh.host_keys import KnownHosts
 from gputui.fleet.ssh.limiter import LoginLimiter
 from gputui.fleet.ssh.reaper import ProcessReaper
@@ -27,8 +32,6 @@ _SSH_FAILED = 255
 _STARTS = 16
 _START_SLOT_S = 0.5
 _JUMP_SLOT_S = 2.0
-# ConnectTimeout covers neither authentication nor the login shell's start.
-_LOGIN_S = 20
 # A helper that has left ssh's process group may hold its stderr open for ever.
 _STDERR_GRACE_S = 1.0
 
@@ -95,9 +98,9 @@ class _HopError(Exception):
 
 
 class SystemSsh:
-    def __init__(self, settings: SshSettings) -> None:
+    def __init__(self, settings: SshSettings, routes: Routes | None = None) -> None:
         self._settings = settings
-        self.routes = Routes(settings.config_file)
+        self.routes = routes or Routes(settings.config_file)
         self._known_hosts = KnownHosts(settings.own_known_hosts)
         self._reaper = ProcessReaper()
         self._starts = LoginLimiter(_STARTS, _START_SLOT_S)
@@ -107,7 +110,11 @@ class SystemSsh:
         self._per_jump_host: defaultdict[str, LoginLimiter] = defaultdict(
             lambda: LoginLimiter(HANDSHAKES_PER_SERVER, _JUMP_SLOT_S)
         )
-        self._jump_failures: dict[tuple[Route, ...], tuple[float, LinkProblem]] = {}
+        self._jump_failures: dict[tuple[Route, ...], JumpFailure] = {}
+        self._working_jumps: set[tuple[Route, ...]] = {()}
+        self._first_logins: defaultdict[tuple[Route, ...], LoginLimiter] = defaultdict(
+            lambda: LoginLimiter(1, _JUMP_SLOT_S)
+        )
 
     @contextlib.asynccontextmanager
     async def launch(
@@ -134,6 +141,7 @@ class SystemSsh:
         jumps = () if route.has_control_socket else tuple(ahead)
         async with (
             self._per_server[route.server],
+            self._alone_at_first(jumps),
             self._per_jump_host[jumps[0].name].take() if jumps else contextlib.nullcontext(),
         ):
             self._limit_jump_host_retries(jumps)
@@ -142,21 +150,37 @@ class SystemSsh:
             except _HopError as failed:
                 error = LinkError(await self._explained(hops[: failed.index + 1], failed.problem))
                 if failed.index == len(ahead):
-                    self._jump_failures.pop(jumps, None)
+                    self._got_past(jumps)
+                    self.routes.doubt(route.name)
                     raise error from None
                 error = error.at_jump_host(hops[failed.index].name)
-                self._jump_failures[tuple(ahead)] = time.monotonic() + TUNNEL_RETRY_S, error.problem
+                last = self._jump_failures.get(tuple(ahead))
+                self._jump_failures[tuple(ahead)] = jump_failure(error.problem, last)
+                self._working_jumps.discard(tuple(ahead))
                 raise error from None
-            self._jump_failures.pop(jumps, None)
+            self._got_past(jumps)
             return ssh
+
+    @contextlib.asynccontextmanager
+    async def _alone_at_first(self, jumps: tuple[Route, ...]) -> AsyncIterator[None]:
+        """A few refused logins at once are enough for sshd to block this host."""
+        async with contextlib.AsyncExitStack() as turn:
+            if jumps not in self._working_jumps:
+                await turn.enter_async_context(self._first_logins[jumps].take())
+            if jumps in self._working_jumps:
+                await turn.aclose()
+            yield
+
+    def _got_past(self, jumps: tuple[Route, ...]) -> None:
+        self._jump_failures.pop(jumps, None)
+        self._working_jumps.add(jumps)
 
     def _limit_jump_host_retries(self, jumps: tuple[Route, ...]) -> None:
         """Lets one node at a time retry a failing jump host: sites ban hosts that keep trying."""
-        retry_at, problem = self._jump_failures.get(jumps, (0.0, None))
-        if problem is not None:
-            if time.monotonic() < retry_at:
-                raise LinkError(problem)
-            self._jump_failures[jumps] = time.monotonic() + TUNNEL_RETRY_S, problem
+        if last := self._jump_failures.get(jumps):
+            if time.monotonic() < last.retry_at:
+                raise LinkError(last.problem)
+            self._jump_failures[jumps] = last._replace(retry_at=time.monotonic() + last.wait_s)
 
     async def _start(
         self,
@@ -186,7 +210,7 @@ class SystemSsh:
             on_failure = stack.enter_context(contextlib.ExitStack())
             on_failure.callback(ssh.end)
             try:
-                async with asyncio.timeout(command.connect_timeout_s(hops) + _LOGIN_S):
+                async with asyncio.timeout(command.connect_timeout_s(hops) + LOGIN_WITHIN_S):
                     await ssh.settled.wait()
             except TimeoutError:
                 raise _HopError(len(hops) - 1, problems.TIMED_OUT) from None
@@ -207,6 +231,7 @@ class SystemSsh:
                 key = asyncssh.import_public_key(seen.readline().partition(b" ")[2])
             except ValueError:
                 return problem
+        await self._known_hosts.search(hops[-1])
         return self._known_hosts.problem_with(hops[-1], key)
 
 
