@@ -13,6 +13,7 @@ import diagnosis
 import live
 import polling
 import real_nodes
+import sharing
 import startup
 
 #: The bars are for a fleet of this size.
@@ -28,6 +29,8 @@ AT_MOST = {
     "agent_rss_mb": 50,
     "help_s": 0.2,
     "first_frame_s": 1,
+    "attached_s": 2,
+    "further_ui_cpu_fraction": 0.15,
     "hour_growth_fraction": 0.05,
 }
 AT_LEAST = {"pdsh_ratio": 25}
@@ -92,6 +95,7 @@ def main() -> None:
     parser.add_argument("--json", action="store_true")
     options = parser.parse_args()
     figures = measure(options.nodes, QUICK if options.quick else FULL)
+    figures |= {} if options.quick else sharing.measure(options.nodes, FULL.watch_s / 4)
     # Neither is a timing, so they may share the machine.
     with ThreadPoolExecutor() as beside:
         soaked = None if options.quick else beside.submit(soak, options.nodes)

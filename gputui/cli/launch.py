@@ -51,7 +51,8 @@ def _open(site: "Site", options: Options, *, is_real: bool = False) -> None:
 
     from gputui.monitoring.monitor import Monitor
 
-    monitor = Monitor(site, asyncio.run(site.hosts()), defer_store=True, follow_fleet=is_real)
+    hosts = asyncio.run(site.hosts())
+    monitor = Monitor(site, hosts, defer_store=True, follow_fleet=is_real, attach=is_real)
     need_terminal()
     from gputui.ui.app import run
 

@@ -33,7 +33,7 @@ def watched(options: "Options", window_s: float) -> "Monitor":
     site = options.site()
 
     async def watch() -> Monitor:
-        monitor = Monitor(site, await site.hosts())
+        monitor = Monitor(site, await site.hosts(), attach=True)
         if sys.stderr.isatty():
             warn(f"Watching {counted(len(monitor.nodes), 'node')} for {window_s:g} s…")
         async with monitor.running():

@@ -136,12 +136,9 @@ class RuleEngine:
 
     def show_groups(self, groups: NDArray[np.intp]) -> None:
         """In place of a survey, while another monitor judges every node."""
-        self._groups = np.full((len(self._nodes), self._groups.shape[1]), -1)
+        self._widen()
+        self._groups[:, : groups.shape[1]], self._groups[:, groups.shape[1] :] = groups, -1
         self.snapshot, self.notices = self._take_snapshot(), ()
-        self._groups[:, : groups.shape[1]] = groups
-        self.snapshot.cohorts = np.where(
-            self._groups < 0, -1, 2 * self._groups + self.snapshot.busy
-        )
 
     def count_as_peer(self, node: Node) -> None:
         """In place of a review, for a node that another monitor judges."""
@@ -265,12 +262,17 @@ class RuleEngine:
     def _has_turn(self, index: int) -> bool:
         return (index + self._ticks) % _TICKS_PER_ROUND == 0
 
-    def _take_snapshot(self) -> Snapshot:
+    def _widen(self) -> bool:
+        """Makes room for as many GPUs as the window has. False if there was room."""
         if (extra := self._window.width - self._groups.shape[1]) > 0:
             self._groups = np.pad(self._groups, ((0, 0), (0, extra)), constant_values=-1)
             self._full_pcie_gen = np.pad(self._full_pcie_gen, ((0, 0), (0, extra)))
             self._latches = {rule: latch.widened(extra) for rule, latch in self._latches.items()}
             self._baselines = GpuBaselines(*self._groups.shape)
+        return extra > 0
+
+    def _take_snapshot(self) -> Snapshot:
+        if self._widen():
             self._regroup_all()
         return Snapshot(
             self._window.hosts,

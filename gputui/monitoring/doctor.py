@@ -22,6 +22,7 @@ from gputui.fleet.schedulers.protocol import NotConfiguredError, SchedulerError,
 from gputui.fleet.ssh.advice import why_ssh_is_needed, why_ssh_is_used
 from gputui.monitoring import unit_check
 from gputui.monitoring.monitor import Monitor
+from gputui.monitoring.sharing import access, client
 from gputui.monitoring.writers.coverage import is_known_dead
 
 Verdict = Literal["ok", "note", "broken"]
@@ -61,6 +62,7 @@ async def examine(place: Site, config_files: Sequence[Path]) -> list[DoctorStep]
     steps = [DoctorStep("config", "ok", files), database]
     if database.verdict != "broken":
         steps += await asyncio.to_thread(_recording, site, time.time())
+        steps += await _socket(site, any(s[:2] == ("recorder", "ok") for s in steps))
         steps += await asyncio.to_thread(_unit, site, time.time())
     return [*steps, *await _nodes(site, database), *await _scheduler(site)]
 
@@ -97,6 +99,19 @@ def _recording(site: Site, now: float) -> list[DoctorStep]:
             DoctorStep("recorder", "note", f"in {_GAPS_WITHIN_DAYS} days, {summary(gaps)}")
         )
     return steps
+
+
+async def _socket(site: Site, is_recorded: bool) -> list[DoctorStep]:
+    if not is_recorded:
+        return []
+    path = access.socket_path(site.database_path)
+    if reason := await client.why_not(site):
+        fix = (
+            "Each UI runs agents of its own. Work on the recorder's host, with its "
+            "release and config, in the database's group. See its log too."
+        )
+        return [DoctorStep("socket", "note", f"{path}: {reason}", fix)]
+    return [DoctorStep("socket", "ok", f"UIs and commands attach to the recorder at {path}")]
 
 
 def _unit(site: Site, now: float) -> list[DoctorStep]:

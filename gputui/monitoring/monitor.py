@@ -6,7 +6,7 @@ import datetime
 import time
 from collections.abc import AsyncIterator, Callable, Hashable, Iterable, Iterator, Mapping
 from dataclasses import replace
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
@@ -25,6 +25,7 @@ from gputui.core.telemetry import (
     Xids,
 )
 from gputui.core.timeslice import SLICE_S, in_slices
+from gputui.diagnosis.counters import Counters
 from gputui.diagnosis.engine import RuleEngine, merged
 from gputui.diagnosis.jobs.board import JobBoard
 from gputui.diagnosis.node import Node
@@ -42,13 +43,14 @@ from gputui.fleet.feed import Feed
 from gputui.fleet.messages import Batch, Garbled, LinkDown, LinkUp, Reported, Start
 from gputui.fleet.schedulers.protocol import Scheduler
 from gputui.monitoring.finding_changes import FindingChange, FindingTracker
-from gputui.monitoring.pacing import CollectorTime, Pacer
-from gputui.monitoring.scheduler_reader import SchedulerReader
+from gputui.monitoring.pacing import CollectorTime, Pacer, stale_after_s
+from gputui.monitoring.scheduler_reader import SchedulerReader, SchedulerReading
 from gputui.node.driver import STARTS_WITHIN_S
 from gputui.store.records import FLEET, FaultKey, OperatorState
 
-_STALE_AFTER_TICKS = 3
-_STALE_SLACK_S = 1.5
+if TYPE_CHECKING:
+    from gputui.monitoring.sharing.mirror import Mirror
+
 # Agents sample on the clock's tick. Judge a little later, once their samples are in.
 _TICK_PHASE = 0.6
 _STORED_EVENTS_PER_NODE = 200
@@ -80,10 +82,12 @@ class Monitor:
         tracker: FindingTracker | None = None,
         defer_store: bool = False,
         follow_fleet: bool = False,
+        attach: bool = False,
     ) -> None:
         """With `defer_store`, the database stays closed until `open_store` or `run`.
 
-        With `follow_fleet`, nodes join and leave as the scheduler lists them.
+        With `follow_fleet`, nodes join and leave as the scheduler lists them. With `attach`, it
+        mirrors the nodes that a recorder watches, and connects only to the others.
         """
         config, now = site.config, time.time()
         self._began_at, self._today = now, datetime.date.fromtimestamp(now)
@@ -106,7 +110,19 @@ class Monitor:
         self.change_listeners: list[Callable[[list[FindingChange]], None]] = []
         #: Called with the names of the nodes that have joined, and of those that have left.
         self.fleet_listeners: list[Callable[[list[str], list[str]], None]] = []
+        #: The nodes that it neither connects to, judges nor stores, since a recorder does.
+        self.mirrored: frozenset[str] = frozenset()
+        self.recorder_ticked = asyncio.Event()
+        #: For a recorder to share: the time of the last tick, the nodes that were reviewed since
+        #: the set was cleared, how often the jobs were, and the reading that gave this fleet.
+        self.ticked_at = 0.0
+        self.reviewed: set[str] = set()
+        self.job_reviews = 0
+        self.scheduler_reading: SchedulerReading | None = None
 
+        self._attaches = attach
+        self._mirror: Mirror | None = None
+        self._refresh_due = False
         self._follows_fleet = follow_fleet
         self._next_fleet: tuple[Mapping[str, str], _Stored] | None = None
         self._pacer = Pacer(self.interval_s)
@@ -151,6 +167,10 @@ class Monitor:
     def automation(self) -> AutoState:
         return self._operator_state.automation
 
+    @property
+    def is_all_mirrored(self) -> bool:
+        return len(self.mirrored) == len(self.nodes)
+
     async def open_store(self) -> None:
         if not self._has_read_store:
             await asyncio.to_thread(lambda: self.site.store)  # it may wait long for a lock
@@ -161,6 +181,12 @@ class Monitor:
         await self.open_store()
         try:
             async with asyncio.TaskGroup() as tasks:
+                if self._attaches:
+                    from gputui.monitoring.sharing.mirror import Mirror  # after the first paint
+
+                    self._mirror = Mirror(self)
+                    tasks.create_task(self._mirror.run())
+                    await self._mirror.first_try()
                 tasks.create_task(self._feed.run())
                 tasks.create_task(self._keep_ticking())
                 tasks.create_task(self._keep_recording())
@@ -194,7 +220,8 @@ class Monitor:
                 end_at = now + window_s - self.interval_s / 2
             # A node that answers has the time that its driver may need on top of that.
             last_undecided = [n for n in undecided if now < give_up_at + STARTS_WITHIN_S * n.live]
-            waiting = last_undecided or (not self._scheduler_was_read and now < give_up_at)
+            has_all = self._scheduler_was_read and (self._mirror is None or self._mirror.is_settled)
+            waiting = last_undecided or (not has_all and now < give_up_at)
             if not waiting and now >= end_at:
                 return
 
@@ -204,6 +231,7 @@ class Monitor:
 
     def refresh(self) -> None:
         """After an action: asks the scheduler and the store now, and retries dead links."""
+        self._refresh_due = True
         self._scheduler_due.set()
         self._exchange_due.set()
         self._feed.retry_now()
@@ -241,30 +269,63 @@ class Monitor:
                 stored = await asyncio.to_thread(self._stored, list(joining), time.time())
         self._next_fleet = (hosts, stored) if hosts and hosts != self.hosts else None
 
+    def set_mirrored(self, names: frozenset[str], now: float) -> None:
+        """Ends its links to these nodes, and takes over those that were mirrored until now."""
+        if names == self.mirrored:
+            return
+        taken = [self.by_name[name] for name in self.mirrored - names]
+        for name in names ^ self.mirrored:
+            self.jobs.forget(self.by_name[name])
+            self.tracker.forget(name)
+        self.mirrored = names
+        self._untried = [node for node in self._untried if node.name not in names] + taken
+        self._link_own_nodes(now)
+        if taken:
+            self._take_over(taken, now)
+
+    def take_scheduler_reading(self, reading: SchedulerReading) -> None:
+        """The recorder's. After an action, this monitor may have a newer one of its own."""
+        latest = self._scheduler_reader.latest
+        if self.is_all_mirrored and (latest is None or reading.began_at > latest.began_at):
+            self._scheduler_reader.take(reading)
+            self._scheduler_was_read = True
+            self._scheduler_due.set()
+
     async def tick(self, now: float) -> None:
         if self._next_fleet is not None:  # here, no slice of work is part of the way through
             self._change_fleet(*self._next_fleet, now)
         self._expire_startup_state(now)
+        mirror = self._mirror
+        if mirror is not None:
+            mirror.assign(now)
+        mirrored_rows, mirrored_live = (
+            mirror.put_samples() if mirror and self.mirrored else ([], [])
+        )
         sampled_at = self.window.sampled_at
-        stale_after_s = _STALE_AFTER_TICKS * self.interval_s + _STALE_SLACK_S
         # A sample from the future is an old one too: this host's clock was set back.
-        fresh = (abs(now - sampled_at) < stale_after_s) & np.array(
+        fresh = (abs(now - sampled_at) < stale_after_s(self.interval_s)) & np.array(
             [not n.problem for n in self.nodes]
         )
+        fresh[mirrored_rows] = mirrored_live
         self.window.advance(fresh, now)
         for node, live, at in zip(self.nodes, fresh.tolist(), sampled_at.tolist(), strict=True):
             node.needs_review |= live != node.live
             node.live, node.heard_at = live, at or node.heard_at
             if node.awaits_first_sample and at and (live or not self._has_stalled):
                 node.awaits_first_sample, node.needs_review = False, True
-        await in_slices(self._review_nodes(now))
-        self._writer.telemetry.saw_tick(now, fresh, self.rule_engine.groups)
-        if self._ticks % self.jobs.every_ticks == 0:
-            await self._review_jobs(now)
-        self._ticks += 1
+        if mirror is not None and self.is_all_mirrored:
+            self.rule_engine.show_groups(mirror.groups())
+        else:
+            await in_slices(self._review_nodes(now))
+            self._writer.telemetry.saw_tick(now, fresh, self.rule_engine.groups)
+            if self._ticks % self.jobs.every_ticks == 0:
+                await self._review_jobs(now)
+            self._ticks += 1
         self._update_acks(now)
         notices = [*self._own_notices(now), *self.rule_engine.notices, *self.jobs.hangs]
+        notices += mirror.notices(now) if mirror else ()
         self.notices = merged(self.site.rule_settings.applied(notices), self.notices)
+        self.ticked_at = now
         self._track(FLEET, self.notices, now)
         await asyncio.sleep(SLICE_S)
         self._exchange_due.set()
@@ -274,6 +335,8 @@ class Monitor:
 
     def keep_pace(self, tick_took_s: float) -> None:
         """Samples less often while the ticks or the collector fill the interval."""
+        if self.is_all_mirrored:  # the recorder sets the pace
+            return
         busy_s = max(tick_took_s, self._collector_time.take(self.interval_s))
         # The first handshakes take all the time there is, and then they are over.
         self._untried = [
@@ -290,6 +353,8 @@ class Monitor:
 
     async def settle_jobs(self, now: float) -> None:
         """Brings the jobs' reports up to this moment, with what the store knows of their past."""
+        if self.is_all_mirrored:
+            return
         await self._review_jobs(now)
         await self._writer.exchange(self.nodes, now)
         await self._review_jobs(now)
@@ -326,6 +391,8 @@ class Monitor:
             self._stored_events.pop(node.name, None)
         by_name |= {node.name: node for node in self._new_nodes(joined, now)}
         self.hosts, self._next_fleet = hosts, None
+        self.mirrored = self.mirrored.intersection(hosts)
+        self.scheduler_reading = self._scheduler_reader.latest
         self.nodes[:] = [by_name[name] for name in hosts]
         for index, node in enumerate(self.nodes):
             node.index = index
@@ -338,15 +405,32 @@ class Monitor:
         self._scheduler_reader.update_nodes()
         self._show_acks()
         self._show_operator_state()
+        if self._mirror is not None:
+            self._mirror.assign(now)
         self._link_own_nodes(now)
         for listener in self.fleet_listeners:
             listener(joined, [node.name for node in left])
         self._notify_listeners()
 
     def _link_own_nodes(self, now: float) -> None:
-        self._writer.set_mirrored((), now)
-        hosts = {node.index: self.hosts[node.name] for node in self.nodes}
+        self._writer.set_mirrored(self.mirrored, now)
+        hosts = {n.index: self.hosts[n.name] for n in self.nodes if n.name not in self.mirrored}
         self._feed.set_nodes(hosts, self._paused(), self.jobs.every_ticks)
+
+    def _take_over(self, nodes: list[Node], now: float) -> None:
+        """They have no readings until their new agents answer, and keep their faults meanwhile."""
+        self.window.sampled_at[[node.index for node in nodes]] = 0
+        for node in nodes:
+            node.live, node.problem, node.awaits_first_sample = False, None, True
+            node.counters = Counters.resumed(node.health, node.counters.history())
+            self.tracker.update(node.name, node.findings, now)
+        for node in self.nodes:
+            node.needs_review = True
+        self.rule_engine.take_over(nodes, self.notices)
+        self.jobs.set_interval(self.interval_s)
+        self._ticks = 0  # so that the next tick reviews the jobs
+        self._scheduler_due.set()
+        self.recorder_ticked.set()
 
     def _paused(self) -> frozenset[int]:
         return frozenset(node.index for node in self.nodes if node.pause)
@@ -381,8 +465,10 @@ class Monitor:
 
     async def _review_jobs(self, now: float) -> None:
         await in_slices(self.jobs.review(now, self._writer.jobs.recalled))
-        self._writer.jobs.saw(self.jobs.reports, now)
-        self._writer.job_records.saw_reports(self.jobs.reports, now)
+        self.job_reviews += 1
+        own = [report for report in self.jobs.reports if report.key not in self.jobs.mirrored]
+        self._writer.jobs.saw(own, now)
+        self._writer.job_records.saw_reports(own, now)
 
     def _expire_startup_state(self, now: float) -> None:
         """A monitor runs for months, so what it read at start-up goes out of date."""
@@ -406,7 +492,11 @@ class Monitor:
             self._review(node, now)
 
     def _review(self, node: Node, now: float) -> None:
+        if node.name in self.mirrored:
+            self.rule_engine.count_as_peer(node)
+            return
         self.rule_engine.review(node, now)
+        self.reviewed.add(node.name)
         if self._open_faults and node.findings:
             node.findings = tuple(self._backdated(node, finding) for finding in node.findings)
         self._writer.saw_changes(node, self._track(node.name, node.findings, now), now)
@@ -457,14 +547,23 @@ class Monitor:
     async def _keep_ticking(self) -> None:
         began = time.monotonic()
         while True:
-            await asyncio.sleep(
-                (_TICK_PHASE * self.interval_s - time.time()) % self.interval_s + 0.002
-            )
+            await self._until_next_tick()
             before, began = began, time.monotonic()
-            if began - before > (_STALE_AFTER_TICKS - 1) * self.interval_s + _STALE_SLACK_S:
+            if began - before > stale_after_s(self.interval_s) - self.interval_s:
                 self._resume_after_stall()
             await self.tick(time.time())
             self.keep_pace(time.monotonic() - began)
+
+    async def _until_next_tick(self) -> None:
+        if self.is_all_mirrored:
+            with contextlib.suppress(TimeoutError):
+                async with asyncio.timeout(2 * self.interval_s):
+                    await self.recorder_ticked.wait()
+            self.recorder_ticked.clear()
+        else:
+            await asyncio.sleep(
+                (_TICK_PHASE * self.interval_s - time.time()) % self.interval_s + 0.002
+            )
 
     async def _keep_recording(self) -> None:
         while await self._exchange_due.wait():
@@ -514,19 +613,24 @@ class Monitor:
     async def _follow_scheduler(self, scheduler: Scheduler) -> None:
         while True:
             self._scheduler_due.clear()
-            await self._read_scheduler(scheduler)
-            self._scheduler_was_read = True
+            if self._refresh_due or not self.is_all_mirrored:
+                self._refresh_due = False
+                await self._read_scheduler(scheduler)
+                self._scheduler_was_read = True
+            await self._follow_listing()
             self._notify_listeners()
             with contextlib.suppress(TimeoutError):
-                await asyncio.wait_for(self._scheduler_due.wait(), self._scheduler_reader.wait_s())
+                async with asyncio.timeout(self._scheduler_reader.wait_s()):
+                    await self._scheduler_due.wait()
 
     async def _read_scheduler(self, scheduler: Scheduler) -> None:
         jobs = await self._scheduler_reader.read(scheduler, time.time())
         if jobs is not None:
             await self._writer.job_records.saw_listing(scheduler, jobs, time.time())
-        await self._follow_listing()
 
     async def _follow_listing(self) -> None:
         """A listing that failed, or is empty, removes nobody."""
         if self._follows_fleet and (reading := self._scheduler_reader.latest) and reading.nodes:
             await self.set_fleet(self.site.hosts_in(reading.nodes))
+        if self._next_fleet is None:
+            self.scheduler_reading = self._scheduler_reader.latest

@@ -14,6 +14,11 @@ _OVERLOADED, _OVERLOADED_TICKS = 0.85, 10
 _LIGHT_LOAD, _LIGHT_LOAD_S = 0.3, 60
 
 
+def stale_after_s(interval_s: float) -> float:
+    """The age at which a sample no longer stands for the present."""
+    return 3 * interval_s + 1.5
+
+
 class CollectorTime:
     """The collector's busy time, tick by tick. A starved one reports many ticks' worth at once."""
 

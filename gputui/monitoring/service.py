@@ -12,6 +12,7 @@ from gputui.monitoring import watchdog
 from gputui.monitoring.event_log import EventLog
 from gputui.monitoring.forecast import Forecast
 from gputui.monitoring.monitor import Monitor
+from gputui.monitoring.sharing.server import share
 from gputui.store.database import UnavailableError
 
 #: It runs beside a monitor until it is cancelled.
@@ -39,6 +40,7 @@ async def keep_recording(site: Site, log: EventLog, companions: Sequence[Compani
     async with asyncio.TaskGroup() as tasks:
         for work in (monitor.run(), forecast.run(), watchdog.report_each_tick(monitor)):
             tasks.create_task(work)
+        tasks.create_task(share(monitor, log))
         for companion in companions:
             tasks.create_task(companion(monitor, forecast))
 

@@ -27,6 +27,8 @@ def header(monitor: Monitor, forecast: Forecast, width: int) -> Line:
     tally = fleet_status.tally(monitor.nodes, monitor.window)
     labels = [monitor.site.config.fleet.name, "read-only" if monitor.site.read_only else None]
     title: Line = [(" gputui ", "accent bold")]
+    if monitor.mirrored:
+        labels.append("attached" if monitor.is_all_mirrored else "partly attached")
     title += [
         span
         for label in labels

@@ -57,14 +57,13 @@ class JobBoard:
         self._recent: defaultdict[JobKey, _RecentValues] = defaultdict(_RecentValues)
 
     def set_interval(self, interval_s: float) -> None:
-        self.trace_interval_s = self.every_ticks * interval_s
+        self._interval_s, self.trace_interval_s = interval_s, self.every_ticks * interval_s
 
     def renumber(self, moves: Renumbering) -> None:
         """After the nodes have changed."""
         # It never shrinks, since the agents that run already go on reporting at their own pace.
-        interval_s = self.trace_interval_s / self.every_ticks
         self.every_ticks = max(self.every_ticks, len(self._nodes) // _NODES_PER_TICK)
-        self.set_interval(interval_s)
+        self.set_interval(self._interval_s)
         self._by_name = {node.name: node for node in self._nodes}
         self.invalid_files = {n: f for n, f in self.invalid_files.items() if n in self._by_name}
         self._rank_reports = [

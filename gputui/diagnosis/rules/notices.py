@@ -71,6 +71,8 @@ NO_SCHEDULER = Rule("no-scheduler", Severity.INFO, Component.CONNECTION, remedy=
 STORE_FAILING = Rule(
     "store-failing", Severity.WARNING, Component.CONNECTION, blind=True, remedy=Remedy.TELL_SITE
 )
+#: A recorder's socket is there, but this gputui cannot mirror it, and runs agents of its own.
+NOT_ATTACHED = Rule("not-attached", Severity.INFO, Component.CONNECTION, remedy=Remedy.NONE)
 #: This host cannot keep up, so nodes are sampled less often.
 SAMPLING_SLOWED = Rule(
     "sampling-slowed",

@@ -196,6 +196,13 @@ class Kubernetes:
             raise _failure(answer)
         return answer.output
 
+    async def server(self) -> str:
+        """The API server's address, which tells one cluster from another. It asks no server."""
+        where = "--output=jsonpath={.clusters[0].cluster.server}"
+        return (await self._run("config", "view", "--minify", where)).output.decode(
+            errors="replace"
+        )
+
     async def _run(self, *arguments: str, stdin: bytes = b"") -> CommandOutput:
         # Chosen once, so that `kubectl config use-context` cannot redirect a running gputui.
         if self._cluster_flags is None:
