@@ -12,7 +12,7 @@ import numpy as np
 
 from gputui.actions.site import Site
 from gputui.core.errors import GputuiError
-from gputui.core.model import Ack, Baseline, Finding, KernelEvent
+from gputui.core.model import Ack, Baseline, Finding, KernelEvent, State
 from gputui.core.recovery_records import AutoState
 from gputui.core.telemetry import (
     Health,
@@ -419,9 +419,11 @@ class Monitor:
 
     def _take_over(self, nodes: list[Node], now: float) -> None:
         """They have no readings until their new agents answer, and keep their faults meanwhile."""
-        self.window.sampled_at[[node.index for node in nodes]] = 0
+        rows, window = [node.index for node in nodes], self.window
+        window.sampled_at[rows], window.hosts[rows], window.gpus[rows] = 0, np.nan, np.nan
         for node in nodes:
             node.live, node.problem, node.awaits_first_sample = False, None, True
+            node.state = node.state if node.state is State.CRITICAL else State.UNKNOWN
             node.counters = Counters.resumed(node.health, node.counters.history())
             self.tracker.update(node.name, node.findings, now)
         for node in self.nodes:

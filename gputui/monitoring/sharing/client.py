@@ -14,7 +14,7 @@ from gputui.monitoring.sharing import access, frames, identity
 
 ANSWER_WITHIN_S = 3.0
 NO_ANSWER = "the recorder does not answer"
-GONE = "the recorder has gone"
+GONE = "the recorder has gone, or is on another host"
 UNREADABLE = "the recorder sends what this gputui cannot read"
 _BUFFER_BYTES = 4 << 20
 
@@ -33,7 +33,7 @@ async def connected(site: Site, ours: frames.Hello) -> AsyncIterator[asyncio.Str
             connection.connect(str(path))
             peer, database = access.peer_of(connection), site.database_path.stat()
         except (FileNotFoundError, ConnectionRefusedError):
-            raise NotAttachedError("no recorder answers on this host") from None
+            raise NotAttachedError(GONE) from None
         except PermissionError:
             raise NotAttachedError("the recorder admits only the database's group") from None
         except BlockingIOError:

@@ -3,14 +3,16 @@
 import itertools
 import operator
 from collections.abc import Iterator, Mapping, Sequence
-from typing import cast
+from typing import TYPE_CHECKING, cast
 
 import numpy as np
 
 from gputui.diagnosis.node import Node
-from gputui.monitoring.monitor import Monitor
 from gputui.monitoring.sharing import frames
 from gputui.monitoring.sharing.frames import Array, Frame, NodeFields
+
+if TYPE_CHECKING:
+    from gputui.monitoring.monitor import Monitor
 
 _FIELDS = tuple(NodeFields.__annotations__)
 _REPLACED = _FIELDS[: _FIELDS.index("ports_seen_active")]
@@ -31,7 +33,7 @@ def _values_of(node: Node) -> Values:
 class Publisher:
     """Its generators may be interrupted at each frame."""
 
-    def __init__(self, monitor: Monitor, destinations: Mapping[str, str]) -> None:
+    def __init__(self, monitor: "Monitor", destinations: Mapping[str, str]) -> None:
         self._monitor, self._destinations = monitor, destinations
         #: Each node as the clients have it. A snapshot is of these, so that no change is missed.
         self._sent: dict[str, Values] = {}
@@ -90,15 +92,18 @@ class Publisher:
         tick, jobs = self._tick(), iter(list[Frame]())
         if monitor.job_reviews != self._job_reviews:
             self._job_reviews, jobs = monitor.job_reviews, self._jobs()
+        # A node that joins is sent whole, even if one client's snapshot had it already.
+        joined = set() if monitor.hosts is self._hosts else monitor.hosts.keys() - self._hosts
         if monitor.hosts is not self._hosts or len(self._destinations) != self._resolved:
             self._hosts, self._resolved = monitor.hosts, len(self._destinations)
             self._sent = {name: each for name, each in self._sent.items() if name in self._hosts}
-            due |= {node.name: node for node in monitor.nodes if node.name not in self._sent}
+            due |= {name: monitor.by_name[name] for name in joined}
             yield self._fleet()
         for some in _batches(list(due.values())):
             updates = {}
             for node in some:
-                before, self._sent[node.name] = self._sent.get(node.name), _values_of(node)
+                before = None if node.name in joined else self._sent.get(node.name)
+                self._sent[node.name] = _values_of(node)
                 if fields := _changed(self._sent[node.name], before):
                     updates[node.name] = fields
             if updates:

@@ -6,15 +6,18 @@ import fcntl
 import itertools
 import socket
 from collections import deque
+from typing import TYPE_CHECKING
 
 from gputui.core.errors import explained
 from gputui.core.timeslice import in_slices
 from gputui.monitoring.event_log import EventLog
-from gputui.monitoring.monitor import Monitor
 from gputui.monitoring.sharing import access, identity
 from gputui.monitoring.sharing.frames import Frame, Hello, encoded
 from gputui.monitoring.sharing.publisher import Publisher
 from gputui.store.database import lock_file
+
+if TYPE_CHECKING:
+    from gputui.monitoring.monitor import Monitor
 
 _MAX_UNSENT_BYTES = 64 << 20
 _MAX_CLIENTS = 128
@@ -33,7 +36,7 @@ class _Client:
         self.has_unsent = asyncio.Event()
 
 
-async def share(monitor: Monitor, log: EventLog) -> None:
+async def share(monitor: "Monitor", log: EventLog) -> None:
     """Until it is cancelled. Of several recorders, the one that holds the lock serves."""
     database = monitor.site.database_path
     path = access.socket_path(database)
@@ -61,7 +64,7 @@ def _try_lock(descriptor: int) -> bool:
 
 
 class Server:
-    def __init__(self, monitor: Monitor, log: EventLog) -> None:
+    def __init__(self, monitor: "Monitor", log: EventLog) -> None:
         self._monitor, self._log = monitor, log
         self._destinations = identity.Destinations(monitor.site)
         self._clients: dict[_Client, asyncio.Task[None]] = {}
