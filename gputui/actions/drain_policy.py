@@ -246,6 +246,8 @@ def still_out(node: SchedulerNode) -> str:
     """Why a node with no drain takes no jobs, and what would return it."""
     if node.reboot_pending:
         return "it takes no jobs until it has rebooted"
+    if node.tainted and node.state != "down":
+        return f"it still has the {node.reason}. Whatever set that must remove it"
     if node.taken_out:
         state = "down" if node.state == "down" else f"marked {node.label}"
         why = f" ({node.reason})" if node.reason else ""

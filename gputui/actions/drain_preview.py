@@ -20,8 +20,10 @@ def capacity_left(situation: SchedulerSnapshot, plan: DrainPlan, limit_pct: floa
 
 
 def side_effects(node: SchedulerNode) -> Iterator[str]:
-    if node.reason:
+    if node.reason and (node.drained or not node.tainted):
         yield f"Overwrites {node.name}'s reason: {node.reason}"
+    if node.tainted:
+        yield f"{node.name} keeps its health taint, and stays drained once that is removed."
     if "fail" in node.flags:
         yield f"Clears {node.name}'s FAIL state, on which your provider's recovery may rest."
     if node.in_maintenance:

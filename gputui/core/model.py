@@ -289,6 +289,11 @@ class SchedulerNode(Struct, frozen=True, kw_only=True):
         return "maintenance" in self.flags
 
     @property
+    def tainted(self) -> bool:
+        """A health taint keeps pods off it. gputui never sets or removes one."""
+        return "tainted" in self.flags
+
+    @property
     def not_responding(self) -> bool:
         """The scheduler cannot reach it, and it is neither powered down nor powering up."""
         silent = "not_responding" in self.flags
@@ -301,7 +306,8 @@ class SchedulerNode(Struct, frozen=True, kw_only=True):
     @property
     def taken_out(self) -> bool:
         """It is out of service until somebody returns it."""
-        return self.drained or "fail" in self.flags or self.state in ("down", "future")
+        is_held = self.drained or "fail" in self.flags or self.tainted
+        return is_held or self.state in ("down", "future")
 
     @property
     def in_service(self) -> bool:
@@ -325,6 +331,8 @@ class SchedulerNode(Struct, frozen=True, kw_only=True):
             return "down"
         if self.drained:
             return "draining" if self.busy else "drained"
+        if self.tainted:
+            return "tainted"
         if self.powered_down:
             return "off"
         if self.not_responding:

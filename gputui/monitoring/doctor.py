@@ -18,7 +18,12 @@ from gputui.core.model import Component
 from gputui.core.text import DAY_S, counted, duration
 from gputui.diagnosis.node import Node
 from gputui.diagnosis.rules import gpus, notices, reachability
-from gputui.fleet.schedulers.protocol import NotConfiguredError, SchedulerError, lists_every_job
+from gputui.fleet.schedulers.protocol import (
+    MayHaveBlindSpots,
+    NotConfiguredError,
+    SchedulerError,
+    lists_every_job,
+)
 from gputui.fleet.ssh.advice import why_ssh_is_needed, why_ssh_is_used
 from gputui.monitoring import unit_check
 from gputui.monitoring.monitor import Monitor
@@ -240,6 +245,8 @@ async def _scheduler(site: Site) -> list[DoctorStep]:
         f"{scheduler.name} lists {counted(len(nodes), 'node')} and {counted(len(jobs), 'job')}"
     )
     steps = [DoctorStep("scheduler", "ok", listing)]
+    if isinstance(scheduler, MayHaveBlindSpots):
+        steps += [DoctorStep("scheduler", "note", e.cause, e.fix) for e in scheduler.blind_spots()]
     if not await lists_every_job(scheduler):
         fix = (
             "Under Slurm's PrivateData=jobs, ask for AdminLevel=Operator. "

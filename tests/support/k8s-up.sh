@@ -2,7 +2,8 @@
 # Throwaway Kubernetes API on loopback: real etcd and kube-apiserver (RBAC on) holding Node objects.
 #   k8s-up.sh DIR start node01 node02   Ready, with 8 nvidia.com/gpu each; writes DIR/kubeconfig
 #   k8s-up.sh DIR stop
-# Contexts: admin (default), operator (the rights that docs/schedulers.md asks for), viewer (only reads).
+# Contexts: admin (default), operator (the rights that docs/schedulers.md asks for), viewer (only reads
+# nodes and pods).
 # No kubelet, scheduler or controller runs: set a pod's nodeName and status, and a
 # PodDisruptionBudget's status, yourself (kubectl patch --subresource=status).
 # DIR/pids/NAME holds each daemon's pid: SIGSTOP it to fake a hung server.
@@ -83,7 +84,8 @@ node() { cat <<DOC
   conditions: [{type: Ready, status: "True", reason: KubeletReady}]}}
 DOC
 }
-{ role operator get,list,patch ', {apiGroups: [""], resources: [pods/eviction], verbs: [create]}'
+{ role operator get,list,patch ', {apiGroups: [""], resources: [pods/eviction], verbs: [create]},
+    {apiGroups: [resource.k8s.io], resources: [resourceslices, resourceclaims], verbs: [list]}'
   role viewer get,list; for n; do node "$n"; done; } |
   kubectl create --validate=false -f - >"$D/create.log"
 trap - EXIT

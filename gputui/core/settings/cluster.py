@@ -114,6 +114,23 @@ class SchedulerSettings(Section):
         default=None,
         description="Kubernetes: the context. Left out: the current one when gputui starts.",
     )
+    health_taints: list[Text] = Field(
+        default=[
+            "sagemaker.amazonaws.com/node-health-status=Unschedulable*",
+            "*node-problem*",
+            "node.kubernetes.io/not-ready",
+            "node.kubernetes.io/unreachable",
+            "node.kubernetes.io/out-of-service",
+            "node.kubernetes.io/network-unavailable",
+            "node.kubernetes.io/*-pressure",
+        ],
+        description="Kubernetes: the taints that take a node out of service, each as `KEY` or "
+        "`KEY=VALUE`, where `*` is any text. Your list replaces this one.",
+    )
+    dra_drivers: list[Text] = Field(
+        default=["gpu.nvidia.com", "gpu.amd.com"],
+        description="Kubernetes: the drivers of Dynamic Resource Allocation whose devices are GPUs",
+    )
     nodes_command: Command = Field(
         default=[],
         description="Prints `NAME STATE GPUS REASON` for each node. Without it nothing is "

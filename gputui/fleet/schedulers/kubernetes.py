@@ -16,6 +16,13 @@ from gputui.core.config import SchedulerSettings
 from gputui.core.job_records import JobRecord
 from gputui.core.model import Job, SchedulerNode
 from gputui.core.text import clean, last_line
+from gputui.fleet.schedulers.kubernetes_devices import (
+    ClaimObject,
+    Claims,
+    NodeDevices,
+    SliceObject,
+    devices_by_node,
+)
 from gputui.fleet.schedulers.kubernetes_objects import (
     MANAGER,
     NodeObject,
@@ -42,6 +49,9 @@ T = TypeVar("T")
 _PAGE_SIZE = 500
 _PATCH_TRIES = 4
 _PODS_FRESH_S = 1.0
+_ASK_AGAIN_AFTER_S = 300
+_CORE_API, _DEVICES_API = "/api/v1", "/apis/resource.k8s.io/v1"
+_SLICES, _CLAIMS = "resourceslices", "resourceclaims"
 _HOLDING_A_NODE = "spec.nodeName!=,status.phase!=Succeeded,status.phase!=Failed"
 _UNSCHEDULED = "spec.nodeName=,status.phase=Pending"
 _ENDED = "spec.nodeName!=,status.phase!=Running,status.phase!=Pending"
@@ -49,18 +59,31 @@ _ENDED = "spec.nodeName!=,status.phase!=Running,status.phase!=Pending"
 _CHECK_SERVER = "Check the API server with `kubectl get --raw /readyz`."
 _NEEDS_RIGHTS = (
     "Ask for a ClusterRole with get, list and patch on nodes, list on pods, "
-    "and, to evict, create on pods/eviction."
+    "resourceslices and resourceclaims, and, to evict, create on pods/eviction."
 )
+_WITHOUT = {
+    _SLICES: "GPUs from Dynamic Resource Allocation are not counted",
+    _CLAIMS: "every pod with a claim is taken to hold a GPU",
+}
 
 
 class _ConflictError(SchedulerError):
     pass
 
 
+class _ForbiddenError(SchedulerError):
+    pass
+
+
+class _NotFoundError(SchedulerError):
+    pass
+
+
 _FAILURES = (
     (r"\(Conflict\)", _ConflictError, "It changed meanwhile", "Try again."),
     (r"disruption budget", BudgetError, "A disruption budget forbids it", "Try again later."),
-    (r"\(Forbidden\)", SchedulerError, "Kubernetes refused you", _NEEDS_RIGHTS),
+    (r"\(Forbidden\)", _ForbiddenError, "Kubernetes refused you", _NEEDS_RIGHTS),
+    (r"\(NotFound\)", _NotFoundError, "kubectl failed", _CHECK_SERVER),
     (
         r"Unauthorized|must be logged in|getting credentials",
         SchedulerError,
@@ -84,6 +107,9 @@ class Kubernetes:
         self._settings = settings
         self._cluster_flags: list[str] | None = None
         self._just_listed: tuple[float, list[Pod]] | None = None
+        #: The kinds of Dynamic Resource Allocation that could not be listed, with when and why.
+        self._unlisted: dict[str, tuple[float, SchedulerError]] = {}
+        self._had_devices: set[str] = set()
         self.runner = CommandRunner(
             subject="Kubernetes' API server",
             if_absent="Put kubectl on PATH, or set bin_dir under [scheduler].",
@@ -94,14 +120,20 @@ class Kubernetes:
 
     async def nodes(self) -> dict[str, SchedulerNode]:
         self._just_listed = None
-        pods, in_use = await self.pods(), Counter[str]()
+        devices = await self._devices()
+        pods, claims = await self._pods_and_claims(has_devices=bool(devices))
+        asked = Counter[str]()
         for pod in pods:
-            in_use[pod.node] += pod.gpus
-        nodes = {
-            node.metadata.name: node_of(node, in_use[node.metadata.name])
-            async for node in self._list("nodes", Page[NodeObject])
-            if hostlist.is_name(node.metadata.name)
-        }
+            asked[pod.node] += pod.gpus
+        nodes = {}
+        async for node in self._list("nodes", Page[NodeObject]):
+            if hostlist.is_name(name := node.metadata.name):
+                own = devices.get(name)
+                claimed = len(claims.on_node(name, own or NodeDevices())) if claims else 0
+                # Pods that share a claim each count its GPUs, so the claims' own count is better.
+                in_use = claimed or asked[name]
+                nodes[name] = node_of(node, in_use, self._settings.health_taints, own)
+        self._had_devices &= nodes.keys()
         self._just_listed = time.monotonic(), pods
         return nodes
 
@@ -112,8 +144,19 @@ class Kubernetes:
         return [pod.job for pod in (listed[1] if listed and fresh else await self.pods())]
 
     async def pods(self) -> list[Pod]:
-        listed = self._list("pods", Page[PodObject], fieldSelector=_HOLDING_A_NODE)
-        return [pod async for each in listed if (pod := pod_of(each))]
+        pods, _ = await self._pods_and_claims(has_devices=False)
+        return pods
+
+    def blind_spots(self) -> list[SchedulerError]:
+        found = []
+        for kind, (_, error) in self._unlisted.items():
+            if isinstance(error, _ForbiddenError):
+                fix = f"If the cluster uses them, ask for list on {kind} in resource.k8s.io."
+                found.append(SchedulerError(f"you may not list {kind}, so {_WITHOUT[kind]}", fix))
+            elif kind == _CLAIMS:  # asked for only because a pod has one
+                cause = f"the cluster has no resource.k8s.io/v1, so {_WITHOUT[kind]}"
+                found.append(SchedulerError(cause, "That API came with Kubernetes 1.34."))
+        return found
 
     async def has_waiting_jobs(self) -> bool:
         listed = self._list("pods", Page[PodObject], fieldSelector=_UNSCHEDULED)
@@ -153,11 +196,41 @@ class Kubernetes:
     def requeue_command(self, jobs: Sequence[Job]) -> None:
         return None
 
+    async def _devices(self) -> dict[str, NodeDevices]:
+        """A node whose driver has died loses its slices, and stays here with no devices."""
+        if (slices := await self._list_if_able(_SLICES, Page[SliceObject])) is None:
+            return {}
+        devices = devices_by_node(slices, self._settings.dra_drivers)
+        self._had_devices.update(devices)
+        return dict.fromkeys(self._had_devices, NodeDevices()) | devices
+
+    async def _pods_and_claims(self, has_devices: bool) -> tuple[list[Pod], Claims | None]:
+        listed = self._list("pods", Page[PodObject], fieldSelector=_HOLDING_A_NODE)
+        pods, claims = [pod async for pod in listed], None
+        # After the pods: a claim is allocated before its pod is bound, so none is missed.
+        if has_devices or any(pod.spec.resource_claims for pod in pods):
+            found = await self._list_if_able(_CLAIMS, Page[ClaimObject])
+            claims = None if found is None else Claims(found, self._settings.dra_drivers)
+        return [held for pod in pods if (held := pod_of(pod, claims))], claims
+
+    async def _list_if_able(self, kind: str, shape: type[Page[T]]) -> list[T] | None:
+        """None if the cluster has no such API, or this user may not list it."""
+        refusal = self._unlisted.get(kind)
+        if refusal and time.monotonic() - refusal[0] < _ASK_AGAIN_AFTER_S:
+            return None
+        try:
+            items = [item async for item in self._list(kind, shape, _DEVICES_API)]
+        except (_ForbiddenError, _NotFoundError) as error:
+            self._unlisted[kind] = time.monotonic(), error
+            return None
+        self._unlisted.pop(kind, None)
+        return items
+
     async def _set_cordon(self, seen: SchedulerNode, reason: str | None) -> None:
         """Cordons or uncordons with a patch, since `kubectl cordon` exits 0 when it is denied."""
         for tries_left in reversed(range(_PATCH_TRIES)):
             node = await self._get(_path("nodes", seen.name), NodeObject)
-            now = node_of(node)
+            now = node_of(node, health_taints=self._settings.health_taints)
             if (now.drained, now.reason) != (seen.drained, seen.reason):
                 cause = f"It changed meanwhile: {now.reason or 'uncordoned'}"
                 raise SchedulerError(cause, "Check its state, and try again.")
@@ -172,9 +245,11 @@ class Kubernetes:
                 if not tries_left:
                     raise
 
-    async def _list(self, kind: str, shape: type[Page[T]], **query: str) -> AsyncIterator[T]:
+    async def _list(
+        self, kind: str, shape: type[Page[T]], api: str = _CORE_API, **query: str
+    ) -> AsyncIterator[T]:
         """Lists raw, by pages: with `get -o json`, kubectl would hold and rewrite every object."""
-        path, query = _path(kind), query | {"limit": str(_PAGE_SIZE)}
+        path, query = f"{api}/{kind}", query | {"limit": str(_PAGE_SIZE)}
         while True:
             page = await self._get(f"{path}?{urlencode(query)}", shape)
             for item in page.items:
@@ -232,7 +307,7 @@ class Kubernetes:
 
 
 def _path(*parts: str) -> str:
-    return "/".join(["/api/v1", *(quote(part, safe="") for part in parts)])
+    return "/".join([_CORE_API, *(quote(part, safe="") for part in parts)])
 
 
 def _error_text(answer: CommandOutput) -> str:

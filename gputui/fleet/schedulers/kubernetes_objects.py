@@ -1,8 +1,10 @@
 """The parts of Kubernetes' nodes and pods that gputui reads, and what they mean to it."""
 
 import re
-from collections.abc import Mapping
+from collections import Counter
+from collections.abc import Sequence
 from datetime import datetime
+from fnmatch import fnmatchcase
 from typing import Any, Generic, TypeVar
 
 from msgspec import Struct
@@ -11,6 +13,8 @@ from gputui.core import hostlist
 from gputui.core.job_records import JobRecord, JobStatus
 from gputui.core.model import Job, SchedulerNode
 from gputui.core.text import clean
+from gputui.fleet.schedulers.kubernetes_devices import Claims, NodeDevices
+from gputui.fleet.schedulers.kubernetes_resources import gpu_amounts, physical_gpus
 from gputui.fleet.schedulers.protocol import Pod
 from gputui.node.processes import POD_ID_LENGTH
 
@@ -28,7 +32,6 @@ _ENDINGS = {
     "NodeLost": JobStatus.NODE_FAILURE,
     **dict.fromkeys(("Evicted", "Preempting"), JobStatus.PREEMPTED),
 }
-_GPU_RESOURCE = re.compile(r"nvidia\.com/(gpu|mig-)")
 
 
 class _Part(Struct, frozen=True, rename="camel", gc=False):
@@ -57,8 +60,15 @@ class _NodeMetadata(_Part, frozen=True):
     managed_fields: list[_Manager] = []
 
 
+class _Taint(_Part, frozen=True):
+    key: str
+    effect: str
+    value: str = ""
+
+
 class _NodeSpec(_Part, frozen=True):
     unschedulable: bool = False
+    taints: list[_Taint] = []
 
 
 class _Address(_Part, frozen=True):
@@ -99,6 +109,12 @@ class _Resources(_Part, frozen=True):
 
 class _Container(_Part, frozen=True):
     resources: _Resources = _Resources()
+    restart_policy: str = ""
+
+
+class _PodClaim(_Part, frozen=True):
+    #: In a pod's spec, empty for a claim that is made from a template. Its status then names it.
+    resource_claim_name: str | None = None
 
 
 class _PodSpec(_Part, frozen=True):
@@ -106,6 +122,7 @@ class _PodSpec(_Part, frozen=True):
     containers: list[_Container] = []
     init_containers: list[_Container] = []
     scheduling_gates: list[dict[str, str]] = []
+    resource_claims: list[_PodClaim] = []
 
 
 class _Terminated(_Part, frozen=True):
@@ -128,6 +145,7 @@ class _PodStatus(_Part, frozen=True):
     reason: str = ""
     start_time: datetime | None = None
     container_statuses: list[_ContainerStatus] = []
+    resource_claim_statuses: list[_PodClaim] = []
 
 
 class PodObject(_Part, frozen=True):
@@ -145,25 +163,39 @@ class Page(_Part, Generic[T], frozen=True):
     metadata: _PageMetadata
 
 
-def node_of(node: NodeObject, gpus_in_use: int = 0) -> SchedulerNode:
-    status = node.status
-    capacity, allocatable = _gpus(status.capacity), _gpus(status.allocatable)
-    # Under time-slicing, each GPU is offered this many times.
-    replicas = _count(node.metadata.labels.get("nvidia.com/gpu.replicas", "")) or 1
+def node_of(
+    node: NodeObject,
+    gpus_in_use: int = 0,
+    health_taints: Sequence[str] = (),
+    devices: NodeDevices | None = None,
+) -> SchedulerNode:
+    """`gpus_in_use` counts as pods ask: a share or a slice of a GPU is one.
+
+    `devices` are from its ResourceSlices, if it has or had any.
+    """
+    metadata, status = node.metadata, node.status
+    capacity, allocatable = gpu_amounts(status.capacity), gpu_amounts(status.allocatable)
+    gpus, withheld = physical_gpus(capacity, allocatable, metadata.labels, metadata.annotations)
+    offered = sum(allocatable.values())
+    if devices is not None:  # a device plugin beside the driver offers the same GPUs
+        gpus, offered = max(gpus, devices.gpus), max(offered, len(devices.offered))
     addresses = {each.type: each.address for each in reversed(status.addresses)}
     hostname = addresses.get("Hostname", "")
     address = addresses.get("InternalIP") or addresses.get("ExternalIP", "")
     ready = _Condition("Ready", "True") in status.conditions
-    use = "idle" if not gpus_in_use else "mixed" if gpus_in_use < allocatable else "allocated"
+    use = "idle" if not gpus_in_use else "mixed" if gpus_in_use < offered else "allocated"
     reason, reason_by = _cordon_reason(node)
+    # A cordon's reason comes first: a node that we reboot is tainted as not ready meanwhile.
+    if (taints := _health_taints(node, health_taints)) and reason is None:
+        reason, reason_by = _taint_reason(taints)
     return SchedulerNode(
         name=node.metadata.name,
         state=use if ready else "down",
-        flags=frozenset(["drain"] if node.spec.unschedulable else []),
-        gpus=capacity // replicas,
-        gpus_withheld=-(max(0, capacity - allocatable) // -replicas) if ready else 0,
+        flags=frozenset(["drain"] * node.spec.unschedulable + ["tainted"] * bool(taints)),
+        gpus=gpus,
+        gpus_withheld=withheld if ready else 0,
         # Once its device plugin has died, the resource stays, with a capacity of 0.
-        had_gpus=any(map(_GPU_RESOURCE.match, status.capacity)),
+        had_gpus=bool(capacity) or devices is not None,
         hostname=hostname if hostlist.is_name(hostname) else None,
         address=address if re.fullmatch(r"[\w:][\w.:-]*", address) else None,
         reason=reason,
@@ -171,10 +203,19 @@ def node_of(node: NodeObject, gpus_in_use: int = 0) -> SchedulerNode:
     )
 
 
-def pod_of(pod: PodObject) -> Pod | None:
-    """The pod, or None unless it holds GPUs on a node."""
+def pod_of(pod: PodObject, claims: Claims | None = None) -> Pod | None:
+    """The pod, or None unless it holds GPUs on a node.
+
+    With no `claims` to say what they are for, a pod's claims are taken to hold one GPU.
+    """
     metadata, spec = pod.metadata, pod.spec
-    gpus = _gpus_asked(spec)
+    claimed = int(bool(spec.resource_claims))
+    if claims is not None:
+        named = (*spec.resource_claims, *pod.status.resource_claim_statuses)
+        names = [each.resource_claim_name for each in named if each.resource_claim_name]
+        claimed = len(claims.of_pod(metadata.uid, metadata.namespace, names))
+    # Not their sum: Kubernetes can meet a limit by making a claim.
+    gpus = max(_gpus_asked(spec), claimed)
     if not (gpus and spec.node_name):
         return None
     stays_as = ""
@@ -194,9 +235,13 @@ def pod_of(pod: PodObject) -> Pod | None:
 
 
 def waits_for_gpus(pod: PodObject) -> bool:
-    """A pod with a scheduling gate is held, and no free node would start it."""
+    """A pod with a scheduling gate is held, and no free node would start it.
+
+    Any claim counts, since only its allocation will show which driver it is for.
+    """
     held = pod.spec.scheduling_gates or pod.metadata.deletion_timestamp
-    return not pod.spec.node_name and not held and _gpus_asked(pod.spec) > 0
+    asks = bool(pod.spec.resource_claims or _gpus_asked(pod.spec))
+    return not pod.spec.node_name and not held and asks
 
 
 def record_of(pod: PodObject) -> JobRecord | None:
@@ -252,15 +297,36 @@ def _cordoner(node: NodeObject) -> _Manager:
     return next((m for m in managers if "f:unschedulable" in m.fields_v1.spec), _Manager())
 
 
+def _health_taints(node: NodeObject, patterns: Sequence[str]) -> list[_Taint]:
+    """A pattern is a key, or `key=value`. PreferNoSchedule keeps no pod off."""
+    return [
+        taint
+        for taint in node.spec.taints
+        if taint.effect in ("NoSchedule", "NoExecute")
+        and any(
+            fnmatchcase(f"{taint.key}={taint.value}" if "=" in pattern else taint.key, pattern)
+            for pattern in patterns
+        )
+    ]
+
+
+def _taint_reason(taints: Sequence[_Taint]) -> tuple[str, str]:
+    names = dict.fromkeys(f"{t.key}={t.value}" if t.value else t.key for t in taints)
+    return clean(f"taint {', '.join(names)}"), clean(taints[0].key.partition("/")[0])
+
+
 def _gpus_asked(spec: _PodSpec) -> int:
-    running = sum(_gpus(each.resources.limits) for each in spec.containers)
-    return max([running, *(_gpus(each.resources.limits) for each in spec.init_containers)])
+    """Kubernetes' effective request, which it works out for each resource by itself.
 
-
-def _gpus(resources: Mapping[str, str]) -> int:
-    return sum(_count(amount) for name, amount in resources.items() if _GPU_RESOURCE.match(name))
-
-
-def _count(quantity: str) -> int:
-    found = re.fullmatch(r"([0-9]{1,9})(k?)", quantity)
-    return int(found[1]) * (1000 if found[2] else 1) if found else 0
+    A sidecar runs from its turn among the init containers to the pod's end. Any other init
+    container runs beside only the sidecars before it.
+    """
+    running, starting = Counter[str](), Counter[str]()
+    for container in spec.init_containers:
+        asked = Counter(gpu_amounts(container.resources.limits))
+        starting |= running + asked
+        if container.restart_policy == "Always":
+            running += asked
+    for container in spec.containers:
+        running.update(gpu_amounts(container.resources.limits))
+    return (running | starting).total()

@@ -150,6 +150,14 @@ class MayHideJobs(Protocol):
 
 
 @runtime_checkable
+class MayHaveBlindSpots(Protocol):
+    """A scheduler that goes on without what it cannot read."""
+
+    def blind_spots(self) -> list[SchedulerError]:
+        """What the reads so far had to do without, each with its effect and its fix."""
+
+
+@runtime_checkable
 class CostlyJobList(Protocol):
     """A scheduler whose jobs a monitor seldom lists while every node that it watches is idle."""
 

@@ -6,12 +6,13 @@ import json
 import pytest
 
 from gputui.actions.drain_policy import Overrides, is_ours
+from gputui.actions.occupancy import read_occupancy
 from gputui.actions.operations import Operations
 from gputui.core import config
 from gputui.core.model import Outcome, Result
 from gputui.fleet.schedulers import kubernetes
-from gputui.fleet.schedulers.protocol import SchedulerError
-from gputui.monitoring import job_ending
+from gputui.fleet.schedulers.protocol import SchedulerError, gpu_nodes
+from gputui.monitoring import doctor, job_ending
 from gputui.ui.app import GputuiApp
 from tests.support.screens import shows, text
 from tests.support.servers import stopped
@@ -148,6 +149,142 @@ async def only_an_unscheduled_gpu_pod_is_waiting(cluster, fleet):
     cluster.run("delete", "pod", "no-gpus", "waiting")
 
 
+def bare_node(name, taints=(), capacity=None):
+    ready = [{"type": "Ready", "status": "True"}]
+    return {
+        "apiVersion": "v1",
+        "kind": "Node",
+        "metadata": {"name": name},
+        "spec": {"taints": taints},
+        "status": {"capacity": capacity or {}, "conditions": ready},
+    }
+
+
+async def a_health_taint_is_anothers_hold(cluster, fleet):
+    health = "sagemaker.amazonaws.com/node-health-status"
+    ordinary = {"key": GPU, "value": "present", "effect": "NoSchedule"}
+    sick = {"key": health, "value": "Unschedulable", "effect": "NoSchedule"}
+    cluster.create(
+        bare_node("well", [ordinary, sick | {"effect": "PreferNoSchedule"}], {GPU: "8"}),
+        bare_node("sick", [ordinary, sick], {GPU: "8"}),
+    )
+    scheduler, operations = fleet.site.scheduler, Operations(fleet.site)
+    nodes = await scheduler.nodes()
+    assert (nodes["well"].label, nodes["well"].in_service) == ("idle", True)
+    assert (nodes["sick"].label, nodes["sick"].in_service) == ("tainted", False)
+    [result] = await operations.drain({"sick": "fan"}, Overrides())
+    assert (result.outcome, f"{health}=Unschedulable" in result.detail) == ("refused", True)
+    [result] = await operations.drain({"sick": "fan"}, Overrides(force=True, beyond_limit=True))
+    assert result.outcome == "drained"
+    [result] = await operations.undrain(["sick"], Overrides())
+    assert (result.outcome, f"still has the taint {health}" in result.detail) == ("failed", True)
+    cluster.run("delete", "node", "well", "sick")
+
+
+async def resources_count_by_whole_names_and_sidecars_add(cluster, fleet):
+    hami, both = pod("hami", "shared"), pod("both", "amd", gpus=0)
+    limits = hami["spec"]["containers"][0]["resources"]["limits"]
+    limits |= {"nvidia.com/gpumem": 3000, "nvidia.com/gpucores": 30}
+    four = {"image": "none", "resources": {"limits": {"amd.com/gpu": 4}}}
+    both["spec"]["containers"] = [four | {"name": "main"}]
+    both["spec"]["initContainers"] = [four | {"name": "side", "restartPolicy": "Always"}]
+    cluster.create(
+        bare_node("shared", capacity={GPU: "8", "nvidia.com/gpumem": "640k"}),
+        bare_node("sliced", capacity={"nvidia.com/mig-1g.10gb": "56"}),
+        bare_node("amd", capacity={"amd.com/gpu": "8"}),
+        hami,
+        both,
+    )
+    nodes = await fleet.site.scheduler.nodes()
+    read = [(nodes[name].gpus, nodes[name].state) for name in ("shared", "sliced", "amd")]
+    assert read == [(8, "mixed"), (8, "idle"), (8, "allocated")]
+    cluster.run("delete", "--force", "pod/hami", "pod/both", "no/shared", "no/sliced", "no/amd")
+
+
+def device_slice(name, driver, devices, generation=2):
+    return {
+        "apiVersion": "resource.k8s.io/v1",
+        "kind": "ResourceSlice",
+        "metadata": {"name": name},
+        "spec": {
+            "driver": driver,
+            "nodeName": "dra",
+            "pool": {"name": "dra", "generation": generation, "resourceSliceCount": 1},
+            "devices": [
+                {"name": device, "attributes": {k: {"string": v} for k, v in stated.items()}}
+                for device, stated in devices.items()
+            ],
+        },
+    }
+
+
+def allocate(cluster, name, driver, device):
+    request = {"name": "one", "exactly": {"deviceClassName": driver}}
+    cluster.create(
+        {
+            "apiVersion": "resource.k8s.io/v1",
+            "kind": "ResourceClaim",
+            "metadata": {"name": name},
+            "spec": {"devices": {"requests": [request]}},
+        }
+    )
+    result = {"request": "one", "driver": driver, "pool": "dra", "device": device}
+    cluster.set_status(f"resourceclaim/{name}", allocation={"devices": {"results": [result]}})
+
+
+def claiming(name, node, **source):
+    made = pod(name, node, gpus=0)
+    made["spec"]["resourceClaims"] = [{"name": "device", **source}]
+    return made
+
+
+async def claims_make_a_node_busy_and_unread_ones_count_as_gpus(cluster, fleet):
+    site, operator, driver = fleet.site, fleet.site.scheduler, "gpu.nvidia.com"
+    devices = {"gpu-0": {"type": "gpu", "uuid": "GPU-0"}} | {
+        f"gpu-1-mig-{n}": {"type": "mig", "parentUUID": "GPU-1"} for n in range(3)
+    }
+    cluster.create(
+        bare_node("dra"),
+        device_slice("gpus", driver, devices),
+        device_slice("outdated", driver, {"gpu-9": {}}, generation=1),
+        device_slice("nics", "dra.net", {"nic-0": {}}),
+        claiming("network", "dra", resourceClaimName="nic"),
+    )
+    allocate(cluster, "nic", "dra.net", "nic-0")
+    empty = await read_occupancy(site, "dra")
+    assert (empty.node.gpus, empty.node.state, empty.obstacle) == (2, "idle", "")
+
+    allocate(cluster, "made-x7", driver, "gpu-0")
+    assert "calls it busy" in (await read_occupancy(site, "dra")).obstacle
+    cluster.create(
+        claiming("trainer", "dra", resourceClaimTemplateName="made"),
+        claiming("queued", "", resourceClaimTemplateName="made"),
+    )
+    made = [{"name": "device", "resourceClaimName": "made-x7"}]
+    cluster.set_status("pod/trainer", resourceClaimStatuses=made)
+    assert await operator.has_waiting_jobs()
+    assert operator.blind_spots() == []
+
+    settings = config.SchedulerSettings(**cluster.settings, context="viewer")
+    site.scheduler = kubernetes.Kubernetes(settings)
+    unsure = await read_occupancy(site, "dra")
+    assert ({job.name for job in unsure.jobs}, unsure.node.busy) == ({"network", "trainer"}, True)
+    notes = [step.detail for step in await doctor._scheduler(site) if step.verdict == "note"]
+    assert ["resourceslices" in notes[0], "resourceclaims" in notes[1]] == [True, True]
+    with pytest.MonkeyPatch.context() as patch:  # as on a cluster before 1.34
+        patch.setattr(kubernetes, "_DEVICES_API", "/apis/resource.k8s.io/v0")
+        site.scheduler = kubernetes.Kubernetes(config.SchedulerSettings(**cluster.settings))
+        assert "is pending there" in (await read_occupancy(site, "dra")).obstacle
+        assert ["1.34" in each.fix for each in site.scheduler.blind_spots()] == [True]
+
+    site.scheduler = operator
+    results = await Operations(site).evict([Result("dra", Outcome.DRAINED)], {"dra": "fan"}, None)
+    assert [(r.outcome, r.detail) for r in results] == [("evicted", "default/trainer")]
+    cluster.run("delete", "resourceslices,resourceclaims", "--all")
+    assert "dra" in gpu_nodes(await operator.nodes())  # as when its driver has died
+    cluster.run("delete", "--force", "pod/network", "pod/trainer", "pod/queued", "node/dra")
+
+
 CASES = (
     a_stale_reason_is_not_taken_for_ours,
     a_patch_outlasts_a_heartbeat_and_yields_to_a_cordon,
@@ -157,6 +294,9 @@ CASES = (
     an_eviction_into_a_hang_is_unknown,
     an_ended_pod_says_how_it_ended,
     only_an_unscheduled_gpu_pod_is_waiting,
+    a_health_taint_is_anothers_hold,
+    resources_count_by_whole_names_and_sidecars_add,
+    claims_make_a_node_busy_and_unread_ones_count_as_gpus,
 )
 
 

@@ -71,6 +71,78 @@ def test_a_nodes_gpus(replicas, capacity, allocatable, conditions, read):
     assert (node.label, node.gpus, node.gpus_withheld) == read
 
 
+@pytest.mark.parametrize(
+    ("capacity", "labels", "gpus"),
+    [
+        ({"gpu": 0, "gpu.shared": 32}, {"gpu.replicas": "4"}, 8),
+        ({"gpu": 6, "gpu.shared": 8}, {"gpu.replicas": "4"}, 8),
+        ({"gpu": 56}, {"gpu.product": "NVIDIA-H100-80GB-HBM3-MIG-1g.10gb"}, 8),
+        ({"gpu": 6, "mig-3g.40gb": 2, "mig-2g.20gb": 2, "mig-1g.10gb.me": 2}, {}, 8),
+        ({"mig-1g.10gb.shared": 28}, {"mig-1g.10gb.replicas": "2"}, 2),
+        ({"mig-1c.7g.80gb": 7}, {}, 1),
+        ({"gpumem": 3000, "gpucores": 100, "gpumem-percentage": 50}, {}, 0),
+    ],
+)
+def test_shares_and_slices_are_not_physical_gpus(capacity, labels, gpus):
+    held, labels = ({f"nvidia.com/{k}": str(v) for k, v in d.items()} for d in (capacity, labels))
+    found = {
+        "metadata": {"name": "n1", "resourceVersion": "1", "labels": labels},
+        "status": {"capacity": held, "allocatable": held, "conditions": READY},
+    }
+    node = node_of(msgspec.convert(found, NodeObject))
+    assert (node.gpus, node.gpus_withheld, node.had_gpus) == (gpus, 0, bool(gpus))
+
+
+def test_hami_offers_each_gpu_ten_times():
+    listed = "".join(f"GPU-0000000{n}-aa,10,81559,100,NVIDIA-H100,0,true:" for n in range(2))
+    annotations = {"hami.io/node-nvidia-register": listed}
+    found = {
+        "metadata": {"name": "n1", "resourceVersion": "1", "annotations": annotations},
+        "status": {"capacity": {"nvidia.com/gpu": "20"}},
+    }
+    assert node_of(msgspec.convert(found, NodeObject)).gpus == 2
+
+
+@pytest.mark.parametrize(
+    ("init", "held"),
+    [
+        ([(4, "Always")], 6),
+        ([(4, "")], 4),
+        ([(1, "Always"), (4, "")], 5),
+        ([(4, ""), (1, "Always")], 4),
+    ],
+)
+def test_a_pods_effective_request(init, held):
+    def container(gpus, policy=""):
+        return {"resources": {"limits": {"nvidia.com/gpu": str(gpus)}}, "restartPolicy": policy}
+
+    spec = {"containers": [container(1)] * 2, "initContainers": [container(*c) for c in init]}
+    pod = {
+        "metadata": {"name": "a", "namespace": "b", "uid": UID},
+        "spec": spec | {"nodeName": "n"},
+    }
+    assert pod_of(msgspec.convert(pod, PodObject)).gpus == held
+
+
+def test_our_drain_stays_ours_while_a_reboot_taints_the_node():
+    found = {
+        "metadata": {
+            "name": "n1",
+            "resourceVersion": "1",
+            "annotations": {"gputui/reason": "gputui: fan"},
+            "managedFields": [
+                {"manager": "gputui", "fieldsV1": {"f:spec": {"f:unschedulable": {}}}}
+            ],
+        },
+        "spec": {
+            "unschedulable": True,
+            "taints": [{"key": "node.kubernetes.io/not-ready", "effect": "NoExecute"}],
+        },
+    }
+    node = node_of(msgspec.convert(found, NodeObject), 0, config.SchedulerSettings().health_taints)
+    assert (node.tainted, node.reason) == (True, "gputui: fan")
+
+
 def test_a_node_whose_device_plugin_has_died_stays_in_the_fleet():
     capacities = {"well": {"nvidia.com/gpu": "8"}, "sick": {"nvidia.com/gpu": "0"}, "login": {}}
     nodes = {}
