@@ -127,7 +127,10 @@ def show(options: Options, incident_id: int) -> None:
     incident = queries.incident(incident_id)
     events = queries.kernel_lines(incident)
     if options.json:
-        lines = [{"at": timestamp(event.at), "text": event.message.text} for event in events]
+        lines = [
+            {"at": timestamp(event.at), "text": event.message.text, "omitted": event.omitted}
+            for event in events
+        ]
         say_json(incident_json(incident) | {"kernel_lines": lines})
     else:
         print_incident(incident, events)

@@ -103,7 +103,7 @@ def print_incident(incident: Incident, events: Sequence[KernelEvent]) -> None:
     if events:
         say("Kernel log")
     for event in events:
-        say(f"  {timestamp(event.at)}  {event.message.text}")
+        say(f"  {timestamp(event.at)}  {event.shown}")
 
 
 def print_part(part: PartHistory) -> None:

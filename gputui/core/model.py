@@ -184,6 +184,14 @@ class KernelEvent(Struct, frozen=True):
     sequence: int
     at: float
     message: KernelMessage
+    #: As read from the store: how many lines like it, from before it, were counted and left out.
+    omitted: int = 0
+
+    @property
+    def shown(self) -> str:
+        """Its text, after the count of the lines that it stands for."""
+        note = f"[{self.omitted:,} more like this left out] " if self.omitted else ""
+        return note + self.message.text
 
 
 class GpuBaseline(Struct, frozen=True, omit_defaults=True, gc=False):

@@ -186,7 +186,7 @@ def _files(site: Site, queries: HistoryQueries, claim: Claim) -> Iterator[tuple[
     yield from claim_report.spreadsheets(claim)
     for incident in claim.incidents:
         if events := queries.kernel_lines(incident):
-            lines = (f"{timestamp(e.at)} {clean(e.message.text, 4000)}\n" for e in events)
+            lines = (f"{timestamp(e.at)} {clean(e.shown, 4000)}\n" for e in events)
             yield f"kernel/{_safe(incident.lead.node)}-{incident.lead.id}.log", "".join(lines)
     numbers = {at: n for n, at in enumerate(sorted({e.at for e in claim.exhibits}), 1)}
     for artifact in claim.exhibits:

@@ -25,7 +25,7 @@ from gputui.fleet.schedulers.protocol import (
     lists_every_job,
 )
 from gputui.fleet.ssh.advice import why_ssh_is_needed, why_ssh_is_used
-from gputui.monitoring import unit_check
+from gputui.monitoring import storage_check, unit_check
 from gputui.monitoring.monitor import Monitor
 from gputui.monitoring.sharing import access, client
 from gputui.monitoring.writers.coverage import is_known_dead
@@ -66,6 +66,7 @@ async def examine(place: Site, config_files: Sequence[Path]) -> list[DoctorStep]
     database = await asyncio.to_thread(_database, site)
     steps = [DoctorStep("config", "ok", files), database]
     if database.verdict != "broken":
+        steps += await asyncio.to_thread(_storage, site, time.time())
         steps += await asyncio.to_thread(_recording, site, time.time())
         steps += await _socket(site, any(s[:2] == ("recorder", "ok") for s in steps))
         steps += await asyncio.to_thread(_unit, site, time.time())
@@ -82,6 +83,20 @@ def _database(site: Site) -> DoctorStep:
         return DoctorStep("database", "ok", detail)
     fix = f"To share pauses and the audit log with a team, set `path` in [store] of {site_file()}."
     return DoctorStep("database", "note", f"{detail} is not shared", fix)
+
+
+def _storage(site: Site, now: float) -> list[DoctorStep]:
+    sizes, free = site.store.sizes, shutil.disk_usage(site.database_path).free
+    size, growth = sizes.now(), sizes.growth(now)
+    detail = storage_check.described(size, sizes.by_table(), growth, free)
+    steps = [DoctorStep("storage", "ok", detail)]
+    if warning := storage_check.warning(size, growth, free):
+        fix = (
+            "On a full disk nothing can be drained. Free some space, move the database, "
+            "or lower the `_days` settings under [store]."
+        )
+        steps.append(DoctorStep("storage", "note", warning, fix))
+    return steps
 
 
 def _recording(site: Site, now: float) -> list[DoctorStep]:

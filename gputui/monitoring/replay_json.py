@@ -35,7 +35,11 @@ def document(
             for fault in playback.faults_in(since, until)
         ],
         "kernel_lines": [
-            {"at": timestamp(event.at), **msgspec.structs.asdict(event.message)}
+            {
+                "at": timestamp(event.at),
+                **msgspec.structs.asdict(event.message),
+                "omitted": event.omitted,
+            }
             for event in playback.events(since, until)
         ],
     }

@@ -10,6 +10,7 @@ from gputui.store.connection import Connection
 from gputui.store.records import JobInterval
 
 _BUCKET_S = 600
+BUCKETS_A_DAY = 144
 _EARLIER_BY_S = 2 * _BUCKET_S
 
 

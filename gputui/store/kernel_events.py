@@ -1,7 +1,9 @@
 """The kernel events of each node: Xids and the other log lines that the rules read."""
 
+import functools
 import json
-from collections.abc import Collection
+from collections.abc import Collection, Iterable, Iterator
+from typing import Any
 
 import msgspec
 
@@ -9,6 +11,11 @@ from gputui.core.model import ECHO_WITHIN_S, KernelEvent, KernelMessage
 from gputui.node.kernel_messages import kind_of
 from gputui.node.thinning import thin
 from gputui.store.connection import Connection
+from gputui.store.line_caps import LineCaps
+from gputui.store.line_selection import selected
+
+_ORDER = "at, sequence, source, boot_id"
+_PAGE_SIZE = 5000
 
 
 class KernelEvents:
@@ -16,8 +23,14 @@ class KernelEvents:
         self._sql = connection
         connection.db.create_function("kind_of", 4, lambda *message: repr(kind_of(*message)))
 
-    def insert(self, node: str, event: KernelEvent) -> None:
-        """Inside a write. NVML reports only an Xid's number, so the log's line replaces that."""
+    def insert(self, events: Iterable[tuple[str, KernelEvent]]) -> None:
+        """Inside a write, after the faults that they belong to. Takes events with their nodes."""
+        caps = LineCaps(self._sql)
+        for node, event in events:
+            caps.admit(node, event, functools.partial(self._insert, node, event))
+
+    def _insert(self, node: str, event: KernelEvent) -> bool:
+        """False if it is stored. NVML gives only an Xid's number, so the log's line replaces it."""
         values = msgspec.structs.asdict(event) | msgspec.structs.asdict(event.message)
         values |= {"node": node, "echo": ECHO_WITHIN_S}
         duplicates = (
@@ -26,7 +39,7 @@ class KernelEvents:
         )
         if event.message.kind == "xid" and event.source != "nvml":
             self._sql.db.execute(f"DELETE {duplicates} AND source = 'nvml'", values)
-        self._sql.db.execute(
+        inserted = self._sql.db.execute(
             "INSERT OR IGNORE INTO kernel_events"
             " (node, boot_id, source, sequence, at, kind, code, pci, text)"
             " SELECT :node, :boot_id, :source, :sequence, :at, :kind, :code, :pci, :text"
@@ -34,6 +47,7 @@ class KernelEvents:
             "   AND (:source = 'nvml' OR source != :source AND text = :text))",
             values,
         )
+        return bool(inserted.rowcount)
 
     def newest(
         self, nodes: Collection[str], since: float, per_node: int
@@ -47,40 +61,50 @@ class KernelEvents:
 
     def last_before(self, node: str, since: float, until: float, limit: int) -> list[KernelEvent]:
         order = "at DESC, sequence DESC"
-        return self._read(node, "at >= ? AND at < ?", [since, until], order, limit)[::-1]
+        events = self._read(node, "at >= ? AND at < ?", [since, until], order, _PAGE_SIZE)[::-1]
+        return events if len(events) <= limit else selected(events, limit, prefer_first=False)
 
     def first_between(self, node: str, since: float, until: float, limit: int) -> list[KernelEvent]:
-        return self._read(node, "at BETWEEN ? AND ?", [since, until], "at", limit)
+        return selected(self._all_between(node, since, until), limit, prefer_first=True)
 
     def _newest_of(self, node: str, since: float, limit: int) -> list[KernelEvent]:
         events = self._read(node, "at >= ?", [since], "at DESC", limit)
         if len(events) == limit:
             newest_of_each_kind = (
-                "rowid IN (SELECT id FROM (SELECT rowid AS id, max(at) FROM kernel_events"
+                "kernel_events.rowid IN"
+                " (SELECT id FROM (SELECT rowid AS id, max(at) FROM kernel_events"
                 " WHERE node = ?1 AND at >= ?2 GROUP BY boot_id, kind_of(kind, code, pci, text)))"
             )
             events += self._read(node, newest_of_each_kind, [since])
         events = sorted(set(events), key=lambda event: (event.at, event.sequence))
         return thin(events, lambda event: kind_of(*msgspec.structs.astuple(event.message)), limit)
 
+    def _all_between(self, node: str, since: float, until: float) -> Iterator[KernelEvent]:
+        """In order, by pages: a flood from before there was a cap may not fit in memory."""
+        after: list[Any] = [since, -1, "", ""]
+        while True:
+            page = self._read(
+                node,
+                f"at BETWEEN ? AND ? AND ({_ORDER}) > (?, ?, ?, ?)",
+                [after[0], until, *after],
+                _ORDER,
+                _PAGE_SIZE,
+            )
+            yield from page
+            if len(page) < _PAGE_SIZE:
+                return
+            after = [page[-1].at, page[-1].sequence, page[-1].source, page[-1].boot_id]
+
     def _read(
-        self,
-        node: str,
-        where: str,
-        times: list[float],
-        order_by: str | None = None,
-        limit: int | None = None,
+        self, node: str, where: str, values: list[Any], order_by: str = "at", limit: int = -1
     ) -> list[KernelEvent]:
-        rows = self._sql.rows(
-            "kernel_events", f"node = ? AND {where}", [node, *times], order_by=order_by, limit=limit
+        rows = self._sql.query(
+            "SELECT boot_id, source, sequence, at, kind, code, pci, text, coalesce(omitted, 0)"
+            " FROM kernel_events LEFT JOIN omitted_lines USING (node, boot_id, source, sequence)"
+            f" WHERE node = ? AND {where} ORDER BY {order_by} LIMIT {limit:d}",
+            [node, *values],
         )
         return [
-            KernelEvent(
-                row["boot_id"],
-                row["source"],
-                row["sequence"],
-                row["at"],
-                KernelMessage(row["kind"], row["code"], row["pci"], row["text"]),
-            )
-            for row in rows
+            KernelEvent(boot_id, source, sequence, at, KernelMessage(*message), omitted)
+            for boot_id, source, sequence, at, *message, omitted in rows
         ]

@@ -5,8 +5,7 @@ import statistics
 
 from gputui.core.plan_records import BurnIn, StageChange, Work
 from gputui.store.connection import Connection
-
-_BUCKETS_A_DAY = 144
+from gputui.store.job_timings import BUCKETS_A_DAY
 
 
 class Plans:
@@ -59,12 +58,14 @@ class Plans:
         return found
 
     def work(self, pattern: str, since: float) -> tuple[Work, ...]:
-        """The GPU-hours of the jobs whose names match, by day."""
+        """The GPU-hours of the jobs whose names match, by day. `since` is a midnight, in UTC."""
         rows = self._sql.select(
-            "SELECT max(ended_at) AS until, sum(gpus * (ended_at - began_at)) / 3600 AS gpu_hours"
-            " FROM job_timings WHERE name GLOB ? AND began_at >= ?"
-            " GROUP BY bucket / ? ORDER BY until",
-            [pattern, since, _BUCKETS_A_DAY],
+            "SELECT max(ended_at) AS until, sum(gpu_s) / 3600 AS gpu_hours FROM ("
+            "   SELECT name, day, began_at, ended_at, gpu_s FROM job_days UNION ALL"
+            "   SELECT name, bucket / ?, began_at, ended_at, gpus * (ended_at - began_at)"
+            "   FROM job_timings)"
+            " WHERE name GLOB ? AND began_at >= ? GROUP BY day ORDER BY until",
+            [BUCKETS_A_DAY, pattern, since],
         )
         return tuple(Work(**row) for row in rows)
 
@@ -73,6 +74,6 @@ class Plans:
         rows = self._sql.query(
             "SELECT checkpoint_stall_s FROM job_timings WHERE name GLOB ?"
             " AND checkpoint_stall_s > 0 ORDER BY bucket DESC LIMIT ?",
-            [pattern, _BUCKETS_A_DAY],
+            [pattern, BUCKETS_A_DAY],
         )
         return statistics.median(stall_s for (stall_s,) in rows) if rows else None

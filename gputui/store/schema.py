@@ -386,4 +386,41 @@ MIGRATIONS: dict[str, tuple[MigrationStep, ...]] = {
             needs_attention INTEGER NOT NULL
         )""",
     ),
+    "013_bounded_storage": (
+        """CREATE TABLE line_caps (
+            node TEXT NOT NULL,
+            period TEXT NOT NULL,  -- an incident's first fault, or a day outside any incident
+            class TEXT NOT NULL,  -- with the next two, the kind of line
+            family TEXT NOT NULL,
+            subject TEXT NOT NULL,
+            stored INTEGER NOT NULL,
+            boot_id TEXT NOT NULL,  -- with the rest, its newest line
+            source TEXT NOT NULL,
+            sequence INTEGER NOT NULL,
+            at REAL NOT NULL,
+            PRIMARY KEY (node, period, class, family, subject)
+        ) WITHOUT ROWID""",
+        """CREATE TABLE omitted_lines (
+            node TEXT NOT NULL,  -- with the next three, a row of `kernel_events`
+            boot_id TEXT NOT NULL,
+            source TEXT NOT NULL,
+            sequence INTEGER NOT NULL,
+            omitted INTEGER NOT NULL,  -- lines of its kind since the last one that is stored
+            PRIMARY KEY (node, boot_id, source, sequence)
+        ) WITHOUT ROWID""",
+        """CREATE TABLE job_days (
+            name TEXT NOT NULL,
+            day INTEGER NOT NULL,  -- since the epoch. It sums the deleted rows of `job_timings`.
+            began_at REAL NOT NULL,
+            ended_at REAL NOT NULL,
+            gpu_s REAL NOT NULL,
+            PRIMARY KEY (name, day)
+        ) WITHOUT ROWID""",
+        "CREATE INDEX job_timings_by_age ON job_timings (bucket)",
+        """CREATE TABLE database_sizes (
+            hour INTEGER PRIMARY KEY,  -- since the epoch
+            at REAL NOT NULL,
+            bytes INTEGER NOT NULL
+        )""",
+    ),
 }

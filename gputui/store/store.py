@@ -30,6 +30,7 @@ from gputui.store.records import FaultKey, Observations, OperatorState
 from gputui.store.recoveries import Recoveries
 from gputui.store.repairs import Repairs
 from gputui.store.runs import RunStore
+from gputui.store.sizes import Sizes
 from gputui.store.telemetry import TelemetryStore
 
 
@@ -60,6 +61,7 @@ class Store:
         self.recoveries = Recoveries(self._sql)
         self.automation = AutomationStore(self._sql)
         self.coverage = Coverage(self._sql)
+        self.sizes = Sizes(self._sql)
         self.baselines = Baselines(self._sql)
 
     def close(self) -> None:
@@ -102,10 +104,9 @@ class Store:
                     self._parts.place(node, index, gpu, now)
             for missed in seen.missed:  # first: a fault whose events are stored counts as known
                 self._live_faults.insert_missed(missed)
-            for node, event in seen.events:
-                self._events.insert(node, event)
             for fault in seen.faults.values():
                 self._live_faults.confirm(fault, now)
+            self._events.insert(seen.events)
             self._live_faults.end_recovered(seen, now)
             self.jobs.insert(seen.stints)
             self.job_records.insert(seen.jobs, now)
@@ -135,13 +136,13 @@ class Store:
     def kernel_events_before(
         self, node: str, since: float, until: float, most: int
     ) -> list[KernelEvent]:
-        """The last `most` events before `until`, oldest first."""
+        """The last events of each kind before `until`, oldest first. They count the others."""
         return self._events.last_before(node, since, until, most)
 
     def kernel_events_between(
         self, node: str, since: float, until: float, most: int
     ) -> list[KernelEvent]:
-        """The first `most` events, since the first lines of a flood are the most useful."""
+        """Each kind's first events, which are the most useful, and its last, with their count."""
         return self._events.first_between(node, since, until, most)
 
     def operator_state(self) -> OperatorState:

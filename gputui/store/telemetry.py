@@ -11,6 +11,9 @@ from gputui.store.connection import Connection
 from gputui.store.frames.frames import HOUR_S, MINUTE_S, Frame, Resolution, Span, distinct, runs
 from gputui.store.frames.packing import pack, unpack
 from gputui.store.frames.rollup import thinned
+from gputui.store.retention import Retention as Retention
+from gputui.store.retention import expire
+from gputui.store.sizes import Sizes
 
 #: A fault's kernel lines are those from this long before it to this long after.
 LINES_BEFORE_S, LINES_AFTER_S = 600, 300
@@ -18,13 +21,6 @@ LINES_BEFORE_S, LINES_AFTER_S = 600, 300
 _JOIN_AFTER_S = HOUR_S + 5 * MINUTE_S
 _EXPIRED_AT_ONCE = 500
 _EVENTS_AT_ONCE = 5000
-
-
-class Retention(NamedTuple):
-    samples_days: float
-    minutes_days: float
-    hours_days: float
-    events_days: float
 
 
 class _Tier(NamedTuple):
@@ -131,6 +127,11 @@ class TelemetryStore:
                 )
         self._events_checked_to = batch[-1][0] if more else 0
         return more
+
+    def expire_the_rest(self, keep: Retention, now: float) -> bool:
+        """Drops a batch of the other tables' old rows, and notes the size. True if more remain."""
+        Sizes(self._sql).record(now)
+        return expire(self._sql, keep, now)
 
     def _near_faults(self, nodes: Iterable[str], now: float) -> dict[str, list[Span]]:
         spans = defaultdict(list)

@@ -185,6 +185,20 @@ class StoreSettings(Section):
         description="The age at which kernel events are deleted. Imported ones stay, as do those "
         "from 10 minutes before an incident on their node to 5 minutes after it.",
     )
+    timings_days: float = Field(
+        default=90,
+        ge=2,
+        le=36_500,
+        description="The age at which jobs' timings are deleted. Their GPU-hours stay, summed by "
+        "day and job name, for the plan.",
+    )
+    routine_days: float = Field(
+        default=90,
+        ge=1,
+        le=36_500,
+        description="The age at which announcements, dry-run acts and the raw output of passed "
+        "idle checks are deleted. The audit log and the verdicts stay.",
+    )
 
 
 class UiSettings(Section):

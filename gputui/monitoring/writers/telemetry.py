@@ -89,7 +89,7 @@ class TelemetryWriter:
         # While the store fails, the oldest minutes and the latest samples are the ones to go.
         self._minutes: deque[Named] = deque(maxlen=_BACKLOG_MINUTES * len(nodes))
         self._samples: list[Named] = []
-        self._compact_at = self._sweep_at = 0.0
+        self._compact_at = self._sweep_at = self._expire_at = 0.0
 
     def set_interval(self, step_s: float) -> None:
         self._step_s = step_s
@@ -169,6 +169,9 @@ class TelemetryWriter:
         if now >= self._sweep_at:
             more = self._store.expire_events(self._keep, now)
             self._sweep_at = now + (_SWEEP_ON_AFTER_S if more else HOUR_S)
+        if now >= self._expire_at:
+            more = self._store.expire_the_rest(self._keep, now)
+            self._expire_at = now + (_SWEEP_ON_AFTER_S if more else HOUR_S)
 
     def _share(self, over_s: float) -> int:
         return math.ceil(len(self._nodes) * self._step_s / over_s)

@@ -121,7 +121,7 @@ def evidence(incident: Incident, events: Sequence[KernelEvent], width: int) -> l
     if events:
         lines += [[], [("The node's kernel log around it", "muted bold")]]
     for event in events:
-        lines += _wrapped(event.message.text, "", width, (f"{timestamp(event.at)} ", "muted"))
+        lines += _wrapped(event.shown, "", width, (f"{timestamp(event.at)} ", "muted"))
     return lines
 
 

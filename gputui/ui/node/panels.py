@@ -228,7 +228,7 @@ def logged(events: Iterable[KernelEvent], now: float, width: int) -> list[Line]:
         line
         for event in list(events)[: -_EVENTS_SHOWN - 1 : -1]
         for line in wrapped(
-            event.message.text, "", width, (f"{duration(now - event.at):>4} ago  ", "muted")
+            event.shown, "", width, (f"{duration(now - event.at):>4} ago  ", "muted")
         )[:3]
     ]
 
