@@ -68,7 +68,7 @@ def _used(store: Store) -> int:
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--gpus", type=int, default=4, help="how many of the node's GPUs flood")
-    parser.add_argument("--hours", type=float, default=4)
+    parser.add_argument("--hours", type=float, default=2)
     arguments = parser.parse_args()
     with tempfile.TemporaryDirectory() as folder:
         asyncio.run(measure(Path(folder, "flood.db"), arguments.gpus, arguments.hours))

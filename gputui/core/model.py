@@ -297,6 +297,10 @@ class SchedulerNode(Struct, frozen=True, kw_only=True):
         return "maintenance" in self.flags
 
     @property
+    def has_only_amd_gpus(self) -> bool:
+        return "amd" in self.flags
+
+    @property
     def tainted(self) -> bool:
         """A health taint keeps pods off it. gputui never sets or removes one."""
         return "tainted" in self.flags

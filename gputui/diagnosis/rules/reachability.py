@@ -141,6 +141,9 @@ def driver_findings(node: Node, now: float) -> Iterator[Finding]:
     expected, source = node.expected_gpus
     if health.driver == "paused":
         yield _paused(node, now)
+    elif health.driver in _DRIVER_ABSENT and node.scheduled and node.scheduled.has_only_amd_gpus:
+        found = NO_DRIVER.finding("its GPUs are AMD's, which gputui cannot read", now)
+        yield found.but(severity=_INFO, action="Watch its GPUs with AMD's tools.")
     elif health.driver == "ok":
         if not expected:
             yield NO_DRIVER.finding("the driver shows no GPU", now)
