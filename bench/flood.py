@@ -8,6 +8,7 @@ from pathlib import Path
 
 from gputui.core.config import Config
 from gputui.core.model import Component, KernelEvent, Severity
+from gputui.core.telemetry import Health
 from gputui.core.text import DAY_S
 from gputui.diagnosis.kernel_lines import parse_message
 from gputui.diagnosis.node import Node
@@ -28,6 +29,8 @@ WRITE_EVERY_S = 30
 
 async def measure(path: Path, gpus: int, hours: float) -> None:
     store, node = Store(path), Node("gpu001", 0)
+    node.health = Health("ok")
+    assert not node.awaits_gpus
     writer = FaultWriter(store, Config(), [node], Window(1))
     messages = [message for gpu in range(gpus) if (message := parse_message(LINE.format(gpu)))]
     rule = Rule("xid-119", Severity.CRITICAL, Component.GPU)
