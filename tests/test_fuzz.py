@@ -26,6 +26,7 @@ from gputui.diagnosis.kernel_lines import read_log, slot_of
 from gputui.fleet.problems import LinkError
 from gputui.fleet.schedulers import slurm_output
 from gputui.fleet.schedulers.kubernetes_objects import NodeObject, PodObject, node_of, pod_of
+from gputui.fleet.schedulers.protocol import SchedulerError
 from gputui.fleet.ssh import config as ssh_config
 from gputui.fleet.ssh import errors
 from gputui.fleet.stream import StreamDecoder
@@ -159,8 +160,10 @@ def test_slurms_output():
         return slurm_output.FIELD_END.join(fields) + slurm_output.RECORD_END + "\n"
 
     node = record("n1", "n1", "10.0.0.1", "IDLE+DRAIN", "gpu:h100:8(S:0-1)", "root", "bad")
-    fuzz(slurm_output.parse_nodes, node * 2, rounds=1000)
-    fuzz(slurm_output.parse_jobs, record("17", "ops", "RUNNING", "n[01-04]", "train") * 2)
+    fuzz(slurm_output.parse_nodes, node * 2, rounds=1000, refusal=SchedulerError)
+    job = {"JobID": "17", "JobArrayID": "17", "State": "RUNNING", "NodeList": "n[01-04]"}
+    listed = record(*(job.get(field, "1") for field in slurm_output.JOB_FIELDS))
+    fuzz(slurm_output.parse_jobs, listed * 2, refusal=SchedulerError)
 
 
 def test_kubernetes_objects():

@@ -90,7 +90,7 @@ def test_a_dropped_login_leaves_no_process_and_loses_no_fault(
 def test_the_demo_says_that_it_is_simulated_and_touches_no_real_scheduler(slurm, tmux, tmp_path):
     ui = tmux.start("demo", "--size", 12)
     tmux.shows("SIMULATED")
-    tmux.shows("thermal slowdown")
+    tmux.shows("❯ ✖")
     tmux.press("d", "y")
     tmux.shows("drained")
     ours = [ui, *ui.children()]

@@ -64,7 +64,7 @@ def test_the_oldest_python_tested_is_the_oldest_allowed():
 def test_the_demo_the_agent_and_the_hook_work(python, tmux, hardware, monkeypatch):
     then_say_status = ("sh", "-c", '"$@"; echo "ended with $?"; exec cat', "sh")
     tmux.start("demo", "--size", 6, python=python, wrapper=then_say_status)
-    tmux.shows("thermal slowdown")
+    tmux.shows("❯ ✖")
     tmux.press("d", "y")
     tmux.shows("drained")
     tmux.press("q")

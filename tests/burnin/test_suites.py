@@ -10,7 +10,7 @@ from gputui.core.errors import InputError
 
 def test_the_shipped_suites_load_and_acceptance_uses_every_check():
     suites = {name: load_suite(name, Config()) for name in suite_names(Config())}
-    assert list(suites) == ["quick", "acceptance", "after-repair", "fabric"]
+    assert list(suites) == ["quick", "acceptance", "after-recovery", "after-repair", "fabric"]
     assert {step.name for step in suites["acceptance"].steps} == set(catalogue.checks(Config()))
     assert len(suites["acceptance"].steps) == 14
 

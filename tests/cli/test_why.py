@@ -22,7 +22,7 @@ from gputui.ui.app import GputuiApp
 from tests.support import timed
 from tests.support.needs import need_path
 from tests.support.screens import shows
-from tests.support.waiting import until
+from tests.support.waiting import eventually, until
 
 BUG = "[rank1]: ValueError: bad batch\n"
 CRASH = """
@@ -266,6 +266,9 @@ async def test_the_jobs_screen_shows_stacks_and_why():
         app = GputuiApp(Monitor(site, await site.hosts()))
         async with app.run_test(size=(80, 24)) as pilot:
             await pilot.press("2")
+            await eventually(
+                lambda: any(r.key.id == "4723" and r.gpus == 16 for r in app.monitor.jobs.reports)
+            )
             await shows(app, "asr-large")
             await pilot.press("slash", *"asr-large", "enter", "K")
             await shows(app, "(SIMULATED)", "▲ 1 rank: rank 12 on gpu017", "_next_data")

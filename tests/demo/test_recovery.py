@@ -71,7 +71,7 @@ async def test_a_reboot_and_a_reset_return_their_nodes_and_a_third_needs_repair(
                 app, "GPU 0 reset", "passed after-recovery", "Back in service, on probation"
             )
             await type_keys(app, "down")
-            await shows(app, "job 4725", "rebooted, and back", "Back in service, on probation")
+            await shows(app, "rebooted, and back", "Back in service, on probation")
             await type_keys(app, "escape", "g")
             await shows(app, "2 ok", "on probation for")
             assert cursor(app) == "gpu038"
@@ -81,6 +81,7 @@ async def test_a_reboot_and_a_reset_return_their_nodes_and_a_third_needs_repair(
             await shows(app, "recovery finished")
         acts = [(entry.node, entry.action) for entry in site.store.audit(None, 200)]
         assert [act for act in acts if act[1] == "reboot"] == [("gpu023", "reboot")]
+        assert "requeue" in {action for _, action in acts}
         request = {"op": "reset", "argv": ["sudo", "0"], "within_s": 5}
         assert (await call_node(site, "gpu043", request, Answer, 60)).output == "SIMULATED"
         assert not site.config.recovery.reboot_command

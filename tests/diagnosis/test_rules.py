@@ -259,7 +259,10 @@ async def test_a_gpu_node_on_which_the_scheduler_counts_none_is_withheld(fleet):
         node.scheduled = SchedulerNode(name=node.name, state=state, had_gpus=had_gpus)
         node.needs_review = True
     await fleet.run_for(1)
-    assert fleet.all_findings() == {"n01": ["the scheduler offers none of its GPUs"]}
+    assert fleet.all_findings() == {
+        "n01": ["the scheduler offers none of its GPUs"],
+        "n02": ["down in the scheduler"],
+    }
     assert fleet.rules("n01") == ["gpu-withheld"]
 
 
