@@ -14,7 +14,6 @@ import sys
 import threading
 import time
 from pathlib import Path
-from typing import Any
 
 from gputui.fleet import payload  # ahead of asyncssh, whose warnings that package silences
 
@@ -22,7 +21,6 @@ from gputui.fleet import payload  # ahead of asyncssh, whose warnings that packa
 import asyncssh
 import msgspec
 import uvloop
-from asyncssh.constants import MSG_IGNORE
 
 from gputui.core.telemetry import Timings
 from gputui.demo import fixes
@@ -32,6 +30,7 @@ from gputui.demo.scenario import GPUS, NodePlan, plan_fleet
 from gputui.demo.slurm import BOOT_S
 from gputui.demo.steps import SimulatedSteps
 from gputui.fleet.collector import raise_open_files_limit
+from gputui.fleet.ssh.connector import send_no_empty_packets
 from gputui.node.agent import until_next_tick_s
 from gputui.node.wire import MARKER, PAUSE, RUN, interval_in
 
@@ -206,16 +205,8 @@ class _Fleet:
 
 
 class _LikeOpenSsh(asyncssh.SSHServer):
-    """asyncssh sends an empty packet ahead of each real one, and a node's sshd does not."""
-
     def connection_made(self, conn: asyncssh.SSHServerConnection) -> None:
-        send = conn.send_packet
-
-        def send_packet(pkttype: int, *args: bytes, handler: Any = None) -> None:
-            if pkttype != MSG_IGNORE:
-                send(pkttype, *args, handler=handler)
-
-        conn.send_packet = send_packet  # type: ignore[method-assign]
+        send_no_empty_packets(conn)
 
 
 async def _serve(folder: Path, size: int, listening_fd: int) -> None:

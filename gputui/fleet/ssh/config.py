@@ -265,6 +265,8 @@ def _tokens(alias: str, hostname: str, port: str, user: str) -> dict[str, str]:
 
 
 def _expand_tokens(value: str, tokens: dict[str, str]) -> str:
+    if "%" not in value:
+        return value
     return re.sub(r"%(.)", lambda found: tokens.get(found[1], found[0]), value)
 
 

@@ -5,9 +5,10 @@ import socket
 import time
 from collections import defaultdict
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import asyncssh
+from asyncssh.constants import MSG_IGNORE
 
 from gputui.core.model import LinkProblem
 from gputui.fleet import problems
@@ -58,6 +59,17 @@ def jump_failure(problem: LinkProblem, last: JumpFailure | None) -> JumpFailure:
     return JumpFailure(problem, wait_s, time.monotonic() + wait_s)
 
 
+def send_no_empty_packets(connection: Connection | asyncssh.SSHServerConnection) -> None:
+    """asyncssh sends one ahead of each real packet, which costs both ends. OpenSSH does not."""
+    send = connection.send_packet
+
+    def send_packet(pkttype: int, *args: bytes, handler: Any = None) -> None:
+        if pkttype != MSG_IGNORE:
+            send(pkttype, *args, handler=handler)
+
+    connection.send_packet = send_packet  # type: ignore[method-assign]
+
+
 class _HandshakeObserver(asyncssh.SSHClient):
     """Records the host key and banner of a failed handshake, for the error message."""
 
@@ -73,6 +85,7 @@ class _HandshakeObserver(asyncssh.SSHClient):
 
     def connection_made(self, conn: Connection) -> None:
         self._connection = conn
+        send_no_empty_packets(conn)
 
     def validate_host_public_key(
         self, host: str, addr: str, port: int, key: asyncssh.SSHKey

@@ -127,7 +127,8 @@ class KnownHosts:
         listed = revoked_keys(route.revoked_host_keys) if route.revoked_host_keys else None
         trusted = Trusted([], [], list(listed or ()), None)
         for path in self._paths(route):
-            file = self._read(path)
+            if not (file := self._read(path)).version:
+                continue
             plain, authorities, revoked, *_ = file.plain.match(name, "", None)
             keys = list(plain)
             for data in file.hashed.keys_of(name) if with_hashed else ():
