@@ -8,8 +8,9 @@ import time
 
 import numpy as np
 import pytest
+from msgspec.structs import replace
 
-from gputui.core.model import State
+from gputui.core.model import SchedulerNode, State
 from gputui.monitoring import doctor, fleet_status
 from gputui.monitoring.event_log import EventLog
 from gputui.monitoring.monitor import Monitor
@@ -55,7 +56,9 @@ class Team:
             await asyncio.sleep(0.05)
 
     async def client(self, names=NAMES, site=None):
-        monitor = Monitor(site or self.site(), {name: name for name in names}, attach=True)
+        monitor = Monitor(
+            site or self.site(), {name: name for name in names}, attach=True, follow_fleet=True
+        )
         monitor._feed.run = asyncio.Event().wait  # no node is dialled
         await self._stack.enter_async_context(monitor.running())
         await monitor.next_tick()
@@ -67,9 +70,10 @@ def team(make_site, tmp_path_factory, monkeypatch):
     monkeypatch.setattr(mirror, "_RETRY_S", 0.05)
 
     @contextlib.asynccontextmanager
-    async def team():
+    async def team(scheduler=None):
         async with contextlib.AsyncExitStack() as stack:
             team = Team(make_site, tmp_path_factory.mktemp("t"), stack)
+            team.recorder.site.scheduler = scheduler
             team.recorder["n07"].read(3, clock_mhz=900)
             team.recorder["n08"].log(XID)
             team.recorder.now -= 50
@@ -177,6 +181,47 @@ async def test_a_client_that_stops_reading_is_dropped_alone(team, monkeypatch):
         assert [entry.event for entry in team.entries] == ["dropped"]
         await client.next_tick()
         assert client.is_all_mirrored
+
+
+class Scheduler:
+    name = "site"
+
+    def __init__(self):
+        self.listed = {name: SchedulerNode(name=name, state="idle", gpus=8) for name in NAMES}
+        self.reads = 0
+
+    async def nodes(self):
+        self.reads += 1
+        return dict(self.listed)
+
+    async def jobs(self):
+        return []
+
+
+async def test_a_client_follows_the_recorders_listing_and_reads_its_own_after_an_action(team):
+    theirs, ours = Scheduler(), Scheduler()
+    async with team(theirs) as team:
+        recorder, site = team.recorder, team.site()
+        site.scheduler, recorder._follows_fleet = ours, True
+        team.start(recorder._follow_scheduler(theirs))
+        client, ever_linked = await team.client(site=site), []
+        client.listeners.append(lambda: ever_linked.extend(linked(client)))
+        await eventually(lambda: client.nodes[0].scheduled)
+
+        recorder.script["new"] = ScriptedNode("new")
+        theirs.listed["new"] = replace(theirs.listed.pop("n01"), name="new")
+        recorder.refresh()
+        await eventually(lambda: "new" in client.by_name and client.by_name["new"].live)
+        assert "n01" not in client.by_name
+        assert client.by_name["new"].scheduled.name == "new"
+        assert (ours.reads, ever_linked) == (0, [])
+
+        ours.listed = theirs.listed | {"n02": SchedulerNode(name="n02", state="down", gpus=8)}
+        client.refresh()
+        await eventually(lambda: client.by_name["n02"].scheduled.state == "down")
+        await client.next_tick()
+        await client.next_tick()
+        assert (ours.reads, client.by_name["n02"].scheduled.state) == (1, "down")
 
 
 async def test_a_second_recorder_serves_when_the_first_has_gone(team):

@@ -53,7 +53,8 @@ class Mirror:
         self._assigned_for: object = None
         self._why_not = ""
         self._elsewhere: list[str] = []
-        self._heard_at = time.monotonic()
+        #: Since when it has waited for the recorder. None while it has work of its own.
+        self._waiting_since: float | None = None
         self._has_tried, self._comparison_due = asyncio.Event(), asyncio.Event()
         self._forget_recorder()
 
@@ -81,6 +82,7 @@ class Mirror:
             while True:
                 if await asyncio.to_thread(self._is_served):
                     ours = ours or await identity.hello_of(self._monitor.site)
+                    self._waiting_since = time.monotonic()
                     try:
                         async with client.connected(self._monitor.site, ours) as stream:
                             await self._read(stream)
@@ -103,7 +105,8 @@ class Mirror:
             with contextlib.suppress(TimeoutError):
                 async with asyncio.timeout(client.ANSWER_WITHIN_S / 6):
                     await self._has_tried.wait()
-            if time.monotonic() - self._heard_at > client.ANSWER_WITHIN_S:
+            since = self._waiting_since
+            if since is not None and time.monotonic() - since > client.ANSWER_WITHIN_S:
                 self._why_not = self._why_not or client.NO_ANSWER * (not self._has_tried.is_set())
                 return
 
@@ -189,14 +192,14 @@ class Mirror:
         return [hosts[name] for name in names if name in hosts and hosts[name] not in known]
 
     async def _read(self, stream: asyncio.StreamReader) -> None:
-        slice_began = time.monotonic()
+        slice_began = self._waiting_since = time.monotonic()
         while (body := await read_frame(stream)) is not None:
-            frame = frames.decode(body)
+            frame, self._waiting_since = frames.decode(body), None
             if isinstance(frame, frames.Fleet) and self._tick is None:
                 await self._destinations.resolve(self._unresolved(frame.nodes)[:_COMPARED_FIRST])
             self.take(frame, time.time())
-            self._heard_at = time.monotonic()
-            if self._heard_at - slice_began > SLICE_S:
+            self._waiting_since = time.monotonic()
+            if self._waiting_since - slice_began > SLICE_S:
                 await asyncio.sleep(0)
                 slice_began = time.monotonic()
 

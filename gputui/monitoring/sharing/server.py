@@ -20,6 +20,8 @@ if TYPE_CHECKING:
     from gputui.monitoring.monitor import Monitor
 
 _MAX_UNSENT_BYTES = 64 << 20
+# A large fleet gets more: one tick can carry every node's health and ranks.
+_UNSENT_BYTES_A_NODE = 16 << 10
 _MAX_CLIENTS = 128
 _TRY_LOCK_EVERY_S = 1
 _RETRY_S = 30
@@ -115,11 +117,12 @@ class Server:
 
     def _broadcast(self, frame: Frame) -> None:
         data = encoded(frame)
+        limit = max(_MAX_UNSENT_BYTES, _UNSENT_BYTES_A_NODE * len(self._monitor.nodes))
         for client, task in list(self._clients.items()):
             client.unsent.append(data)
             client.unsent_bytes += len(data)
             client.has_unsent.set()
-            if client.unsent_bytes > _MAX_UNSENT_BYTES:
+            if client.unsent_bytes > limit:
                 del self._clients[client]
                 task.cancel()
                 self._log.note("dropped", f"process {client.peer.pid}, which stopped reading")
