@@ -283,6 +283,13 @@ class Monitor:
         if taken:
             self._take_over(taken, now)
 
+    def no_longer_listed(self, names: frozenset[str]) -> frozenset[str]:
+        """Those of them that are about to leave the fleet."""
+        reading = self._scheduler_reader.latest
+        if names and self._follows_fleet and reading and reading.nodes:
+            return names.difference(self.site.hosts_in(reading.nodes))
+        return frozenset()
+
     def take_scheduler_reading(self, reading: SchedulerReading) -> None:
         """The recorder's. After an action, this monitor may have a newer one of its own."""
         latest = self._scheduler_reader.latest

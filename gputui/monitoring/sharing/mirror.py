@@ -136,7 +136,11 @@ class Mirror:
         self._rows = np.array([monitor.by_name[name].index for name in names], dtype=np.intp)
         self._their_rows = np.array([row_of[name] for name in names], dtype=np.intp)
         before = monitor.mirrored
-        monitor.set_mirrored(frozenset(names), now)
+        # A node that leaves at the next tick is not worth connecting to.
+        leaving = monitor.no_longer_listed(before.difference(names)) if names else frozenset()
+        if leaving:
+            self._assigned_for = None
+        monitor.set_mirrored(leaving.union(names), now)
         for name in monitor.mirrored - before:
             monitor.by_name[name].events = KernelEventBuffer()
             _apply(monitor.by_name[name], self._fields[name], {})
@@ -155,7 +159,9 @@ class Mirror:
 
     def groups(self) -> np.ndarray:
         assert self._tick is not None
-        return self._tick.groups.rows(self._their_rows)
+        groups = np.full((len(self._monitor.nodes), self._tick.groups.shape[1]), -1)
+        groups[self._rows] = self._tick.groups.rows(self._their_rows)
+        return groups
 
     def notices(self, now: float) -> list[Finding]:
         """Why it is not attached, and those of the recorder's that concern the mirrored nodes."""

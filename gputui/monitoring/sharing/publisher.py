@@ -75,10 +75,14 @@ class Publisher:
     def changes(self) -> Iterator[Frame]:
         """Since the last call."""
         monitor = self._monitor
-        reading = monitor.scheduler_reading
         if monitor.ticked_at != self._ticked_at:
             yield from self._changes_of_tick()
-        # A client must have the nodes that join before a listing adds them to its own fleet.
+        yield from self._new_reading()
+
+    def _new_reading(self) -> Iterator[Frame]:
+        """One that changes the fleet goes just before that fleet's tick, so both change as one."""
+        monitor = self._monitor
+        reading = monitor.scheduler_reading
         if reading is not None and reading is not self._reading and monitor.hosts is self._hosts:
             self._reading = reading
             yield reading
@@ -108,6 +112,7 @@ class Publisher:
                     updates[node.name] = fields
             if updates:
                 yield frames.Updates(updates)
+        yield from self._new_reading()
         yield tick
         yield from jobs
 
