@@ -29,7 +29,7 @@ WRITE_EVERY_S = 30
 
 async def measure(path: Path, gpus: int, hours: float) -> None:
     store, node = Store(path), Node("gpu001", 0)
-    node.health, node.live = Health("ok"), True
+    node.health = Health("ok")
     assert not node.awaits_gpus
     writer = FaultWriter(store, Config(), [node], Window(1))
     messages = [message for gpu in range(gpus) if (message := parse_message(LINE.format(gpu)))]
