@@ -566,7 +566,7 @@ class Monitor:
     async def _until_next_tick(self) -> None:
         if self.is_all_mirrored:
             with contextlib.suppress(TimeoutError):
-                async with asyncio.timeout(2 * self.interval_s):
+                async with asyncio.timeout(1.5 * self.interval_s):
                     await self.recorder_ticked.wait()
             self.recorder_ticked.clear()
         else:
