@@ -7,10 +7,15 @@ from collections.abc import Iterable
 SLICE_S = 0.003
 
 
-async def in_slices(work: Iterable[None]) -> None:
-    """`work` yields wherever it may be interrupted."""
-    slice_began = time.monotonic()
+async def in_slices(work: Iterable[None], spent_s: float = 0.0) -> float:
+    """`work` yields wherever it may be interrupted.
+
+    It returns how much of its last slice it has used. A caller whose next work may follow with no
+    wait passes that on as `spent_s`.
+    """
+    slice_began = time.monotonic() - spent_s
     for _ in work:
         if time.monotonic() - slice_began > SLICE_S:
             await asyncio.sleep(SLICE_S)
             slice_began = time.monotonic()
+    return time.monotonic() - slice_began

@@ -70,7 +70,7 @@ class _Source:
 
     def sample(self, elapsed_s: float) -> bytes:
         self._hardware.advance(elapsed_s)
-        return self._agent.tick(self._paused)
+        return self._agent.tick(self._paused, packed=True)
 
     def broadcast(self, lines: bytes) -> None:
         reports = {

@@ -33,6 +33,8 @@ from gputui.fleet.stream import Sample
 from gputui.fleet.transport import Transport, transport_for
 
 _BATCH_S = 0.1
+# The monitor decodes a batch in one go, and keys wait meanwhile.
+_MOST_EVENTS = 64
 # When the monitor stops reading, samples are dropped first, and finally the collector exits.
 _DROP_SAMPLES_BYTES = 4 << 20
 _GIVE_UP_BYTES = 64 << 20
@@ -59,7 +61,10 @@ class Outbox:
 
     def event(self, event: Event) -> None:
         self._events.append(event)
-        self._flush_soon()
+        if len(self._events) >= _MOST_EVENTS:
+            self._flush()
+        else:
+            self._flush_soon()
 
     def sample(self, node: int, sample: Sample) -> None:
         self._rows[sample.gpus][node] = sample.row
@@ -68,7 +73,11 @@ class Outbox:
     def _flush_soon(self) -> None:
         if not self._flush_due:
             self._flush_due = True
-            asyncio.get_running_loop().call_later(_BATCH_S, self._flush)
+            asyncio.get_running_loop().call_later(_BATCH_S, self._flush_now)
+
+    def _flush_now(self) -> None:
+        self._flush_due = False
+        self._flush()
 
     def _flush(self) -> None:
         unread = self._pipe.get_write_buffer_size()
@@ -81,7 +90,7 @@ class Outbox:
         ]
         before_s, self._busy_s = self._busy_s, _busy_s()
         self._pipe.write(frame(Batch(time.time(), self._events, samples, self._busy_s - before_s)))
-        self._events, self._flush_due = [], False
+        self._events = []
         self._rows.clear()
 
 

@@ -136,8 +136,9 @@ class Feed:
                 self._send(self._settings)
                 if not self._has_links.is_set():
                     return None
+                spent_s = 0.0
                 while (body := await read_frame(collector.stdout)) is not None:
-                    await in_slices(map(self._pass_on, _pieces(_decode_batch(body))))
+                    spent_s = await in_slices(map(self._pass_on, _pieces(body)), spent_s)
                 if self._was_ended:
                     return None
             finally:
@@ -177,8 +178,9 @@ def _renumbered(batch: Batch, indices: Mapping[int, int]) -> Batch:
     return msgspec.structs.replace(batch, events=events, samples=samples)
 
 
-def _pieces(batch: Batch) -> Iterator[Batch]:
+def _pieces(body: bytes) -> Iterator[Batch]:
     """Splits a batch. The samples come last, so that none arrives before its node's reports."""
+    batch = _decode_batch(body)
     for first in range(0, len(batch.events), _EVENTS_AT_ONCE):
         yield Batch(batch.at, batch.events[first : first + _EVENTS_AT_ONCE], [])
     yield msgspec.structs.replace(batch, events=[])

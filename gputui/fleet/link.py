@@ -19,7 +19,7 @@ from gputui.fleet.transport import Transport
 from gputui.node.wire import PAUSE, RUN, every
 
 _LEASE_S = 60.0
-_RENEW_EVERY_S = 10.0
+_CHECK_EVERY_S = 10.0
 _STALLED_AFTER_S = 18.0
 _LATE_S = 3.0
 _GIVE_UP_AFTER_BYTES = 8 * MAX_LINE_BYTES
@@ -188,9 +188,11 @@ class Link:
                     timings_every=settings.timings_every,
                 )
             )
+            renewed_at = time.monotonic()
             while session.problem is None and self._monitor != "gone":
-                due_at = time.monotonic() + _RENEW_EVERY_S
-                await _wait(session.changed, _RENEW_EVERY_S)
+                due_at = time.monotonic() + _CHECK_EVERY_S
+                await _wait(session.changed, _CHECK_EVERY_S)
+                is_due = session.changed.is_set() or time.monotonic() > renewed_at + _LEASE_S / 4
                 session.changed.clear()
                 # If this process is running late, samples may be waiting unread, and reconnecting
                 # would only add load.
@@ -198,7 +200,9 @@ class Link:
                 silent_s = time.monotonic() - session.heard_at
                 if on_time and silent_s > _STALLED_AFTER_S + self._interval_s:
                     session.give_up()
-                elif session.decoder.started:  # any earlier, and the loader would read it as code
+                # Before it has started, the loader would read a command as code.
+                elif is_due and session.decoder.started:
+                    renewed_at = time.monotonic()
                     write(every(self._interval_s) + (PAUSE if self._releases_gpus else RUN))
             return session.problem
 

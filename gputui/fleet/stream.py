@@ -1,17 +1,18 @@
 """Decodes an agent's bytes into samples and reports. Nothing that a node sends is trusted."""
 
 import array
+import binascii
 import math
 
 import msgspec
 
 from gputui.core.telemetry import Report
 from gputui.core.text import cleaned
-from gputui.node.wire import MARKER, MAX_GPUS, GpuMetric, HostMetric
+from gputui.node.wire import MARKER, MAX_GPUS, PACKED, GpuMetric, HostMetric
 
 MAX_LINE_BYTES = 1 << 20
 _NOISE_KEPT_BYTES = 2048
-_HOST_METRICS, _GPU_METRICS = len(HostMetric), len(GpuMetric)
+_HOST_BYTES, _GPU_BYTES = 4 * len(HostMetric), 4 * len(GpuMetric)
 
 _decode_sample = msgspec.json.Decoder(list[float | None]).decode
 _decode_report = msgspec.json.Decoder(Report).decode
@@ -55,16 +56,18 @@ class StreamDecoder:
     def _decode(self, line: bytes) -> Sample | Report:
         if len(line) > MAX_LINE_BYTES:
             raise ValueError("too long")
-        if not line.startswith(b"["):
+        if line.startswith(PACKED):
+            row = binascii.a2b_base64(line[1:], strict_mode=True)
+        elif line.startswith(b"["):
+            values = [math.nan if value is None else value for value in _decode_sample(line)]
+            row = array.array("f", values).tobytes()
+        else:
             return _report(line)
-        values = _decode_sample(line)
-        gpus, odd = divmod(len(values) - _HOST_METRICS, _GPU_METRICS)
+        gpus, odd = divmod(len(row) - _HOST_BYTES, _GPU_BYTES)
         if odd or not 0 <= gpus <= MAX_GPUS:
             raise ValueError("not a sample")
         self.bytes_since_sample = 0
-        return Sample(
-            gpus, array.array("f", [math.nan if v is None else v for v in values]).tobytes()
-        )
+        return Sample(gpus, row)
 
 
 def _report(line: bytes) -> Report:

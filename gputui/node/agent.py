@@ -20,7 +20,7 @@ from .ras import RasWatch
 from .sampler import Sampler
 from .services import Services
 from .timings import TimingsFeed
-from .wire import MARKER, PAUSE, GpuMetric, HostMetric, interval_in
+from .wire import MARKER, PAUSE, GpuMetric, HostMetric, interval_in, packed_sample
 
 _ADAPTER_HUNG_AFTER_S = 30.0
 
@@ -60,7 +60,7 @@ class Agent:
         """Reads the ports and waits for the result, which a tick would not do."""
         run_all([self._infiniband], _ADAPTER_HUNG_AFTER_S)
 
-    def tick(self, paused: bool) -> bytes:
+    def tick(self, paused: bool, packed: bool = False) -> bytes:
         if paused:
             driver = bare_report("paused" if self._gpus.release() else "pausing")
         else:
@@ -79,10 +79,9 @@ class Agent:
         lines.append(self._timings and self._timings.poll(driver["gpus"]))
         lines.append(self._ras.poll(driver["gpus"], time.monotonic()))
         lines.append(self._loaders.poll(driver["gpus"], time.monotonic()))
-        lines.append(_sample(host, driver["gpus"]))
-        return "".join(
-            json.dumps(line, separators=(",", ":")) + "\n" for line in lines if line
-        ).encode("ascii")
+        sample = _sample(host, driver["gpus"])
+        reports = b"".join(_json_line(line) for line in lines if line)
+        return reports + (packed_sample(sample) if packed else _json_line(sample))
 
     def close(self) -> None:
         self._gpus.release()
@@ -127,6 +126,10 @@ class Agent:
         return changed
 
 
+def _json_line(message: Any) -> bytes:
+    return json.dumps(message, separators=(",", ":")).encode("ascii") + b"\n"
+
+
 def _services_needed(gpus: List[Report], nvswitches: int) -> Tuple[bool, bool]:
     """Whether Fabric Manager and IMEX are needed.
 
@@ -154,7 +157,7 @@ def until_next_tick_s(interval_s: float) -> float:
 def _serve(agent: Agent, interval_s: float, lease_s: float, paused: bool) -> None:
     lease_ends = time.monotonic() + lease_s
     while time.monotonic() < lease_ends:
-        unsent = agent.tick(paused)
+        unsent = agent.tick(paused, packed=True)
         while unsent:
             # A bastion that has vanished stops reading; the lease must end us even then.
             if not select.select([], [1], [], max(0.0, lease_ends - time.monotonic()))[1]:

@@ -1,13 +1,17 @@
 """The wire format between the agent and the bastion.
 
 After the marker, each line from the agent is JSON. An array is a sample: the host's metrics, then
-each GPU's, in the order of the enums below. An object is a report, identified by its `type`.
+each GPU's, in the order of the enums below. An object is a report, identified by its `type`. Over
+SSH a sample is packed instead, since the bastion reads thousands a second.
 
 Stored telemetry knows a metric by its number. Append a new one, and never renumber or remove one.
 """
 
+import binascii
 import enum
 import re
+import struct
+from typing import Optional, Sequence
 
 MARKER = b"GPUTUI-AGENT-1\n"
 MAX_GPUS = 64
@@ -36,6 +40,17 @@ WORKLOADS = "workloads"
 RUN = b"run\n"
 PAUSE = b"pause\n"
 _EVERY = re.compile(rb"^every (\d+(?:\.\d+)?)\n", re.M)
+
+
+#: Starts a packed sample: little-endian float32 values in base64, with NaN for unknown.
+PACKED = b"="
+_UNKNOWN, _LARGEST = float("nan"), 1e30
+
+
+def packed_sample(sample: Sequence[Optional[float]]) -> bytes:
+    """With its newline."""
+    values = [_UNKNOWN if v is None or abs(v) > _LARGEST else v for v in sample]
+    return PACKED + binascii.b2a_base64(struct.pack(f"<{len(values)}f", *values))
 
 
 def every(interval_s: float) -> bytes:

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 from gputui.fleet.link import backoff_s
 from gputui.fleet.stream import MAX_LINE_BYTES, StreamDecoder
-from gputui.node.wire import MARKER, GpuMetric, HostMetric
+from gputui.node.wire import MARKER, GpuMetric, HostMetric, packed_sample
 
 SAMPLE = json.dumps([None] * len(HostMetric) + [1] * len(GpuMetric)).encode() + b"\n"
 HEALTH = b'{"type":"health","driver":"ok"}\n'
@@ -47,8 +47,10 @@ def test_no_bytes_cost_more_than_their_own_line(garbage):
         b'{"type":"health","driver":"ok","driver_detail":"\\ud800"}',
         b'{"type":"kernel","source":"kmsg","lines":[[1,-5,"x"]]}',
         b"\xff\xfe",
+        b"=AAAA",
+        packed_sample(json.loads(SAMPLE))[:-1] + b"!",
     ],
-    ids=range(8),
+    ids=range(10),
 )
 def test_a_line_of_the_wrong_shape_is_counted_and_skipped(line):
     decoder = started()
@@ -63,6 +65,21 @@ def test_an_endless_line_is_not_kept():
         assert len(decoder._partial) <= MAX_LINE_BYTES
     assert len(decoder.feed(b"xx\n" + SAMPLE)) == 1
     assert decoder.garbled_lines == 1
+
+
+@given(st.data(), st.integers(0, 3))
+def test_a_packed_sample_reads_as_its_json_does(data, gpus):
+    count = len(HostMetric) + gpus * len(GpuMetric)
+    reading = st.none() | st.integers(0, 2**64) | st.floats(-1e12, 1e12)
+    values = data.draw(st.lists(reading, min_size=count, max_size=count))
+    [sample] = started().feed(packed_sample(values))
+    assert [sample] == started().feed(json.dumps(values).encode() + b"\n")
+    assert sample.gpus == gpus
+
+
+def test_a_reading_too_large_to_pack_is_unknown():
+    [sample] = started().feed(packed_sample([1e300] * len(HostMetric)))
+    assert math.isnan(struct.unpack_from("f", sample.row)[0])
 
 
 def test_unknown_is_nan_and_not_zero():

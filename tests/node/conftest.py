@@ -26,7 +26,7 @@ class RunningAgent:
                 self._take(message, line)
             assert self.decoder.garbled_lines == 0, line
             # Reports come ahead of their tick's sample, so look only once that is in.
-            if not line.startswith(b"["):
+            if line.startswith(b"{"):
                 self.sample = None
         return self
 
