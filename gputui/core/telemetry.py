@@ -3,6 +3,7 @@
 from typing import Annotated, Literal
 
 from msgspec import Meta, Struct
+from msgspec.structs import replace
 
 from gputui.node.wire import MAX_GPUS, MAX_INVALID_FILES, MAX_RANKS, MAX_RAS_PORTS
 
@@ -158,6 +159,23 @@ class Health(Struct, frozen=True, tag="health"):
     mounts: tuple[Mount, ...] | None = None
     #: It booted so recently that its fabrics may still be coming up.
     just_booted: bool = False
+
+    def only_memory_differs(self, other: "Health") -> bool:
+        """Processes' memory changes all the time, and no rule reads it."""
+        return (
+            len(self.gpus) == len(other.gpus)
+            and replace(self, gpus=other.gpus) == other
+            and all(map(_alike_but_for_memory, self.gpus, other.gpus))
+        )
+
+
+def _alike_but_for_memory(one: GpuHealth, other: GpuHealth) -> bool:
+    if len(one.processes) != len(other.processes):
+        return False
+    for process, twin in zip(one.processes, other.processes, strict=True):
+        if replace(process, memory_mib=twin.memory_mib) != twin:
+            return False
+    return replace(one, processes=other.processes) == other
 
 
 class KernelLine(Struct, frozen=True, array_like=True):

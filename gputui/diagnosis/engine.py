@@ -2,7 +2,7 @@
 
 import functools
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 
 import numpy as np
 from numpy.typing import NDArray
@@ -28,6 +28,8 @@ from gputui.node.wire import GpuMetric
 # Active findings are reviewed this often, a share of the fleet on each tick.
 _TICKS_PER_ROUND = 5
 _TICKS_PER_BASELINE = 120
+# A pass in Python over every node is made less often, by a tick for each this many nodes.
+_NODES_PER_TICK = 1000
 _SEEN_BY_DRIVER = (Component.GPU, Component.DRIVER, Component.NVSWITCH)
 
 
@@ -99,6 +101,7 @@ class RuleEngine:
         self._find_racks()
         self._rack_latch = Latch.clear((len(self._racks),))
         self._hot_racks: dict[str, Finding] = {}
+        self._source_notices: list[Finding] = []
         self.notices: tuple[Finding, ...] = ()
         self.snapshot = self._take_snapshot()
 
@@ -189,28 +192,43 @@ class RuleEngine:
 
     def survey(self, now: float, step_s: float) -> list[Node]:
         """Judges the fleet as a whole, and returns the nodes that are now due a review."""
+        for _ in self.survey_in_steps(now, step_s):
+            pass
+        return self.due_a_review()
+
+    def survey_in_steps(self, now: float, step_s: float) -> Iterator[None]:
+        """Yields between its passes over the fleet, so that the caller may let other work in."""
         self._ticks += 1
         self._update_peer_builds()
+        yield
         self._load = self._load.after(self._window.gpus, step_s)
         self.snapshot = self._take_snapshot()
         for plug_in, _, trends in self._rule_sets:
             try:
                 for trend in trends:
+                    yield
                     self._follow(trend, now, step_s)
             except Exception as error:
                 self._failed(plug_in, error)
         self._inherited = {}
+        yield
         self._follow_racks(now, step_s)
+        yield
         self._update_baselines(step_s)
-        found = [*self._hot_racks.values(), *notices.source_notices(self._nodes, now)]
+        yield
+        if self._is_fleet_pass_due:
+            self._source_notices = list(notices.source_notices(self._nodes, now))
+        found = [*self._hot_racks.values(), *self._source_notices]
         found += [
             notices.RULE_FAILING.finding(f"the rule {name} is failing", now, error, device=name)
             for name, error in self._plug_in_errors.items()
         ]
         self.notices = merged(found, self.notices)
-        return [
-            n for n in self._nodes if n.needs_review or (n.findings and self._has_turn(n.index))
-        ]
+
+    def due_a_review(self) -> list[Node]:
+        changed = [node for node in self._nodes if node.needs_review]
+        in_turn = self._nodes[-self._ticks % _TICKS_PER_ROUND :: _TICKS_PER_ROUND]
+        return changed + [node for node in in_turn if node.findings and not node.needs_review]
 
     def review(self, node: Node, now: float) -> None:
         node.needs_review = False
@@ -258,6 +276,11 @@ class RuleEngine:
         past.pcie_gen = np.fmax(past.pcie_gen, fleet[GpuMetric.PCIE_GEN])
         for node in self._nodes[self._ticks % _TICKS_PER_BASELINE :: _TICKS_PER_BASELINE]:
             past.save(node)
+
+    @property
+    def _is_fleet_pass_due(self) -> bool:
+        every_ticks = min(_TICKS_PER_ROUND, max(1, len(self._nodes) // _NODES_PER_TICK))
+        return (self._ticks - 1) % every_ticks == 0
 
     def _has_turn(self, index: int) -> bool:
         return (index + self._ticks) % _TICKS_PER_ROUND == 0
@@ -314,7 +337,7 @@ class RuleEngine:
         if len(self._group_ids) > 2 * self._groups.size:  # most are of jobs that have ended
             self._group_ids.clear()
             self._regroup_all()
-        if self._builds_changed:
+        if self._builds_changed and self._is_fleet_pass_due:
             self._builds_changed = False
             before, self._peer_builds = (
                 self._peer_builds,

@@ -21,6 +21,7 @@ from gputui.node.wire import GpuMetric, HostMetric, ThrottleReason
 
 SYMBOLS = {"critical": "✖", "warning": "▲", "unknown": "?", "ok": "✔", "info": "·"}
 _STATE_RANKS = {state: rank for rank, state in enumerate(State)}
+_HEALTHY = True, 2 * _STATE_RANKS[State.OK], 0.0, True
 XID = re.compile(r"S?Xid \d+(?:, \d+\b(?! ))*")
 _FIRST_CLAUSE = re.compile(r"(?:[^ (]+ ){2,}?[^ (]+?(?=[,:] )")
 _UNITS = {"s": "s", "m": "min", "h": "h", "d": "days"}
@@ -91,6 +92,9 @@ def urgency(node: Node) -> tuple[bool, int, float, bool]:
 
     A drain has not dealt with a node while a job still suffers on it. A recovery under way has.
     """
+    is_plain = not (node.findings or node.recovery or (node.scheduled and node.scheduled.flags))
+    if is_plain and node.state is State.OK and not (node.job_cost or node.undelivered):
+        return _HEALTHY  # as nearly every node of a large fleet is
     aside = (node.set_aside and not node.job_cost) or node.acknowledged is not None
     needs_action = node.state is not State.OK and not aside and node.pause is None
     if recovery := node.recovery and open_recovery(node):

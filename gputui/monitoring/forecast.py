@@ -7,6 +7,7 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING
 
 from gputui.core.errors import explained
+from gputui.core.model import SchedulerNode
 from gputui.core.plan_records import PlanRecord
 from gputui.monitoring.monitor import Monitor
 
@@ -32,6 +33,7 @@ class Forecast:
         self._read_again_at = 0.0
         self._revision = monitor.revision
         self._drained: frozenset[str] | None = None
+        self._listed: list[SchedulerNode] = []
 
     outlook = property(  # its released name
         lambda self: self.projection, lambda self, value: setattr(self, "projection", value)
@@ -62,6 +64,9 @@ class Forecast:
             self._revision = monitor.revision
             self.refresh()
         listed = [node.scheduled for node in monitor.nodes if node.scheduled]
+        if listed == self._listed:  # by identity, which is quick
+            return
+        self._listed = listed
         drained = frozenset(node.name for node in listed if not node.in_service) if listed else None
         if drained != self._drained:
             self._drained = drained

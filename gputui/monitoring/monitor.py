@@ -242,11 +242,9 @@ class Monitor:
             self.window.put(samples.nodes, samples.gpus, samples.rows, batch.at)
         for event in batch.events:
             node = self.nodes[event.node]
-            if isinstance(event, Reported) and isinstance(event.report, Timings):
-                self.jobs.take(node, event.report, batch.at)
-                continue
-            if isinstance(event, Reported) and isinstance(event.report, Ras | Loaders):
-                self.jobs.probes.take(node, event.report)
+            if isinstance(event, Reported) and self._took_without_review(
+                node, event.report, batch.at
+            ):
                 continue
             if isinstance(event, LinkUp | LinkDown):
                 self.jobs.probes.forget(node)
@@ -324,7 +322,7 @@ class Monitor:
             self.rule_engine.show_groups(mirror.groups())
         else:
             await in_slices(self._review_nodes(now))
-            self._writer.telemetry.saw_tick(now, fresh, self.rule_engine.groups)
+            await in_slices(self._writer.telemetry.see_tick(now, fresh, self.rule_engine.groups))
             if self._ticks % self.jobs.every_ticks == 0:
                 await self._review_jobs(now)
             self._ticks += 1
@@ -496,7 +494,8 @@ class Monitor:
     def _review_nodes(self, now: float) -> Iterator[None]:
         for name in self.tracker.overdue(now) & self.by_name.keys():
             self.by_name[name].needs_review = True
-        for node in self.rule_engine.survey(now, self.interval_s):
+        yield from self.rule_engine.survey_in_steps(now, self.interval_s)
+        for node in self.rule_engine.due_a_review():
             yield
             self._review(node, now)
 
@@ -520,6 +519,20 @@ class Monitor:
         """If another monitor already recorded it as a fault, dates it from that fault's start."""
         began = self._open_faults.pop(FaultKey(node.name, *finding.key), finding.since)
         return finding.but(since=min(began, finding.since))
+
+    def _took_without_review(self, node: Node, report: Report, at: float) -> bool:
+        """False for a report that could change the node's findings."""
+        match report:
+            case Timings():
+                self.jobs.take(node, report, at)
+            case Ras() | Loaders():
+                self.jobs.probes.take(node, report)
+            case Health() if node.health and report.only_memory_differs(node.health):
+                node.health = report
+                self.reviewed.add(node.name)
+            case _:
+                return False
+        return True
 
     def _take(self, node: Node, report: Report, at: float) -> None:
         match report:

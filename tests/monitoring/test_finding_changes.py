@@ -1,4 +1,5 @@
 from gputui.core.model import Severity
+from gputui.core.telemetry import Process
 from gputui.diagnosis.rules import gpus, reachability
 from gputui.monitoring.finding_changes import SETTLED_AFTER_S, FindingTracker
 
@@ -21,6 +22,15 @@ async def test_the_monitor_says_each_change_once(fleet):
     assert [(each.change, each.node, each.finding.rule) for each in heard] == [
         (change, "n01", "fabric-waiting") for change in ("began", "worsened", "ended")
     ]
+
+
+async def test_a_change_of_memory_is_shown_and_hides_no_fault_that_comes_with_it(fleet):
+    node = fleet.by_name["n01"]
+    for memory_mib, remap_pending in (1, False), (2, False), (3, True):
+        fleet["n01"].set_health(0, processes=(Process(7, memory_mib),), remap_pending=remap_pending)
+        await fleet.run_for(1)
+        assert node.health.gpus[0].processes[0].memory_mib == memory_mib
+        assert [each.rule for each in node.findings] == [PENDING.rule] * remap_pending
 
 
 def test_info_and_new_wording_are_no_change():

@@ -52,7 +52,7 @@ def of_timed(
     yield
     if hang is None:
         verdict = with_casualties(verdict, heard, over)
-    everyone = sorted([*heard, *unheard], key=lambda rank_report: rank_report.told.rank)
+    everyone = [*heard, *unheard]
     first_steps_s = [r.told.first_step_s for r in everyone if r.told.first_step_s is not None]
     report = JobReport(
         key=key,

@@ -22,6 +22,8 @@ from gputui.diagnosis.renumbering import Renumbering
 from gputui.diagnosis.window import Floats, Window, known
 
 _NODES_PER_TICK = 100
+# With its review, a verdict is then never 10 ticks old.
+_MOST_TICKS = 9
 _COUNTERS_AVERAGED = 15
 _LATE_REPORTS, _LATE_SLACK_S = 3, 3.0
 _SILENT_KEPT_S = 15 * 60
@@ -36,8 +38,8 @@ class _RecentValues:
 
 class JobBoard:
     def __init__(self, nodes: Sequence[Node], window: Window, interval_s: float) -> None:
-        #: A large fleet's ranks are read and diagnosed less often, so that the cost stays level.
-        self.every_ticks = max(1, len(nodes) // _NODES_PER_TICK)
+        #: A large fleet's ranks are read and diagnosed less often.
+        self.every_ticks = _every_ticks(len(nodes))
         self.set_interval(interval_s)
         #: Hung jobs first, then those on a node to drain, then by waste. Ended ones come last.
         self.reports: tuple[JobReport, ...] = ()
@@ -62,7 +64,7 @@ class JobBoard:
     def renumber(self, moves: Renumbering) -> None:
         """After the nodes have changed."""
         # It never shrinks, since the agents that run already go on reporting at their own pace.
-        self.every_ticks = max(self.every_ticks, len(self._nodes) // _NODES_PER_TICK)
+        self.every_ticks = max(self.every_ticks, _every_ticks(len(self._nodes)))
         self.set_interval(self._interval_s)
         self._by_name = {node.name: node for node in self._nodes}
         self.invalid_files = {n: f for n, f in self.invalid_files.items() if n in self._by_name}
@@ -131,11 +133,13 @@ class JobBoard:
             if node.findings
         }
         reports: dict[JobKey, JobReport] = {}
+        yield
         for key, readings in ranks.by_job(r for each in self._rank_reports for r in each).items():
             yield
             current = ranks.current(readings)
             yield
             reports[key] = yield from self._of_timed(key, current, fresh, faults, recalled)
+        yield
         timed_ids = {key.id for key, report in reports.items() if key.id and not report.ended_at}
         timed_ids |= {key.id for key in self.mirrored if key.id}
         for key, allocation in footprint.of_untimed(
@@ -146,6 +150,7 @@ class JobBoard:
                 reports[key] = self._of_untimed(key, allocation, faults, recalled, now)
         for key in self._recent.keys() - reports.keys():
             del self._recent[key]
+        yield
         self._show(report for key, report in reports.items() if key not in self.mirrored)
 
     def _show(self, own: Iterable[JobReport]) -> None:
@@ -187,6 +192,7 @@ class JobBoard:
         yield
         ras = self.probes.ras_of(key, allocation) if running else None
         report = yield from assessment.of_timed(key, reporting, unreachable, context, ras)
+        yield
         report = structs.replace(report, baseline=history.baselines.get(report.likeness))
         if not running:  # its nodes' present findings say nothing about it
             return report
@@ -265,6 +271,10 @@ class JobBoard:
         means = footprint.known_mean(np.array(counters)) if counters else ()
         roofline = next(filter(None, map(history.rooflines.get, names)), None)
         return JobContext(names, JobCounters(*map(known, means)), faults, roofline)
+
+
+def _every_ticks(nodes: int) -> int:
+    return min(_MOST_TICKS, max(1, nodes // _NODES_PER_TICK))
 
 
 def _precedence(report: JobReport) -> tuple[bool, bool, bool, float, JobKey]:

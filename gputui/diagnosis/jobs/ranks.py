@@ -1,5 +1,8 @@
 """Ranks as nodes report them, and which of them make up a job now."""
 
+import functools
+import itertools
+import operator
 from collections import defaultdict
 from collections.abc import Iterable
 
@@ -10,6 +13,10 @@ from gputui.diagnosis.jobs.model import JobKey, Rank, Work
 from gputui.diagnosis.node import Node
 
 _STALE_AFTER_S, _STALE_AFTER_STEPS = 60, 10
+# A large job has thousands of ranks, and these pass over them several times quicker than a lambda.
+RANK_NUMBER, _STATE = operator.attrgetter("told.rank"), operator.attrgetter("told.state")
+# A job's ranks share one key, which is then compared by identity.
+_key = functools.lru_cache(maxsize=4096)(JobKey)
 
 
 class Pace(Struct, frozen=True, gc=False):
@@ -70,14 +77,18 @@ def reading_of(told: RankTimings, node: Node, at: float) -> RankReport:
     rank = Rank(
         told.rank, node.name, gpu, told.state, told.phase, told.quiet_s, told.steps, step_s, *shares
     )
-    return RankReport(JobKey(told.job_id, told.job, told.user), node.index, rank, told, pace, at)
+    return RankReport(_key(told.job_id, told.job, told.user), node.index, rank, told, pace, at)
+
+
+def step_s_of(span: Span) -> float:
+    """Without checkpoints and evaluations. It is not above 0 if the span holds no step."""
+    if span.steps < 1:
+        return 0.0
+    return (span.wall_s - (span.checkpoint_s or 0) - (span.evaluation_s or 0)) / span.steps
 
 
 def pace_of(span: Span | None) -> Pace | None:
-    if span is None or span.steps < 1:
-        return None
-    step_s = (span.wall_s - (span.checkpoint_s or 0) - (span.evaluation_s or 0)) / span.steps
-    if step_s <= 0:
+    if span is None or (step_s := step_s_of(span)) <= 0:
         return None
     loading_s = min(step_s, (span.dataloader_s or 0) / span.steps)
     copying_s = min(step_s - loading_s, (span.pcie_s or 0) / span.steps)
@@ -113,21 +124,23 @@ def _gpu_of(timings: RankTimings, node: Node) -> int | None:
 
 
 def by_job(readings: Iterable[RankReport]) -> dict[JobKey, list[RankReport]]:
-    jobs = defaultdict(list)
-    for reading in readings:
-        jobs[reading.key].append(reading)
+    jobs: dict[JobKey, list[RankReport]] = defaultdict(list)
+    for key, neighbours in itertools.groupby(readings, operator.attrgetter("key")):
+        jobs[key].extend(neighbours)
     return jobs
 
 
 def current(readings: list[RankReport]) -> list[RankReport]:
     """In order of rank, each once, and without those left from an earlier launch."""
-    if not all(reading.running for reading in readings):
+    if set(map(_STATE, readings)) != {"running"} and readings:
         last_start = max(reading.started_at for reading in readings)
         readings = [
             r
             for r in readings
             if r.running or r.quiet_since >= last_start or r.started_at == last_start
         ]
+    if len(set(map(RANK_NUMBER, readings))) == len(readings):
+        return sorted(readings, key=RANK_NUMBER)
     # On a shared file system every node sees every file. The rank runs on the one that it names.
     once: dict[object, RankReport] = {}
     for reading in readings:
@@ -135,7 +148,7 @@ def current(readings: list[RankReport]) -> list[RankReport]:
         source = (timings.file, timings.rank, timings.pid, timings.host or reading.rank.node)
         if once.setdefault(source, reading) is not reading and _runs_on_reporting_node(reading):
             once[source] = reading
-    return sorted(once.values(), key=lambda reading: reading.told.rank)
+    return sorted(once.values(), key=RANK_NUMBER)
 
 
 def _runs_on_reporting_node(reading: RankReport) -> bool:

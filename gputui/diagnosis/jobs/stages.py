@@ -2,11 +2,10 @@
 
 import math
 import statistics
-from collections import Counter
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from gputui.diagnosis.jobs.ranks import RankReport
+from gputui.diagnosis.jobs.ranks import RANK_NUMBER, RankReport
 from gputui.diagnosis.jobs.step_breakdown import NOTABLE_SHARE, StepBreakdown
 
 # If this many late ranks are exactly one node's, the node is as likely a cause as a stage.
@@ -32,19 +31,18 @@ def heavy_stage(breakdown: StepBreakdown, reports: Sequence[RankReport]) -> Heav
     """The latest rank's stage, if that rank is no later than the others that do its work."""
     if not breakdown.late or (latest := breakdown.late[0]).cause != "compute":
         return None
-    work_s = {id(r): r.pace.compute_s for r in reports if r.pace}
-    timed = sorted((r for r in reports if r.pace), key=lambda report: report.told.rank)
+    timed = sorted([r for r in reports if r.pace], key=RANK_NUMBER)
     if stages := stage_count(timed):
         stage = [r for r in timed if r.told.stage == latest.reading.told.stage] * (stages > 1)
     else:
         least_s = breakdown.typical.compute_s + latest.by_s / 2
-        is_heavy = [work_s[id(report)] >= least_s for report in timed]
+        is_heavy = [report.pace.compute_s >= least_s for report in timed if report.pace]
         stage = [report for report, heavy in zip(timed, is_heavy, strict=True) if heavy]
         if not _fills_blocks(is_heavy) or _is_one_node(stage, timed):
             return None
     if not stage:
         return None
-    middle_s = statistics.median_low(work_s[id(report)] for report in stage)
+    middle_s = statistics.median_low(r.pace.compute_s for r in stage if r.pace)
     if latest.pace.compute_s - middle_s >= NOTABLE_SHARE * breakdown.step_s:
         return None
     return HeavyStage(stage, middle_s, bool(stages))
@@ -58,6 +56,6 @@ def _fills_blocks(is_heavy: Sequence[bool]) -> bool:
 
 
 def _is_one_node(stage: Sequence[RankReport], everyone: Sequence[RankReport]) -> bool:
-    nodes = {report.rank.node for report in stage}
-    on_node = Counter(report.rank.node for report in everyone)
-    return len(nodes) == 1 and on_node[nodes.pop()] == len(stage) >= _WHOLE_NODE_RANKS
+    if len(nodes := {report.rank.node for report in stage}) != 1:
+        return False
+    return sum(report.rank.node in nodes for report in everyone) == len(stage) >= _WHOLE_NODE_RANKS

@@ -7,7 +7,7 @@ import numpy as np
 
 from gputui.diagnosis.jobs.footprint import known_mean
 from gputui.diagnosis.jobs.model import Trace
-from gputui.diagnosis.jobs.ranks import RankReport, pace_of
+from gputui.diagnosis.jobs.ranks import RankReport, step_s_of
 from gputui.diagnosis.renumbering import Renumbering
 from gputui.diagnosis.window import Floats
 
@@ -36,18 +36,25 @@ def combined(points: Sequence[Sequence[float]]) -> Floats:
 
 def _point(reading: RankReport) -> Sequence[float]:
     timings = reading.told
-    span, pace = timings.latest, pace_of(timings.latest)
-    if span is None or pace is None:
+    if (span := timings.latest) is None or (step_s := step_s_of(span)) <= 0:
         return UNKNOWN_POINT
     # Totals move only when a step ends. A long stall shows while it lasts, not after it.
-    if timings.quiet_s > max(3.0, 2 * pace.step_s):
+    if timings.quiet_s > max(3.0, 2 * step_s):
         phases = ("dataloader", "pcie", "checkpoint")
         return math.nan, *(100.0 * (timings.phase == phase) for phase in phases)
-    stalls_s = (span.dataloader_s, span.pcie_s, span.checkpoint_s)
-    return pace.step_s, *(
-        math.nan if stall_s is None else min(100.0, 100 * stall_s / span.wall_s)
-        for stall_s in stalls_s
+    wall_s = span.wall_s
+    return (
+        step_s,
+        _pct(span.dataloader_s, wall_s),
+        _pct(span.pcie_s, wall_s),
+        _pct(span.checkpoint_s, wall_s),
     )
+
+
+def _pct(stall_s: float | None, wall_s: float) -> float:
+    if stall_s is None:
+        return math.nan
+    return 100 * stall_s / wall_s if stall_s < wall_s else 100.0
 
 
 class Traces:

@@ -2,7 +2,7 @@
 
 import math
 from collections import OrderedDict, deque
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -129,7 +129,17 @@ class TelemetryWriter:
         self._capture(node, key, Severity.WARNING, now)
 
     def saw_tick(self, now: float, live: NDArray[np.bool_], groups: NDArray[np.intp]) -> None:
-        """Once the window has advanced and the nodes are judged. Peers share a group."""
+        for _ in self.see_tick(now, live, groups):
+            pass
+
+    def see_tick(
+        self, now: float, live: NDArray[np.bool_], groups: NDArray[np.intp]
+    ) -> Iterator[None]:
+        """Once the window has advanced and the nodes are judged. Peers share a group.
+
+        It yields wherever it may be interrupted.
+        """
+        yield
         at, (hosts, gpus) = self._slot(now), self._window.latest()
         if self._minute and not self._continues(self._minute, at, gpus):
             self._close_minute()
@@ -139,10 +149,13 @@ class TelemetryWriter:
         self._ticks += 1
         round_ticks = math.ceil(MINUTE_S / self._step_s)
         for node in self._nodes[self._ticks % round_ticks :: round_ticks]:
+            yield
             self._conditions[node.index].note(node, at, in_detail=True)
         due = sorted((c.due_at, index) for index, c in self._captures.items() if c.due_at <= now)
         for _, index in due[:_COPIES_A_TICK]:
-            self._copy(index, now)
+            yield
+            if index in self._captures:
+                self._copy(index, now)
 
     def take(self, now: float, *, last: bool) -> list[Named]:
         """The next share of what is to be written, or at the `last` all that has been seen."""

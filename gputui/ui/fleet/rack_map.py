@@ -8,7 +8,7 @@ import numpy as np
 from gputui.core.model import State
 from gputui.core.text import UNKNOWN, number
 from gputui.diagnosis.node import Node
-from gputui.diagnosis.window import Window
+from gputui.diagnosis.window import Floats, Window
 from gputui.monitoring import fleet_status
 from gputui.node.wire import GpuMetric
 from gputui.ui.widgets.lines import BARS, Line, Span, fit, level
@@ -42,11 +42,16 @@ class RackMap:
             self._rows.append((loose[start].name, loose[start : start + _ROW_WITHOUT_RACKS]))
         self._label_width = min(_MAX_LABEL, max(len(label) for label, _ in self._rows))
         self._cells = max(len(members) for _, members in self._rows)
+        #: [row, cell]: a node's index, or -1.
+        self._places = np.full((len(self._rows), self._cells), -1)
+        for places, (_, members) in zip(self._places, self._rows, strict=True):
+            places[: len(members)] = [node.index for node in members]
 
     def draw(self, width: int, height: int) -> list[Line]:
         """With a `height` that cannot hold every rack, it shows the hottest."""
-        hottest = np.fmax.reduce(self._window.gpus[..., GpuMetric.TEMPERATURE_C], axis=1).tolist()
-        heats = [_typical([hottest[node.index] for node in members]) for _, members in self._rows]
+        hottest_c = np.fmax.reduce(self._window.gpus[..., GpuMetric.TEMPERATURE_C].T.copy())
+        hottest = hottest_c.tolist()
+        heats = _typical(np.append(hottest_c, np.nan)[self._places])
         columns = max(1, (width + 3) // (self._label_width + 2 * self._cells + 7))
         shown = list(range(len(self._rows)))
         if height and len(shown) > columns * (height - 1):
@@ -76,9 +81,11 @@ class RackMap:
         ]
 
 
-def _typical(temperatures: list[float]) -> float | None:
-    known = sorted(value for value in temperatures if not math.isnan(value))
-    return known[len(known) // 2] if known else None
+def _typical(temperatures: Floats) -> list[float | None]:
+    """The median of each row's known values."""
+    middles = np.count_nonzero(~np.isnan(temperatures), axis=1) // 2
+    medians = np.sort(temperatures, axis=1)[np.arange(len(middles)), middles]  # NaN sorts last
+    return [None if math.isnan(value) else value for value in medians.tolist()]
 
 
 def _cell(node: Node, hottest_c: float) -> Span:
