@@ -16,15 +16,13 @@ import real_nodes
 import sharing
 import startup
 
-#: The bars are for a fleet of this size.
 NODES = 1024
-AT_MOST = {
-    "cpu_fraction": 0.35,
-    "rss_mb": 500,
+_AT_ANY_SIZE = {
     "interval_s": 1,
     "key_to_paint_p99_ms": 50,
     "xid_to_top_s": 3,
     "lost_gpu_to_top_s": 3,
+    "verdict_age_s": 10,
     "agent_cpu_fraction": 0.01,
     "agent_rss_mb": 50,
     "help_s": 0.2,
@@ -33,7 +31,13 @@ AT_MOST = {
     "further_ui_cpu_fraction": 0.15,
     "hour_growth_fraction": 0.05,
 }
-AT_LEAST = {"pdsh_ratio": 25}
+#: By the fleet's size. A size that is not here has no bars.
+AT_MOST = {
+    128: _AT_ANY_SIZE | {"idle_cpu_fraction": 0.06},
+    NODES: _AT_ANY_SIZE | {"cpu_fraction": 0.35, "rss_mb": 500},
+    4096: _AT_ANY_SIZE | {"cpu_fraction": 0.45, "rss_mb": 750, "connected_s": 40},
+}
+AT_LEAST = {NODES: {"pdsh_ratio": 25}, 4096: {"pdsh_ratio": 100}}
 _QUICK_WATCH_ENDS_S = 40
 
 
@@ -50,13 +54,15 @@ class Effort(NamedTuple):
         return max(self.least_watch_s, min(self.watch_s, _QUICK_WATCH_ENDS_S - connected_s))
 
 
-QUICK, FULL = Effort(12, 6, 2, 16, 2, 1), Effort(120, 120, 6, 32, 20, 5)
+QUICK, FULL = Effort(12, 6, 2, 16, 1, 1), Effort(120, 120, 6, 32, 10, 5)
 
 
 def measure(nodes: int, effort: Effort) -> dict[str, float]:
     with real_nodes.sshd() as server:
+        # pdsh has a turn on either side, since the machine's speed may change on the way.
+        pdsh_ms = polling.cpu_ms_per_sample(server, effort.pdsh_nodes, effort.pdsh_rounds) / 2
         figures = live.measure(server, nodes, effort.real_nodes, effort.watch_after_s)
-        pdsh_ms = polling.cpu_ms_per_sample(server, effort.pdsh_nodes, effort.pdsh_rounds)
+        pdsh_ms += polling.cpu_ms_per_sample(server, effort.pdsh_nodes, effort.pdsh_rounds) / 2
     # If gputui slowed its sampling on the way, this counts as few samples as it may have taken.
     own_ms = 1000 * figures["cpu_fraction"] * figures["interval_s"] / nodes
     return figures | {
@@ -72,25 +78,34 @@ def soak(nodes: int) -> dict[str, float]:
     return dict(json.loads(subprocess.check_output([sys.executable, script, str(nodes)])))
 
 
+def _bars(figures: dict[str, float]) -> tuple[dict[str, int], dict[str, float]]:
+    nodes = int(figures["nodes"])
+    return AT_LEAST.get(nodes, {}), AT_MOST.get(nodes, {})
+
+
 def misses(figures: dict[str, float]) -> list[str]:
+    at_least, at_most = _bars(figures)
     return [
         name
         for name, figure in figures.items()
-        if not AT_LEAST.get(name, figure) <= figure <= AT_MOST.get(name, figure)
+        if not at_least.get(name, figure) <= figure <= at_most.get(name, figure)
     ]
 
 
 def describe(figures: dict[str, float], missed: list[str]) -> Iterator[str]:
-    yield f"A SIMULATED fleet, with diagnosis, store and UI on. The bars are for {NODES:,} nodes."
+    at_least, at_most = _bars(figures)
+    yield "A SIMULATED fleet, with diagnosis, store and UI on."
     for name, figure in figures.items():
-        bar = f"at most {AT_MOST[name]}" if name in AT_MOST else ""
-        bar = f"at least {AT_LEAST[name]}" if name in AT_LEAST else bar
+        bar = f"at most {at_most[name]}" if name in at_most else ""
+        bar = f"at least {at_least[name]}" if name in at_least else bar
         yield f"  {name:<26}{figure:>8}  {bar}{': MISSED' * (name in missed)}".rstrip()
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--nodes", type=int, default=NODES, help="from 64 to 4096")
+    parser.add_argument(
+        "--nodes", type=int, default=NODES, help="from 64; 128, 1024 and 4096 have bars"
+    )
     parser.add_argument("--quick", action="store_true", help="within a minute, and with no soak")
     parser.add_argument("--json", action="store_true")
     options = parser.parse_args()
@@ -101,7 +116,7 @@ def main() -> None:
         soaked = None if options.quick else beside.submit(soak, options.nodes)
         score = diagnosis.score(options.quick)
     figures |= soaked.result() if soaked else {}
-    missed = misses(figures) if options.nodes == NODES else []
+    missed = misses(figures)
     if options.json:
         print(json.dumps(figures | {"missed": missed, "diagnosis": score}))
     else:

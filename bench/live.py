@@ -1,5 +1,6 @@
 """Measures a running gputui from outside: CPU, memory, key to paint, and a fault to its row."""
 
+import itertools
 import random
 import statistics
 import sys
@@ -34,7 +35,9 @@ def measure(
     """`watch_s` is given the seconds that connecting took."""
     real, ssh_config = server.add_nodes(real_nodes)
     command = [sys.executable, str(Path(__file__).with_name("mixed_fleet.py"))]
-    command += [str(nodes - real_nodes), str(ssh_config), *(node.name for node in real)]
+    reviews_log = server.folder / "reviews"
+    command += [str(nodes - real_nodes), str(reviews_log), str(ssh_config)]
+    command += [node.name for node in real]
     began = time.perf_counter()
     with terminal.opened(command, terminal.environment(server.folder)) as ui:
         # The demo's story keeps one node down, and takes one GPU off the bus.
@@ -42,10 +45,13 @@ def measure(
         ui.until(lambda: ui.gpus_answering >= expected, 60 + nodes / 10, "hear every GPU")
         connected_s = time.perf_counter() - began
         ui.watch(_SETTLE_S)
+        settled_at, seconds = time.time(), watch_s(connected_s)
         return {
             "nodes": nodes,
             "connected_s": round(connected_s, 1),
-            **_under_keys(ui, nodes, real, watch_s(connected_s)),
+            **_under_keys(ui, nodes, real, seconds),
+            "idle_cpu_fraction": _idle_cpu_fraction(ui, seconds / 4),
+            "verdict_age_s": _oldest_verdict_s(reviews_log, settled_at),
             **_under_faults(ui, real),
             "interval_s": ui.slowest_interval_s,
         }
@@ -54,7 +60,7 @@ def measure(
 def _under_keys(
     ui: Terminal, nodes: int, real: Sequence[RealNode], seconds: float
 ) -> dict[str, float]:
-    own = [ui.process, *filter(_is_collector, ui.process.children())]
+    own = _own_processes(ui)
     agents = [node.agent() for node in real]
     groups = [own, [process for agent in agents for process in agent]]
     pace, latencies_ms = random.Random(0), list[float]()
@@ -82,6 +88,26 @@ def _under_keys(
         "agent_cpu_fraction": round(agents_cpu / len(agents), 4),
         "agent_rss_mb": round(max(map(rss_mb, agents))),
     }
+
+
+def _idle_cpu_fraction(ui: Terminal, seconds: float) -> float:
+    own = _own_processes(ui)
+    before_s = cpu_seconds(own)
+    ui.watch(seconds)
+    return round((cpu_seconds(own) - before_s) / seconds, 3)
+
+
+def _oldest_verdict_s(reviews_log: Path, since: float) -> float:
+    """A verdict is as old as its review, until the next review has ended."""
+    reviews = [tuple(map(float, line.split())) for line in reviews_log.read_text().splitlines()]
+    pairs = itertools.pairwise([*reviews, (0.0, time.time())])
+    return round(
+        max(replaced - began for (began, _), (_, replaced) in pairs if replaced > since), 1
+    )
+
+
+def _own_processes(ui: Terminal) -> list[psutil.Process]:
+    return [ui.process, *filter(_is_collector, ui.process.children())]
 
 
 def _is_collector(child: psutil.Process) -> bool:

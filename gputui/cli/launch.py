@@ -30,7 +30,7 @@ def live(options: Options) -> None:
 
 @click.command()
 @click.option(
-    "--size", default=48, type=click.IntRange(1, 4096), show_default=True, help="How many nodes."
+    "--size", default=48, type=click.IntRange(1, 16384), show_default=True, help="How many nodes."
 )
 @shared_options
 @pass_options
