@@ -158,6 +158,35 @@ async def test_the_same_config_gives_the_same_outcome(configure, monkeypatch, op
     assert outcome in (cause or (SYSTEM if transport.reasons else BUILT_IN))
 
 
+@pytest.mark.parametrize("validity", ["-1h:+1h", "-2h:-1h"])
+async def test_a_host_certificate_gives_the_same_outcome(tmp_path, validity):
+    for name in ("ca", "other", "host"):
+        keygen("-t", "ecdsa", "-N", "", "-f", tmp_path / name)
+    keygen("-s", tmp_path / "ca", "-hI", "h", "-n", "127.0.0.1", "-V", validity, tmp_path / "host")
+    ca, other, key, certificate = (
+        (tmp_path / f"{name}.pub").read_text() for name in ("ca", "other", "host", "host-cert")
+    )
+    extra = f"HostKey {tmp_path}/host\nHostCertificate {tmp_path}/host-cert.pub"
+    with servers.ssh_cluster(None, extra) as cluster:
+        listed, trusted = f"[127.0.0.1]:{cluster.port} {key}", f"@cert-authority * {ca}"
+        for known, revoked, logs_in in [
+            (trusted, "", validity == "-1h:+1h"),
+            (trusted + listed, "", True),
+            (f"@cert-authority * {other}{listed}", "", True),
+            (listed, other, True),
+            (listed, ca, False),
+            (f"{trusted}@revoked * {certificate}", "", False),
+        ]:
+            cluster.known_hosts.write_text(known)
+            (tmp_path / "revoked").write_text(revoked)
+            cluster.host("n1", RevokedHostKeys=tmp_path / "revoked")
+            settings = SshSettings(str(cluster.ssh_config), str(tmp_path / "own"), "asyncssh")
+            with contextlib.closing(transport_for(settings)) as transport:
+                cause = await problem_with(transport)
+            assert ssh_logs_in(settings) == (cause is None) == logs_in, known
+            assert logs_in or "revoked" in cause
+
+
 async def test_a_renewed_certificate_is_read(server, configure):
     settings = configure("IdentityFile {k}/renewed")
     with contextlib.closing(transport_for(settings)) as transport:

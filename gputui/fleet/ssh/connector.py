@@ -1,14 +1,16 @@
 """Opens verified SSH connections, a bounded number at a time, through one tunnel per jump host."""
 
 import asyncio
+import functools
 import socket
 import time
 from collections import defaultdict
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import asyncssh
 from asyncssh.constants import MSG_IGNORE
+from asyncssh.public_key import SSHOpenSSHCertificate, decode_ssh_certificate
 
 from gputui.core.model import LinkProblem
 from gputui.fleet import problems
@@ -36,6 +38,7 @@ HANDSHAKES_PER_SERVER = 8
 TUNNEL_RETRY_S = 2.0
 # sshd adds a penalty of 5 s for each refused login, and blocks an address that has 15 s.
 _REFUSED_RETRY_S, _LONGEST_RETRY_S = 10.0, 60.0
+_CERTIFIED = b"-cert-v01@openssh.com"
 _FAMILIES = {"inet": socket.AF_INET, "inet6": socket.AF_INET6}
 
 
@@ -73,7 +76,8 @@ def send_no_empty_packets(connection: Connection | asyncssh.SSHServerConnection)
 class _HandshakeObserver(asyncssh.SSHClient):
     """Records the host key and banner of a failed handshake, for the error message."""
 
-    def __init__(self, is_listed: Callable[[asyncssh.SSHKey], bool]) -> None:
+    def __init__(self, trusted: Trusted, is_listed: Callable[[asyncssh.SSHKey], bool]) -> None:
+        self._trusted = trusted
         self._is_listed = is_listed
         self._connection: Connection | None = None
         self.offered_key: asyncssh.SSHKey | None = None
@@ -86,6 +90,34 @@ class _HandshakeObserver(asyncssh.SSHClient):
     def connection_made(self, conn: Connection) -> None:
         self._connection = conn
         send_no_empty_packets(conn)
+        conn._validate_host_key = functools.partial(  # type: ignore[method-assign]
+            self._verified_key, conn._validate_host_key
+        )
+
+    def _verified_key(
+        self,
+        verify: Callable[[str, str, int, bytes, bytes], asyncssh.SSHKey],
+        host: str,
+        address: str,
+        port: int,
+        data: bytes,
+        algorithm: bytes,
+    ) -> asyncssh.SSHKey:
+        """As in ssh, the key in a certificate that is not valid may itself be listed."""
+        try:
+            return verify(host, address, port, data, algorithm)
+        except ValueError:
+            if not algorithm.endswith(_CERTIFIED):
+                raise
+            certificate = cast("SSHOpenSSHCertificate", decode_ssh_certificate(data))
+            if certificate.signing_key in self._trusted.revoked:
+                raise
+        try:
+            data, algorithm = certificate.key.public_data, algorithm.removesuffix(_CERTIFIED)
+            return verify(host, address, port, data, algorithm)
+        finally:
+            if self._trusted.authorities:  # then the certificate is what is wrong
+                self.offered_key = None
 
     def validate_host_public_key(
         self, host: str, addr: str, port: int, key: asyncssh.SSHKey
@@ -153,7 +185,8 @@ class Connector:
         self, route: Route, tunnel: Connection | None, trusted: Trusted
     ) -> Connection:
         watch = _HandshakeObserver(
-            lambda key: bool(trusted.unsearched_types) and self._known_hosts.lists(route, key)
+            trusted,
+            lambda key: bool(trusted.unsearched_types) and self._known_hosts.lists(route, key),
         )
         try:
             return await self._open(route, tunnel, trusted, watch)
@@ -177,6 +210,8 @@ class Connector:
         policy, allowed = route.policy, algorithms_for(route.policy)
         keys = await self._credentials.keys_for(route)
         host_keys = [each for each in trusted.algorithms if each in allowed.host_keys]
+        # asyncssh asks for a certificate only if given an authority. A revoked one admits nobody.
+        authorities = trusted.authorities or trusted.revoked[: bool(trusted.keys)]
         loop, within_s = asyncio.get_running_loop(), connect_within_s(route)
         async with asyncio.timeout(within_s + LOGIN_WITHIN_S) as deadline:
             unanswered = loop.call_later(
@@ -200,7 +235,7 @@ class Connector:
                     agent_path=None,
                     gss_host=None,
                     preferred_auth="publickey",
-                    known_hosts=(trusted.keys, trusted.authorities, trusted.revoked),
+                    known_hosts=(trusted.keys, authorities, trusted.revoked),
                     host_key_alias=route.host_key_alias,
                     server_host_key_algs=host_keys or allowed.host_keys,
                     x509_trusted_certs=None,

@@ -50,8 +50,11 @@ class Trusted(NamedTuple):
             alg for alg in _PLAIN_ALGORITHMS if _type_of(alg) in self.unsearched_types
         }
         plain = sorted(_PLAIN_ALGORITHMS, key=lambda algorithm: algorithm not in known)
-        certified = [f"{algorithm}-cert-v01@openssh.com" for algorithm in _PLAIN_ALGORITHMS]
-        return certified + plain if self.authorities else plain
+        certified = [f"{algorithm}-cert-v01@openssh.com" for algorithm in plain]
+        if self.authorities:
+            return certified + plain
+        # Only the certificate shows that a listed key was signed by a revoked authority.
+        return certified[: len(known.intersection(plain)) if self.revoked else 0] + plain
 
 
 class _File(NamedTuple):
@@ -169,8 +172,18 @@ def _parse(path: str, version: tuple[int, ...]) -> _File:
     with contextlib.suppress(OSError):
         for line in Path(path).read_text(errors="replace").splitlines():
             with contextlib.suppress(ValueError):  # ssh also skips a damaged line
-                (file.hashed.add if line.startswith("|1|") else file.plain.load)(line)
+                add = file.hashed.add if line.startswith("|1|") else file.plain.load
+                add(_revoking_its_key(line))
     return file
+
+
+def _revoking_its_key(line: str) -> str:
+    """To ssh, a line that revokes a certificate revokes the key in it."""
+    match line.split():
+        case ["@revoked", names, kind, data, *_] if "-cert-" in kind:
+            key = asyncssh.import_certificate(f"{kind} {data}").key
+            return f"@revoked {names} {key.export_public_key().decode()}"
+    return line
 
 
 def _type_of(algorithm: str) -> str:
