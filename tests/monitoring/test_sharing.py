@@ -16,6 +16,7 @@ from gputui.monitoring.event_log import EventLog
 from gputui.monitoring.monitor import Monitor
 from gputui.monitoring.sharing import access, identity, mirror, server
 from gputui.node.wire import GpuMetric
+from gputui.store.coverage import RecorderProcess
 from tests.support.scripted import ScriptedFleet, ScriptedNode
 from tests.support.waiting import eventually
 
@@ -155,12 +156,58 @@ async def test_without_the_recorder_nothing_is_fresh_and_no_finding_is_lost(team
         assert linked(client) == []
 
 
+async def test_it_keeps_its_own_readings_until_a_new_recorder_has_some(team):
+    async with team() as team:
+        client, own = await team.client(), ScriptedFleet(team.site(), NAMES)
+        team.serving.cancel()
+        await eventually(lambda: why_not(client))
+
+        def sample():
+            own.now = time.time()
+            if not client.mirrored:
+                client.receive(own._batch())
+
+        client.listeners.append(sample)
+        await eventually(lambda: client.by_name["n01"].state is State.OK)
+        team.recorder = ScriptedFleet(team.site(), NAMES)
+        team.recorder["n01"].sampling = False
+        await team.serve()
+        await eventually(lambda: client.mirrored or "still connecting" in why_not(client))
+        assert (linked(client), client.by_name["n01"].state) == (NAMES, State.OK)
+        team.recorder["n01"].sampling = True
+        await eventually(lambda: client.is_all_mirrored and not why_not(client))
+
+
+async def test_it_says_when_a_recorder_has_no_socket(make_site):
+    site = make_site(fleet={"interval_s": 0.2})
+    recorder = RecorderProcess(socket.gethostname(), os.getpid(), "ops", time.time())
+    site.store.coverage.heartbeat(recorder, time.time(), leaving=False)
+    monitor = Monitor(site, {"n01": "n01"}, attach=True)
+    monitor._feed.run = asyncio.Event().wait
+    async with monitor.running():
+        await monitor.next_tick()
+        assert "older release" in why_not(monitor)
+        [step] = await doctor._socket(site, True)
+        assert "older release" in step.detail
+        site.store.coverage.heartbeat(recorder, time.time(), leaving=True)
+        await eventually(lambda: not why_not(monitor))
+
+
+@pytest.mark.skipif(os.geteuid() != 0, reason="only root can give a file away")
+async def test_a_socket_that_an_outsider_owns_is_not_trusted(team):
+    async with team() as team:
+        os.chown(access.socket_path(team.recorder.site.database_path), 61234, -1)
+        assert "belongs to uid 61234" in why_not(await team.client())
+
+
 async def test_it_says_why_it_does_not_attach(team, monkeypatch):
     async with team() as team:
         ruled = await team.client(site=team.site(rules={"xid-48": {"enabled": False}}))
         assert "another [rules]" in why_not(ruled)
         assert linked(ruled) == NAMES
         assert fleet_status.exit_code([], ruled.notices) == 0
+        tainted = team.site(scheduler={"kind": "none", "health_taints": ["ours"]})
+        assert "another health_taints" in why_not(await team.client(site=tainted))
         ssh = "Host n03\nPort 2\nHost *\nHostName 127.0.0.1\nUser other\n"
         routed = await team.client(site=team.site(ssh))
         assert "elsewhere for n03" in why_not(routed)
@@ -171,8 +218,9 @@ async def test_it_says_why_it_does_not_attach(team, monkeypatch):
         assert "uid 61234" in why_not(await team.client())
 
 
-async def test_a_client_that_stops_reading_is_dropped_alone(team, monkeypatch):
-    monkeypatch.setattr(server, "_MAX_UNSENT_BYTES", 200_000)
+@pytest.mark.parametrize("limit", [("_MAX_UNSENT_BYTES", 200_000), ("_MAX_UNREAD_S", 2)])
+async def test_a_client_that_stops_reading_is_dropped_alone(team, monkeypatch, limit):
+    monkeypatch.setattr(server, *limit)
     async with team() as team:
         client = await team.client()
         with socket.socket(socket.AF_UNIX) as stalled:
@@ -181,6 +229,17 @@ async def test_a_client_that_stops_reading_is_dropped_alone(team, monkeypatch):
         assert [entry.event for entry in team.entries] == ["dropped"]
         await client.next_tick()
         assert client.is_all_mirrored
+
+
+async def test_a_client_that_was_dropped_attaches_again_at_once(team, monkeypatch):
+    async with team() as team:
+        client = await team.client()
+        monkeypatch.setattr(mirror, "_RETRY_S", 3600)
+        unread_s = iter([3600])
+        monkeypatch.setattr(server._Client, "unread_s", property(lambda _: next(unread_s, 0)))
+        await eventually(lambda: team.entries)
+        team.recorder["n02"].log(XID)
+        await eventually(lambda: client.by_name["n02"].state is State.CRITICAL)
 
 
 class Scheduler:

@@ -28,12 +28,15 @@ _FLEET_KEYS = (
     "ignore_adapters",
     "timings_dir",
 )
+_SCHEDULER_KEYS = ("health_taints", "dra_drivers")
 
 
 async def hello_of(site: Site) -> Hello:
     config = site.config
     settings: dict[str, object] = {"scheduler": await _scheduler(site)}
     settings |= {f"{key} under [fleet]": getattr(config.fleet, key) for key in _FLEET_KEYS}
+    for key in _SCHEDULER_KEYS:
+        settings[f"{key} under [scheduler]"] = getattr(config.scheduler, key)
     sections = config.model_dump(mode="json", include={"rules", "racks", "tranches"})
     settings |= {f"[{name}]": section for name, section in sections.items()}
     return Hello(version("gputui"), PROTOCOL, {k: _digest(v) for k, v in settings.items()})

@@ -10,19 +10,21 @@ import numpy as np
 from msgspec.structs import replace
 
 from gputui.core import hostlist
+from gputui.core.errors import GputuiError
 from gputui.core.model import Finding
 from gputui.core.timeslice import SLICE_S
 from gputui.diagnosis.counters import Counters
 from gputui.diagnosis.event_log import KernelEventBuffer
 from gputui.diagnosis.jobs.model import JobKey, JobReport, Trace
 from gputui.diagnosis.node import Node
-from gputui.diagnosis.rules import notices
+from gputui.diagnosis.rules import notices, reachability
 from gputui.diagnosis.window import Floats
 from gputui.fleet.messages import read_frame
 from gputui.monitoring.pacing import stale_after_s
 from gputui.monitoring.scheduler_reader import SchedulerReading
 from gputui.monitoring.sharing import access, client, frames, identity
 from gputui.monitoring.sharing.frames import NodeFields
+from gputui.monitoring.writers.coverage import is_known_dead
 
 if TYPE_CHECKING:
     from gputui.monitoring.monitor import Monitor
@@ -40,6 +42,7 @@ _ABOUT_NODES = {
         notices.NO_INFINIBAND,
     )
 }
+_UNDECIDED = {reachability.CONNECTING.id, reachability.STARTING.id}
 _TRUST_AS_RECORDER = "Run `gputui trust` as the recorder's user, and check the fingerprints."
 
 
@@ -82,21 +85,34 @@ class Mirror:
             while True:
                 if await asyncio.to_thread(self._is_served):
                     ours = ours or await identity.hello_of(self._monitor.site)
-                    self._waiting_since = time.monotonic()
+                    self._waiting_since, was_cut_off = time.monotonic(), False
                     try:
                         async with client.connected(self._monitor.site, ours) as stream:
                             await self._read(stream)
-                        self._why_not = client.GONE
+                        self._why_not, was_cut_off = client.GONE, self._tick is not None
                     except client.NotAttachedError as error:
                         self._why_not = str(error)
                     self._forget_recorder()
                     self.assign(time.time())
+                    if was_cut_off:  # if it was only dropped, it is back before any login
+                        continue
+                elif ours is None:
+                    is_recorded = await asyncio.to_thread(self._is_recorded)
+                    self._why_not = client.NO_SOCKET if is_recorded else ""
+                else:
+                    self._why_not = client.GONE
                 self._has_tried.set()
                 await asyncio.sleep(_RETRY_S)
 
     def _is_served(self) -> bool:
         with contextlib.suppress(OSError):
             return self._path.is_socket()
+        return False
+
+    def _is_recorded(self) -> bool:
+        with contextlib.suppress(GputuiError):  # the store has a notice of its own
+            running = self._monitor.site.store.coverage.recorders(time.time())
+            return not all(map(is_known_dead, running))
         return False
 
     async def first_try(self) -> None:
@@ -132,6 +148,9 @@ class Mirror:
         self._has_compared_all = len(same) == len(shared)
         self._comparison_due.set()
         names = [name for name in shared if same.get(name, not self._elsewhere)]
+        if any(map(self._knows_better, names)):
+            names = [name for name in names if name in monitor.mirrored]
+            self._why_not, self._assigned_for = client.STILL_CONNECTING, None
         row_of = {name: row for row, name in enumerate(fleet)}
         self._rows = np.array([monitor.by_name[name].index for name in names], dtype=np.intp)
         self._their_rows = np.array([row_of[name] for name in names], dtype=np.intp)
@@ -146,6 +165,16 @@ class Mirror:
             _apply(monitor.by_name[name], self._fields[name], {})
         if not names:
             monitor.jobs.mirrored = {}
+
+    def _knows_better(self, name: str) -> bool:
+        """It has readings of its own, which a recorder that has only just started lacks."""
+        node = self._monitor.by_name[name]
+        return (
+            node.live
+            and name not in self._monitor.mirrored
+            and _is_undecided(self._fields[name]["findings"])
+            and not _is_undecided(node.findings)
+        )
 
     def put_samples(self) -> tuple[np.ndarray, np.ndarray]:
         """Returns the rows of the mirrored nodes, and whether each is live."""
@@ -270,6 +299,10 @@ class Mirror:
         if monitor.is_all_mirrored:
             board.trace_interval_s = done.trace_interval_s
             board.show_mirrored()
+
+
+def _is_undecided(findings: Iterable[Finding]) -> bool:
+    return any(finding.rule in _UNDECIDED for finding in findings)
 
 
 def _apply(node: Node, changed: NodeFields, before: NodeFields) -> None:

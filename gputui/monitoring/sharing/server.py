@@ -5,6 +5,7 @@ import contextlib
 import fcntl
 import itertools
 import socket
+import time
 from collections import deque
 from typing import TYPE_CHECKING
 
@@ -22,6 +23,7 @@ if TYPE_CHECKING:
 _MAX_UNSENT_BYTES = 64 << 20
 # A large fleet gets more: one tick can carry every node's health and ranks.
 _UNSENT_BYTES_A_NODE = 16 << 10
+_MAX_UNREAD_S = 30
 _MAX_CLIENTS = 128
 _TRY_LOCK_EVERY_S = 1
 _RETRY_S = 30
@@ -36,6 +38,17 @@ class _Client:
         self.unsent: deque[bytes] = deque()
         self.unsent_bytes = 0
         self.has_unsent = asyncio.Event()
+        #: When the frame that it has not taken yet was offered.
+        self.offered_at: float | None = None
+
+    async def send(self, connection: socket.socket, data: bytes) -> None:
+        self.offered_at = time.monotonic()
+        await asyncio.get_running_loop().sock_sendall(connection, data)
+        self.offered_at = None
+
+    @property
+    def unread_s(self) -> float:
+        return 0.0 if self.offered_at is None else time.monotonic() - self.offered_at
 
 
 async def share(monitor: "Monitor", log: EventLog) -> None:
@@ -122,7 +135,7 @@ class Server:
             client.unsent.append(data)
             client.unsent_bytes += len(data)
             client.has_unsent.set()
-            if client.unsent_bytes > limit:
+            if client.unsent_bytes > limit or client.unread_s > _MAX_UNREAD_S:
                 del self._clients[client]
                 task.cancel()
                 self._log.note("dropped", f"process {client.peer.pid}, which stopped reading")
@@ -141,7 +154,7 @@ class Server:
                     self._clients.pop(client, None)
 
     async def _feed(self, client: _Client, connection: socket.socket) -> None:
-        send, task = asyncio.get_running_loop().sock_sendall, asyncio.current_task()
+        send, task = client.send, asyncio.current_task()
         assert task is not None
         async with self._publishing:
             if self._publisher is None:
