@@ -114,7 +114,7 @@ class _Fleet:
         self._began = time.monotonic()
         self._interval_s = 1.0
         self._sources: dict[tuple[str, bool], _Source] = {}
-        self._slurm_seen = ""
+        self._slurm_changed_at = 0
         self._boots_at: dict[str, float] = {}
         self._steps = SimulatedSteps(folder, self._began)
         self._plans = {plan.name: plan for plan in plan_fleet(size)}
@@ -160,10 +160,10 @@ class _Fleet:
 
     def _follow_slurm(self) -> None:
         """Ends the jobs that it has requeued, and reboots the nodes that it was asked to."""
-        text = (self._folder / "slurm.json").read_text()
-        if text == self._slurm_seen:
+        state = self._folder / "slurm.json"
+        if (changed_at := state.stat().st_mtime_ns) == self._slurm_changed_at:
             return
-        self._slurm_seen, cluster = text, json.loads(text)
+        self._slurm_changed_at, cluster = changed_at, json.loads(state.read_text())
         running = {job["JobID"] for job in cluster["squeue"]}
         for plan in self._plans.values():
             if plan.job and plan.job.id not in running:

@@ -182,7 +182,9 @@ class JobBoard:
     ) -> Generator[None, None, JobReport]:
         reporting = [r for r in readings if fresh[r.node_index] or not r.running]
         unreachable = [r for r in readings if not fresh[r.node_index] and r.running]
+        yield
         allocation, recent = footprint.of_ranks(readings), self._recent[key]
+        yield
         running = any(reading.running for reading in readings)
         if running:
             points = [self._points[i].get(key) for i in allocation.nodes if fresh[i]]

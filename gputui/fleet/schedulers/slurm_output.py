@@ -1,5 +1,6 @@
 """What to ask sinfo and squeue for, and how to read their answers."""
 
+import functools
 import math
 import re
 from collections import Counter
@@ -63,7 +64,7 @@ def parse_nodes(output: str, end: str = RECORD_END) -> dict[str, SchedulerNode]:
     for record in _records(output, len(NODE_FIELDS), end):
         name = record[0]
         if hostlist.is_name(name) and name not in nodes:  # it is listed once for each partition
-            nodes[name] = node_of(record)
+            nodes[name] = _cached_node_of(tuple(record))
     return nodes
 
 
@@ -82,6 +83,10 @@ def node_of(record: Sequence[str]) -> SchedulerNode:
         reason=reason if has_reason else None,
         reason_by=user if has_reason else None,
     )
+
+
+# From one listing to the next, few records change.
+_cached_node_of = functools.lru_cache(maxsize=20_000)(node_of)
 
 
 def parse_jobs(output: str, end: str = RECORD_END, fields: Sequence[str] = JOB_FIELDS) -> list[Job]:
