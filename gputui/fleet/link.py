@@ -186,6 +186,7 @@ class Link:
                     ignored_adapters=settings.ignored_adapters,
                     timings_dir=settings.timings_dir,
                     timings_every=settings.timings_every,
+                    packed=True,
                 )
             )
             renewed_at = time.monotonic()

@@ -51,6 +51,7 @@ def settings_line(
     ignored_adapters: list[str],
     timings_dir: str | None = None,
     timings_every: int = 1,
+    packed: bool = False,
 ) -> bytes:
     settings = {
         "interval_s": interval_s,
@@ -59,6 +60,7 @@ def settings_line(
         "ignored_adapters": ignored_adapters,
         "timings_dir": timings_dir,
         "timings_every": timings_every,
+        "packed": packed,
     }
     return json.dumps(settings).encode() + b"\n"
 

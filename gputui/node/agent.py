@@ -154,10 +154,10 @@ def until_next_tick_s(interval_s: float) -> float:
     return interval_s - time.time() % interval_s
 
 
-def _serve(agent: Agent, interval_s: float, lease_s: float, paused: bool) -> None:
+def _serve(agent: Agent, interval_s: float, lease_s: float, paused: bool, packed: bool) -> None:
     lease_ends = time.monotonic() + lease_s
     while time.monotonic() < lease_ends:
-        unsent = agent.tick(paused, packed=True)
+        unsent = agent.tick(paused, packed)
         while unsent:
             # A bastion that has vanished stops reading; the lease must end us even then.
             if not select.select([], [1], [], max(0.0, lease_ends - time.monotonic()))[1]:
@@ -183,7 +183,8 @@ def main(sources: Dict[str, str]) -> None:
         settings["timings_every"],
     )
     try:
-        _serve(agent, settings["interval_s"], settings["lease_s"], settings["paused"])
+        packed = settings.get("packed", False)
+        _serve(agent, settings["interval_s"], settings["lease_s"], settings["paused"], packed)
     except (BrokenPipeError, ConnectionResetError):
         pass  # the bastion has gone, which is how an agent usually ends
     finally:

@@ -1,8 +1,8 @@
 """The wire format between the agent and the bastion.
 
 After the marker, each line from the agent is JSON. An array is a sample: the host's metrics, then
-each GPU's, in the order of the enums below. An object is a report, identified by its `type`. Over
-SSH a sample is packed instead, since the bastion reads thousands a second.
+each GPU's, in the order of the enums below. An object is a report, identified by its `type`. A
+monitor asks for packed samples instead, since it reads thousands a second.
 
 Stored telemetry knows a metric by its number. Append a new one, and never renumber or remove one.
 """

@@ -143,7 +143,7 @@ async def test_without_the_recorder_nothing_is_fresh_and_no_finding_is_lost(team
         own["n07"].read(3, clock_mhz=900)
         own.now = time.time()
         client.receive(own._batch())
-        await eventually(lambda: client.by_name["n01"].state is State.OK)
+        await eventually(lambda: client.by_name[NAMES[-1]].state is State.OK)
         assert [(f.rule, f.since) for f in client.by_name["n07"].findings] == [
             (slow.rule, slow.since)
         ]

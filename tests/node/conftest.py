@@ -1,5 +1,6 @@
+import array
 import contextlib
-import json
+import math
 import subprocess
 
 import pytest
@@ -23,14 +24,14 @@ class RunningAgent:
             line = self.process.stdout.readline()
             assert line, "the agent ended"
             for message in self.decoder.feed(line):
-                self._take(message, line)
+                self._take(message)
             assert self.decoder.garbled_lines == 0, line
             # Reports come ahead of their tick's sample, so look only once that is in.
             if line.startswith(b"{"):
                 self.sample = None
         return self
 
-    def _take(self, message, line):
+    def _take(self, message):
         match message:
             case Inventory():
                 self.inventory = message
@@ -41,7 +42,9 @@ class RunningAgent:
             case Xids():
                 self.xids += message.events
             case Sample():
-                self.sample, self.samples = json.loads(line), self.samples + 1
+                values = array.array("f", message.row)
+                self.sample = [None if math.isnan(v) else round(v, 3) for v in values]
+                self.samples += 1
 
     def settled(self):
         return self.read_until(
@@ -68,13 +71,17 @@ class RunningAgent:
 def start(hardware):
     with contextlib.ExitStack() as stack:
 
-        def start(command=None, lease_s=600, paused=False, ignored=()):
+        def start(command=None, lease_s=600, paused=False, ignored=(), packed=True):
             command = command or [hardware.launcher, *bootstrap.python_arguments("agent")]
             process = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE)
             stack.enter_context(process)
             agent = RunningAgent(process)
             settings = payload.settings_line(
-                interval_s=0.05, lease_s=lease_s, paused=paused, ignored_adapters=list(ignored)
+                interval_s=0.05,
+                lease_s=lease_s,
+                paused=paused,
+                ignored_adapters=list(ignored),
+                packed=packed,
             )
             agent.tell(payload.program() + settings)
             return agent

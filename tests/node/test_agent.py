@@ -282,3 +282,9 @@ def test_a_new_line_is_new_however_far_the_logs_clock_has_drifted(hardware, star
     agent.read_until(lambda: agent.samples > 12)
     hardware.log("NVRM: Xid (PCI:0000:10:00): 48, DBE", uptime_s=900)
     assert agent.read_until(lambda: agent.kernel_lines).kernel_lines[0].age_s == 0
+
+
+def test_samples_are_json_unless_packed_ones_are_asked_for(start):
+    for packed, first_byte in (False, b"["), (True, b"="):
+        agent = start(packed=packed).settled()
+        assert next(line for line in agent.process.stdout if line[:1] != b"{")[:1] == first_byte

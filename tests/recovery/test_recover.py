@@ -49,7 +49,7 @@ def test_a_lost_gpu_is_recovered_once_and_needs_repair_when_it_returns(rig, invo
     assert (repair["stage"], repair["burn_in"]["verdict"]) == ("probation", "pass")
     assert invoke("burnin", "show", 1).code == 0
     until(lambda: alerts() == ["began", "ended"])
-    assert invoke("status", "--json", "--window", "0").json["nodes"][0]["state"] == "ok"
+    until(lambda: invoke("status", "--json", "--window", "0").json["nodes"][0]["state"] == "ok")
 
     node.set(3, **LOST)
     code, second = recover(invoke, "--wait")
