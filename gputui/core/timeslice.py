@@ -2,7 +2,10 @@
 
 import asyncio
 import time
-from collections.abc import Iterable
+from collections.abc import Generator, Iterable
+from typing import TypeVar
+
+T = TypeVar("T")
 
 SLICE_S = 0.003
 
@@ -19,3 +22,13 @@ async def in_slices(work: Iterable[None], spent_s: float = 0.0) -> float:
             await asyncio.sleep(SLICE_S)
             slice_began = time.monotonic()
     return time.monotonic() - slice_began
+
+
+def at_once(work: Generator[None, None, T]) -> T:
+    """Its result, for a caller that has no keys to let in."""
+    try:
+        while True:
+            next(work)
+    except StopIteration as end:
+        result: T = end.value
+        return result

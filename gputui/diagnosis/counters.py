@@ -1,5 +1,6 @@
 """Counters are judged by their growth: a lifetime total says nothing about today."""
 
+import functools
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
@@ -69,14 +70,20 @@ class Counters:
                 yield owner, Growth(recent[0].at, sum(step.amount for step in recent))
 
 
+@functools.lru_cache(maxsize=4096)
+def _key(counter: str, owner: Owner) -> tuple[str, Owner]:
+    """A fleet's nodes have the same counters, and so share these."""
+    return counter, owner
+
+
 def _totals_in(health: Health) -> Iterator[tuple[tuple[str, Owner], int]]:
     for index, gpu in enumerate(health.gpus):
         for name in _GPU_COUNTERS:
             if (total := getattr(gpu, name)) is not None:
-                yield (name, index), total
+                yield _key(name, index), total
     for port in health.ports or ():
         for name, total in port.errors.items():
-            yield (name, port.name), total
+            yield _key(name, port.name), total
     for name in ("ram_corrected", "ram_uncorrected"):
         if (total := getattr(health, name)) is not None:
             yield (name, None), total

@@ -31,6 +31,7 @@ from gputui.diagnosis.xid import OFF_THE_BUS
 from gputui.node.kernel_log import Record, joined
 
 _NO_BASELINE = GpuBaseline()
+_NO_ERRORS: dict[str, int] = {}
 
 
 @dataclass(slots=True, eq=False)
@@ -244,9 +245,9 @@ class Node:
         self.most_gpus_seen = max(self.most_gpus_seen, len(health.gpus))
         for port in (port for port in health.ports or () if port.state == "active"):
             self.ports_seen_active.add(port.name)
-            best = self.ports_at_best.setdefault(port.name, port)
-            if (port.rate_gbps or 0) > (best.rate_gbps or 0):
-                self.ports_at_best[port.name] = port
+            best = self.ports_at_best.get(port.name)
+            if best is None or (port.rate_gbps or 0) > (best.rate_gbps or 0):
+                self.ports_at_best[port.name] = replace(port, errors=_NO_ERRORS)
         mounts = (*((self.health and self.health.mounts) or ()), *(health.mounts or ()))
         self.mounted_at |= {mount.path: now for mount in mounts if not mount.transient}
         self.health = health

@@ -1,5 +1,6 @@
 """How nodes of one GPU model are usually built, so that a node with less stands out."""
 
+import functools
 from collections import Counter, defaultdict
 from collections.abc import Collection, Hashable, Iterable
 from typing import NamedTuple, TypeVar
@@ -31,6 +32,10 @@ class Build(NamedTuple):
     mounts: frozenset[str] | None = None
 
 
+# Most nodes are built alike. They then share one object, whose parts compare by identity.
+_shared_build = functools.lru_cache(maxsize=256)(Build)
+
+
 def build_of(node: Node) -> Build | None:
     health = node.health
     if health is None or health.driver != "ok":
@@ -38,7 +43,7 @@ def build_of(node: Node) -> Build | None:
     active = [port for port in health.ports or () if port.state == "active"]
     links_up = [gpu.gpu_links_up for gpu in health.gpus]
     mounts = health.mounts
-    return Build(
+    return _shared_build(
         gpus=len(health.gpus),
         gpu_links_up=_common(links_up) or usual(links_up, min_votes=1),
         max_pcie_width=_common([gpu.max_pcie_width for gpu in node.gpus]),

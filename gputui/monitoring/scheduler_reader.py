@@ -37,6 +37,7 @@ class SchedulerReader:
         #: Why the last read failed.
         self.error: SchedulerError | None = None
         self.latest: SchedulerReading | None = None
+        self._jobs: dict[Job, Job] = {}
         self._jobs_listed_at: float | None = None
         self._not_responding_since: dict[str, float] = {}
         self._last_seen_out: dict[str, float] = {}
@@ -118,7 +119,9 @@ class SchedulerReader:
             return
         listed, jobs, now = self.latest.nodes, self.latest.jobs, self.latest.began_at
         jobs_on: defaultdict[str, list[Job]] = defaultdict(list)
-        for job in jobs:
+        # An unchanged job stays the same object, or each of its nodes would compare all its names.
+        self._jobs = {job: self._jobs.get(job, job) for job in jobs}
+        for job in self._jobs.values():
             for name in job.nodes:
                 jobs_on[name].append(job)
         is_silent = self.latest.is_silent

@@ -9,7 +9,7 @@ from gputui.diagnosis.jobs.hangs import hang_of, with_casualties, with_ras
 from gputui.diagnosis.jobs.model import Bottleneck, JobKey, JobReport, JobState
 from gputui.diagnosis.jobs.probes import RasEvidence
 from gputui.diagnosis.jobs.ranks import RankReport
-from gputui.diagnosis.jobs.step_breakdown import breakdown_of
+from gputui.diagnosis.jobs.step_breakdown import breakdown_in_steps
 from gputui.diagnosis.jobs.verdicts import JobContext
 
 _WITHOUT_STEPS = {
@@ -32,7 +32,7 @@ def of_timed(
     """
     running = [rank_report for rank_report in heard if rank_report.running]
     over = not running and not unheard
-    breakdown = breakdown_of(heard if over else running)
+    breakdown = yield from breakdown_in_steps(heard if over else running)
     yield
     hang = hang_of(key, heard, unheard, setting.faults)
     if hang and ras:

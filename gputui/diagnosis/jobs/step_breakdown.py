@@ -1,12 +1,13 @@
 """Where a job's time goes, from its ranks' timings."""
 
 import statistics
-from collections.abc import Iterable, Sequence
+from collections.abc import Generator, Iterable, Sequence
 from typing import NamedTuple
 
 from msgspec import structs
 
 from gputui.core.telemetry import Checkpoint, Span
+from gputui.core.timeslice import at_once
 from gputui.diagnosis.jobs.model import LoaderStats, Shares, Work
 from gputui.diagnosis.jobs.ranks import Pace, RankReport
 
@@ -41,17 +42,27 @@ class StepBreakdown(NamedTuple):
 
 
 def breakdown_of(readings: Sequence[RankReport]) -> StepBreakdown | None:
+    return at_once(breakdown_in_steps(readings))
+
+
+def breakdown_in_steps(
+    readings: Sequence[RankReport],
+) -> Generator[None, None, StepBreakdown | None]:
+    """It yields between its passes over the ranks."""
     paced = [(r, r.pace, r.told.recent) for r in readings if r.pace and r.told.recent]
     if not paced:
         return None
+    yield
     waits_known = all(span.collective_s is not None for _, _, span in paced)
     # Ranks that wait for each other keep one pace. A rank that seems slower has been waiting
     # for another's checkpoint or evaluation.
     steps_s = [pace.step_s for _, pace, _ in paced]
     step_s = min(steps_s) if waits_known else statistics.median_low(steps_s)
     work_s = _own_s if waits_known else _input_s
+    yield
     paced.sort(key=lambda entry: work_s(entry[1]))
     middle, typical, _ = paced[(len(paced) - 1) // 2]
+    yield
 
     late = []
     if len({reading.told.rank for reading in readings}) == len(readings):  # else, several jobs
@@ -64,12 +75,15 @@ def breakdown_of(readings: Sequence[RankReport]) -> StepBreakdown | None:
             if work_s(pace) <= _OUT_OF_STEP * typical.step_s:
                 late.append(Late(reading, pace, by_s, _cause(pace, typical, by_s)))
 
+    yield
     spans = [span for _, _, span in paced]
     # Not every rank loads data: a pipeline's middle stages do not.
     loads = any(span.dataloader_s is not None for span in spans)
     copies = any(span.pcie_s is not None for span in spans)
     checkpoint = _checkpoint_of(readings)
+    yield
     saving = _checkpoint_share(spans, checkpoint)
+    yield
     held_s = late[0].by_s if late else 0.0
     compute_s = typical.compute_s if waits_known else max(0.0, typical.compute_s - held_s)
     busy_s = compute_s + typical.dataloader_s + typical.pcie_s + held_s
