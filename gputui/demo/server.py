@@ -14,6 +14,7 @@ import sys
 import threading
 import time
 from pathlib import Path
+from typing import Any
 
 from gputui.fleet import payload  # ahead of asyncssh, whose warnings that package silences
 
@@ -31,10 +32,11 @@ from gputui.demo.slurm import BOOT_S
 from gputui.demo.steps import SimulatedSteps
 from gputui.fleet.collector import raise_open_files_limit
 from gputui.fleet.ssh.connector import send_no_empty_packets
-from gputui.node.agent import until_next_tick_s
-from gputui.node.wire import MARKER, PAUSE, RUN, interval_in
+from gputui.node.pairing import Pairing
+from gputui.node.wire import MARKER, PAUSE, RUN, interval_in, until_next_tick_s
 
 Process = asyncssh.SSHServerProcess[bytes]
+Request = dict[str, Any]
 
 # One process can run only so many agents. Past this, a job's healthy nodes copy one another.
 _UNIQUE_UP_TO = 64
@@ -45,8 +47,9 @@ _TIMINGS = msgspec.json.Decoder(Timings)
 class _Source:
     """One real agent on one simulated node, shared by each session that shows this node."""
 
-    def __init__(self, plan: NodePlan, root: Path, paused: bool, timings_every: int) -> None:
-        self._plan = plan
+    def __init__(self, plan: NodePlan, root: Path, paused: bool, request: Request) -> None:
+        self._plan, timings_every = plan, request["timings_every"]
+        self._pairing = Pairing(request["paired"])
         self._paused, self._timings_every = paused, timings_every
         self._hardware = SimulatedNode(plan, root)
         self._agent = simulated_agent(self._hardware, TIMINGS_DIR, timings_every)
@@ -68,9 +71,9 @@ class _Source:
         self._agent = simulated_agent(self._hardware, TIMINGS_DIR, self._timings_every)
         self._reports = {}
 
-    def sample(self, elapsed_s: float) -> bytes:
+    def sample(self, elapsed_s: float, interval_s: float) -> bytes:
         self._hardware.advance(elapsed_s)
-        return self._agent.tick(self._paused, packed=True)
+        return self._pairing.to_send(self._agent.tick(self._paused, packed=True), interval_s)
 
     def broadcast(self, lines: bytes) -> None:
         reports = {
@@ -145,8 +148,8 @@ class _Fleet:
                     self._restart(self._plans[name])
                 process.stdout.write(json.dumps(answer).encode())
             else:
-                paused, every = request["paused"], request["timings_every"]
-                while (paused := await self._stream(process, name, paused, every)) is not None:
+                paused = request["paused"]
+                while (paused := await self._stream(process, name, paused, request)) is not None:
                     pass
         process.exit(0)
 
@@ -155,7 +158,8 @@ class _Fleet:
             await asyncio.sleep(until_next_tick_s(self._interval_s))
             self._follow_slurm()
             for source in [source for source in self._sources.values() if source.listeners]:
-                source.broadcast(source.sample(time.monotonic() - self._began))
+                if lines := source.sample(time.monotonic() - self._began, self._interval_s):
+                    source.broadcast(lines)
                 await asyncio.sleep(0)
 
     def _follow_slurm(self) -> None:
@@ -186,12 +190,14 @@ class _Fleet:
             for process in [each for each, node in source.listeners.items() if node.name == name]:
                 process.get_extra_info("connection").abort()
 
-    async def _stream(self, process: Process, name: str, paused: bool, every: int) -> bool | None:
+    async def _stream(
+        self, process: Process, name: str, paused: bool, request: Request
+    ) -> bool | None:
         """Streams until a pause or resume command, which it returns, or until the session ends."""
         plan = self._shown_as[name]
         if (plan.boot_id, paused) not in self._sources:
             root = self._folder / "nodes" / f"{plan.boot_id}{'-paused' * paused}"
-            self._sources[plan.boot_id, paused] = _Source(plan, root, paused, every)
+            self._sources[plan.boot_id, paused] = _Source(plan, root, paused, request)
         source = self._sources[plan.boot_id, paused]
         source.join(process, self._plans[name])
         try:

@@ -31,6 +31,8 @@ from gputui.fleet.messages import (
 )
 from gputui.fleet.stream import Sample
 from gputui.fleet.transport import Transport, transport_for
+from gputui.node.pairing import PAIRED_AT_S
+from gputui.node.wire import until_next_tick_s
 
 _BATCH_S = 0.1
 # The monitor decodes a batch in one go, and keys wait meanwhile.
@@ -56,7 +58,8 @@ class Outbox:
         self._pipe = pipe
         self._events: list[Event] = []
         self._rows: defaultdict[int, dict[int, bytes]] = defaultdict(dict)
-        self._flush_due = False
+        self._next_samples: dict[int, Sample] = {}
+        self._flush_due = self._next_due = False
         self._busy_s = _busy_s()
 
     def event(self, event: Event) -> None:
@@ -67,8 +70,22 @@ class Outbox:
             self._flush_soon()
 
     def sample(self, node: int, sample: Sample) -> None:
+        self._next_samples.pop(node, None)
         self._rows[sample.gpus][node] = sample.row
         self._flush_soon()
+
+    def next_sample(self, node: int, sample: Sample) -> None:
+        if not self._next_due:
+            self._next_due = True
+            asyncio.get_running_loop().call_later(
+                until_next_tick_s(PAIRED_AT_S), self._pass_on_next
+            )
+        self._next_samples[node] = sample
+
+    def _pass_on_next(self) -> None:
+        self._next_due = False
+        for node, sample in list(self._next_samples.items()):
+            self.sample(node, sample)
 
     def _flush_soon(self) -> None:
         if not self._flush_due:

@@ -9,6 +9,7 @@ from typing import Protocol
 
 from gputui.core.hostlist import THIS_HOST
 from gputui.core.model import LinkProblem
+from gputui.core.telemetry import Timings
 from gputui.core.text import clean
 from gputui.fleet import payload, problems
 from gputui.fleet.liveness import MonitorState
@@ -27,12 +28,17 @@ _MAX_BACKOFF_S = 30.0
 # sshd drops logins at random when it is busy, so these are retried before they are reported.
 _QUIET_RETRIES = 2
 _QUIET_FOR_S = 3.0
+#: From this many nodes, agents send their samples in pairs, so a reading is a second older.
+PAIRED_FROM_NODES = 2000
 
 
 class Sink(Protocol):
     def event(self, event: Event) -> None: ...
 
     def sample(self, node: int, sample: Sample) -> None: ...
+
+    def next_sample(self, node: int, sample: Sample) -> None:
+        """The second of a pair, which belongs to the next tick."""
 
 
 def backoff_s(failures: int, jitter: Callable[[float, float], float] = random.uniform) -> float:
@@ -43,8 +49,9 @@ def backoff_s(failures: int, jitter: Callable[[float, float], float] = random.un
 class _Session:
     """One run of the agent, from its launch to the problem that ends it."""
 
-    def __init__(self, node: int, python: str | None, sink: Sink) -> None:
+    def __init__(self, node: int, python: str | None, sink: Sink, is_paired: bool) -> None:
         self._node = node
+        self.is_paired = is_paired
         self._python = python
         self._sink = sink
         self._errors = b""
@@ -62,13 +69,18 @@ class _Session:
             noise = clean(decoder.noise.decode(errors="replace").strip(), 300)
             self._sink.event(LinkUp(self._node, noise))
             self.changed.set()
+        pass_on = self._sink.sample
         for message in messages:
             if isinstance(message, Sample):
                 self.samples += 1
                 self.heard_at = time.monotonic()
-                self._sink.sample(self._node, message)
+                pass_on(self._node, message)
+                if self.is_paired:
+                    pass_on = self._sink.next_sample
             else:
                 self._sink.event(Reported(self._node, message))
+                if not isinstance(message, Timings):  # its sample is as urgent as it is
+                    pass_on = self._sink.sample
         if decoder.garbled_lines > garbled:
             self._sink.event(Garbled(self._node, decoder.garbled_lines))
         if decoder.bytes_since_sample > _GIVE_UP_AFTER_BYTES:
@@ -143,7 +155,9 @@ class Link:
         while True:
             await self._monitor_runs.wait()
             began = time.monotonic()
-            session = self._session = _Session(self._node, self._settings.python, self._sink)
+            is_paired = len(self._settings.hosts) >= PAIRED_FROM_NODES
+            session = _Session(self._node, self._settings.python, self._sink, is_paired)
+            self._session = session
             try:
                 problem = await self._run_session(session)
             except problems.LinkError as error:
@@ -187,6 +201,7 @@ class Link:
                     timings_dir=settings.timings_dir,
                     timings_every=settings.timings_every,
                     packed=True,
+                    paired=session.is_paired,
                 )
             )
             renewed_at = time.monotonic()

@@ -52,6 +52,7 @@ def settings_line(
     timings_dir: str | None = None,
     timings_every: int = 1,
     packed: bool = False,
+    paired: bool = False,
 ) -> bytes:
     settings = {
         "interval_s": interval_s,
@@ -61,6 +62,7 @@ def settings_line(
         "timings_dir": timings_dir,
         "timings_every": timings_every,
         "packed": packed,
+        "paired": paired,
     }
     return json.dumps(settings).encode() + b"\n"
 

@@ -16,13 +16,24 @@ from .infiniband import Fabric, Infiniband
 from .kernel_log import KernelLog
 from .loaders import LoaderWatch
 from .mounts import Mounts
+from .pairing import Pairing
 from .ras import RasWatch
 from .sampler import Sampler
 from .services import Services
 from .timings import TimingsFeed
-from .wire import MARKER, PAUSE, GpuMetric, HostMetric, interval_in, packed_sample
+from .wire import (
+    MARKER,
+    PAUSE,
+    GpuMetric,
+    HostMetric,
+    interval_in,
+    packed_sample,
+    until_next_tick_s,
+)
 
 _ADAPTER_HUNG_AFTER_S = 30.0
+# Processes' memory changes all the time, so by itself it is reported only this often.
+_SAMPLES_PER_MEMORY = 60
 
 
 class Agent:
@@ -121,9 +132,24 @@ class Agent:
         )
 
     def _changed(self, *reports: Report) -> List[Report]:
-        changed = [report for report in reports if self._sent.get(report["type"]) != report]
+        changed = [report for report in reports if self._is_news(report)]
         self._sent.update((report["type"], report) for report in changed)
         return changed
+
+    def _is_news(self, report: Report) -> bool:
+        sent = self._sent.get(report["type"])
+        if sent is None or sent == report:
+            return sent is None
+        is_due = self._ticks % _SAMPLES_PER_MEMORY == 0
+        return is_due or _without_memory(sent) != _without_memory(report)
+
+
+def _without_memory(report: Report) -> Report:
+    gpus = [
+        dict(gpu, processes=[dict(each, memory_mib=None) for each in gpu.get("processes", ())])
+        for gpu in report["gpus"]
+    ]
+    return dict(report, gpus=gpus)
 
 
 def _json_line(message: Any) -> bytes:
@@ -149,15 +175,12 @@ def _sample(host: Values, gpus: List[Report]) -> List[Optional[float]]:
     return sample
 
 
-def until_next_tick_s(interval_s: float) -> float:
-    """Ticks are aligned to the wall clock, so that a fleet's samples reach the bastion together."""
-    return interval_s - time.time() % interval_s
-
-
-def _serve(agent: Agent, interval_s: float, lease_s: float, paused: bool, packed: bool) -> None:
+def _serve(agent: Agent, settings: Dict[str, Any]) -> None:
+    interval_s, lease_s, paused = settings["interval_s"], settings["lease_s"], settings["paused"]
+    packed, pairing = settings.get("packed", False), Pairing(settings.get("paired", False))
     lease_ends = time.monotonic() + lease_s
     while time.monotonic() < lease_ends:
-        unsent = agent.tick(paused, packed)
+        unsent = pairing.to_send(agent.tick(paused, packed), interval_s)
         while unsent:
             # A bastion that has vanished stops reading; the lease must end us even then.
             if not select.select([], [1], [], max(0.0, lease_ends - time.monotonic()))[1]:
@@ -183,8 +206,7 @@ def main(sources: Dict[str, str]) -> None:
         settings["timings_every"],
     )
     try:
-        packed = settings.get("packed", False)
-        _serve(agent, settings["interval_s"], settings["lease_s"], settings["paused"], packed)
+        _serve(agent, settings)
     except (BrokenPipeError, ConnectionResetError):
         pass  # the bastion has gone, which is how an agent usually ends
     finally:

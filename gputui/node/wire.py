@@ -11,6 +11,7 @@ import binascii
 import enum
 import re
 import struct
+import time
 from typing import Optional, Sequence
 
 MARKER = b"GPUTUI-AGENT-1\n"
@@ -51,6 +52,11 @@ def packed_sample(sample: Sequence[Optional[float]]) -> bytes:
     """With its newline."""
     values = [_UNKNOWN if v is None or abs(v) > _LARGEST else v for v in sample]
     return PACKED + binascii.b2a_base64(struct.pack(f"<{len(values)}f", *values))
+
+
+def until_next_tick_s(interval_s: float) -> float:
+    """Ticks are aligned to the wall clock, so that a fleet's samples reach the bastion together."""
+    return interval_s - time.time() % interval_s
 
 
 def every(interval_s: float) -> bytes:

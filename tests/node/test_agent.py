@@ -6,11 +6,15 @@ import platform
 import signal
 import time
 from ctypes.util import find_library
+from types import SimpleNamespace
 
 import pytest
 
 from gputui.fleet import payload
-from gputui.node.wire import PAUSE, RUN, ThrottleReason, every
+from gputui.node.agent import Agent
+from gputui.node.driver import bare_report
+from gputui.node.files import Files
+from gputui.node.wire import PAUSE, RUN, GpuMetric, ThrottleReason, every
 from tests.support.needs import ROOT, need_path, need_program
 from tests.support.waiting import until
 
@@ -288,3 +292,19 @@ def test_samples_are_json_unless_packed_ones_are_asked_for(start):
     for packed, first_byte in (False, b"["), (True, b"="):
         agent = start(packed=packed).settled()
         assert next(line for line in agent.process.stdout if line[:1] != b"{")[:1] == first_byte
+
+
+def test_a_change_of_memory_alone_is_reported_only_once_a_minute(tmp_path):
+    process, reported = {"pid": 7, "memory_mib": 0}, []
+
+    def poll():
+        health = {"state": "ok", "processes": [{**process}]}
+        gpu = {"identity": {}, "values": [None] * len(GpuMetric), "health": health}
+        return dict(bare_report("ok"), gpus=[gpu])
+
+    agent = Agent(Files(str(tmp_path)), SimpleNamespace(poll=poll, release=lambda: True))
+    for tick in range(1, 100):
+        process.update(memory_mib=tick, pid=7 if tick < 80 else 8)
+        reported += [tick] * (b'"type":"health"' in agent.tick(paused=False))
+    agent.close()
+    assert [tick for tick in reported if tick > 20] == [60, 80]
