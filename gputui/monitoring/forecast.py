@@ -15,10 +15,12 @@ if TYPE_CHECKING:
     from gputui.planner.projection import Projection
 
 _READ_EVERY_S = 60
+# A read goes through every GPU's record, so a larger fleet's are further apart.
+_NODES_A_MINUTE = 1000
 
 
 class Forecast:
-    """It reads the store once a minute, and when the monitor finds that something was changed."""
+    """It reads the store now and then, and when the monitor finds that something was changed."""
 
     def __init__(self, monitor: Monitor) -> None:
         self._monitor = monitor
@@ -74,7 +76,8 @@ class Forecast:
 
     async def _update(self) -> None:
         if read := bool(self.error) or time.monotonic() >= self._read_again_at:
-            self._read_again_at = time.monotonic() + _READ_EVERY_S
+            minutes = max(1, len(self._monitor.nodes) // _NODES_A_MINUTE)
+            self._read_again_at = time.monotonic() + minutes * _READ_EVERY_S
         try:
             self.projection, self.error = await asyncio.to_thread(self._project, read), ""
         except Exception as error:  # not even a bug may end the monitor beside it
