@@ -4,6 +4,7 @@ Run as `sharing.py NODES [SECONDS]` for these figures alone. It prints JSON.
 """
 
 import json
+import statistics
 import subprocess
 import sys
 import time
@@ -18,6 +19,7 @@ from gputui.demo.launch import simulated_site
 from gputui.demo.scenario import GPUS
 
 _SETTLE_S = 3
+_LAUNCHES = 5
 
 
 def _toml(config: Config) -> str:
@@ -56,10 +58,14 @@ def _beside(
     before_s = cpu_seconds([recorder])
     time.sleep(seconds)
     alone_s = cpu_seconds([recorder]) - before_s
-    began = time.perf_counter()
+    attached_s = []
+    for _ in range(_LAUNCHES):
+        began = time.perf_counter()
+        with terminal.opened(command, env) as ui:
+            ui.until(lambda: ui.gpus_answering >= expected, 60, "attach")
+            attached_s.append(time.perf_counter() - began)
     with terminal.opened(command, env) as ui:
         ui.until(lambda: ui.gpus_answering >= expected, 60, "attach")
-        attached_s = time.perf_counter() - began
         ui.watch(_SETTLE_S)
         before_s = cpu_seconds([recorder, ui.process])
         ui.watch(seconds)
@@ -67,7 +73,8 @@ def _beside(
         if any("gputui.fleet.collector" in child.cmdline() for child in ui.process.children()):
             sys.exit("The UI did not stay attached.")
     return {
-        "attached_s": round(attached_s, 2),
+        "attached_s": round(statistics.median(attached_s), 2),
+        "slowest_attached_s": round(max(attached_s), 2),
         "further_ui_cpu_fraction": round((both_s - alone_s) / seconds, 3),
     }
 

@@ -21,7 +21,7 @@ from gputui.diagnosis.node import Node
 from gputui.diagnosis.renumbering import Renumbering
 from gputui.diagnosis.window import Floats, Window, known
 
-_NODES_PER_TICK = 100
+_NODES_PER_TICK = 50
 # With its review, a verdict is then never 10 ticks old.
 _MOST_TICKS = 9
 _COUNTERS_AVERAGED = 15
