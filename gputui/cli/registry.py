@@ -19,6 +19,7 @@ _COMMANDS = {
     "doctor": ("setup", "Test each step, from SSH to NVML to the scheduler."),
     "drain": ("drain", "Keep new jobs off nodes."),
     "explain": ("explain", "Say what a saved log or a tool's output shows."),
+    "handover": ("handover", "Print one page for the next shift, to paste into a chat."),
     "history": ("history", "Say what has failed, and whether a batch or the site is to blame."),
     "hook": ("timing", "Write the timing hook to a folder, for jobs without gputui."),
     "init": ("setup", "Write a commented config to start from."),

@@ -1,5 +1,6 @@
 """Host ranges as Slurm writes them: `gpu[001-128]` to names, and back."""
 
+import bisect
 import itertools
 import math
 import re
@@ -66,6 +67,15 @@ def compress(names: Iterable[str]) -> str:
         middle = numbers[0] if len(numbers) == 1 else f"[{_runs(numbers)}]"
         parts.append(prefix + middle + suffix)
     return ",".join(parts)
+
+
+def abridged(names: Iterable[str], width: int) -> str:
+    """The short form. If it is wider than this, that of the first names, and then "..."."""
+    ordered = sorted(set(names), key=natural_key)
+    if len(whole := compress(ordered)) <= width or len(ordered) == 1:
+        return whole
+    fit = bisect.bisect(range(1, len(ordered)), width - 4, key=lambda n: len(compress(ordered[:n])))
+    return f"{compress(ordered[: max(1, fit)])},..."
 
 
 def natural_key(name: str) -> list[tuple[str, int]]:

@@ -221,10 +221,10 @@ def exit_code(nodes: Iterable[Node], notices: Sequence[Finding]) -> ExitCode:
 
 def finding_json(finding: Finding, ack: Ack | None = None) -> dict[str, Any]:
     fields: dict[str, Any] = msgspec.to_builtins(finding)
-    return fields | {"since": timestamp(finding.since), "ack": ack and _ack_json(ack)}
+    return fields | {"since": timestamp(finding.since), "ack": ack and ack_json(ack)}
 
 
-def _ack_json(ack: Ack) -> dict[str, Any]:
+def ack_json(ack: Ack) -> dict[str, Any]:
     return msgspec.structs.asdict(ack) | {"at": timestamp(ack.at), "until": timestamp(ack.until)}
 
 
@@ -249,7 +249,7 @@ def repair_json(standing: RepairStatus, now: float) -> dict[str, Any]:
     }
 
 
-def _recovery_json(recovery: NodeRecovery) -> dict[str, Any]:
+def recovery_json(recovery: NodeRecovery) -> dict[str, Any]:
     return {
         "id": recovery.run,
         "state": recovery.outcome or ("interrupted" if recovery.interrupted else "running"),
@@ -273,7 +273,7 @@ def node_json(node: Node, window: Window, now: float) -> dict[str, Any]:
         "jobs": [{"id": job.id, "user": job.user, "name": job.name} for job in node.jobs],
         "paused": node.pause is not None,
         "repair": node.repair and repair_json(node.repair, now),
-        "recovery": (recovery := open_recovery(node)) and _recovery_json(recovery),
+        "recovery": (recovery := open_recovery(node)) and recovery_json(recovery),
         "driver": health and health.driver,
         "driver_version": node.inventory and node.inventory.driver_version,
         "kernel_log": node.inventory and node.inventory.kernel_log,

@@ -2,13 +2,14 @@
 
 import itertools
 from collections import defaultdict
+from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from gputui.core import hostlist
 from gputui.core.coverage import Gap
 from gputui.core.model import Severity
 from gputui.core.text import counted, duration, minute, timestamp
-from gputui.store.last_seen import DrainEvent, FaultSummary, FinishedRun, LastSeen
+from gputui.store.last_seen import DrainEvent, FaultSummary, FinishedRun, HandoverNote, LastSeen
 
 if TYPE_CHECKING:
     from gputui.store.store import Store
@@ -24,6 +25,7 @@ class RecentEvents(NamedTuple):
     changes: list[DrainEvent]
     burn_ins: list[FinishedRun]
     gaps: list[Gap]
+    notes: Sequence[HandoverNote] = ()
 
     @property
     def eventful(self) -> bool:
@@ -38,6 +40,7 @@ def gather(store: "Store", operator: str, last: LastSeen, until: float) -> Recen
         store.last_seen.drain_events(operator, last.at, until),
         store.last_seen.finished_runs(last.at, until),
         store.coverage.gaps(last.at, until),
+        store.last_seen.notes(last.at),
     )
 
 
@@ -87,6 +90,7 @@ def summary(news: RecentEvents) -> str:
         (drains, counted(drains, "drain")),
         (len(news.changes) - drains, counted(len(news.changes) - drains, "undrain")),
         (news.burn_ins, f"{counted(len(news.burn_ins), 'burn-in')} finished"),
+        (news.notes, counted(len(news.notes), "handover note")),
         (news.gaps, f"{duration(unrecorded_s)} not recorded"),
     )
     return ", ".join(text for some, text in parts if some) or "nothing has happened"
@@ -94,6 +98,7 @@ def summary(news: RecentEvents) -> str:
 
 def sections(news: RecentEvents) -> list[tuple[str, list[Row]]]:
     found: list[tuple[str, list[Row]]] = [
+        ("Handover notes (UTC)", [(minute(n.at), f"{n.operator}: {n.text}") for n in news.notes]),
         ("Not recorded", [(str(gap),) for gap in news.gaps]),
         (
             "New incidents (UTC)",
@@ -107,7 +112,10 @@ def sections(news: RecentEvents) -> list[tuple[str, list[Row]]]:
             [(minute(i.ended_at or 0), i.node, i.summary) for i in news.ended_incidents],
         ),
         ("Drains and undrains by others (UTC)", _drain_rows(news.changes)),
-        ("Burn-ins finished (UTC)", [_run(run) for run in news.burn_ins]),
+        (
+            "Burn-ins finished (UTC)",
+            [(minute(run.ended_at), run_result(run)) for run in news.burn_ins],
+        ),
     ]
     return [(heading, rows) for heading, rows in found if rows]
 
@@ -140,10 +148,10 @@ def _drain_rows(events: list[DrainEvent]) -> list[Row]:
     ]
 
 
-def _run(run: FinishedRun) -> Row:
+def run_result(run: FinishedRun) -> str:
     failed = f", {run.failed:,} failed" if run.failed else ""
     passed = f"{run.passed:,} of {counted(run.nodes, 'node')} passed{failed}"
-    return minute(run.ended_at), f"run {run.id}, {run.suite} on {run.target}: {passed}"
+    return f"run {run.id}, {run.suite} on {run.target}: {passed}"
 
 
 # Released names.

@@ -36,6 +36,11 @@ class AuditLog:
         )
         return [_entry(row) for row in reversed(rows)]
 
+    def between(self, since: float, until: float) -> list[AuditEntry]:
+        """Oldest first."""
+        rows = self._sql.rows("audit", "at BETWEEN ? AND ?", [since, until], order_by="id")
+        return list(map(_entry, rows))
+
     def pending(self, action: str, node: str) -> dict[int, AuditEntry]:
         rows = self._sql.select(
             "SELECT * FROM audit WHERE outcome IN (?, ?) AND node = ? AND action = ? ORDER BY id",

@@ -32,6 +32,12 @@ class Coverage:
         rows = self._sql.rows("coverage", columns=WatchedPeriod._fields)
         return gaps((WatchedPeriod(**row) for row in rows), since, until)
 
+    def unrecorded(self, since: float, until: float) -> list[Gap]:
+        """As `gaps`, with the time before the first recording too."""
+        rows = self._sql.rows("coverage", columns=WatchedPeriod._fields)
+        beginning = WatchedPeriod(0, 0, 0, unattended=True)
+        return gaps([beginning, *(WatchedPeriod(**row) for row in rows)], since, until)
+
     def heartbeat(self, process: RecorderProcess, now: float, leaving: bool) -> None:
         with self._sql.writing():
             table = self._sql.table("recorders")

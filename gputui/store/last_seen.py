@@ -5,6 +5,9 @@ from typing import NamedTuple
 from gputui.core.model import Outcome
 from gputui.store.connection import Connection
 
+#: The action of the audit entries that are handover notes.
+NOTE_ACTION = "handover"
+
 
 class LastSeen(NamedTuple):
     at: float
@@ -37,6 +40,12 @@ class FinishedRun(NamedTuple):
     nodes: int
     passed: int
     failed: int
+
+
+class HandoverNote(NamedTuple):
+    at: float
+    operator: str
+    text: str
 
 
 class LastSeenStore:
@@ -80,6 +89,15 @@ class LastSeenStore:
             order_by="id",
         )
         return [DrainEvent(**row) for row in rows]
+
+    def notes(self, since: float) -> list[HandoverNote]:
+        """Oldest first."""
+        rows = self._sql.query(
+            "SELECT at, operator, reason FROM audit"
+            " WHERE outcome = ? AND node = '' AND at >= ? AND action = ? ORDER BY id",
+            [Outcome.RECORDED, since, NOTE_ACTION],
+        )
+        return [HandoverNote(*row) for row in rows]
 
     def finished_runs(self, since: float, until: float) -> list[FinishedRun]:
         rows = self._sql.select(

@@ -185,6 +185,9 @@ class Store:
         """The nodes that gputui has drained and not undrained, each with that drain."""
         return self._audit.open_drains()
 
+    def audit_between(self, since: float, until: float) -> list[AuditEntry]:
+        return self._audit.between(since, until)
+
     def audit(self, nodes: Collection[str] | None, limit: int) -> list[AuditEntry]:
         """The newest entries, oldest first."""
         return self._audit.newest(nodes, limit)

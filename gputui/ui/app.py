@@ -176,7 +176,8 @@ class GputuiApp(ThemedApp):
             self.failure = error
             self.exit(error.exit_code)
             return
-        for work in (self.monitor.run(), self.forecast.run(), self._watch_recent_events()):
+        notes = self.since.follow_notes(self.monitor, self._show_note)
+        for work in (self.monitor.run(), self.forecast.run(), self._watch_recent_events(), notes):
             self.run_worker(work, group="monitor")
 
     async def on_unmount(self) -> None:
@@ -212,6 +213,11 @@ class GputuiApp(ThemedApp):
 
     async def _watch_recent_events(self) -> None:
         await self.since.run(self._redraw)
+
+    def _show_note(self, is_new: bool) -> None:
+        if is_new and len(self.screen_stack) > 1:
+            self.notify("There is a new handover note. Press 1 to read it.")
+        self._redraw()
 
     def _follow_fleet(self, joined: list[str], left: list[str]) -> None:
         for screen in self.screen_stack:

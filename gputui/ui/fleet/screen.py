@@ -106,9 +106,9 @@ class FleetScreen(ActingScreen):
             self.app.push_screen(NodeScreen(self.monitor, node))
 
     def action_news(self) -> None:
-        if self._since is not None and self._since.news is not None:
-            self._since.dismissed = True
-            self.app.push_screen(SinceScreen(self._since.news))
+        if self._since is not None and (listing := self._since.listing()) is not None:
+            self._since.dismiss()
+            self.app.push_screen(SinceScreen(listing))
         else:
             self.notify("Nothing has happened since you last looked.")
 
@@ -136,8 +136,8 @@ class FleetScreen(ActingScreen):
         if self._filter.in_use:
             self._filter.drop()
         else:
-            if self._since is not None and self._since.news is not None:
-                self._since.dismissed = True
+            if self._since is not None:
+                self._since.dismiss()
             self.listing.marks.clear()
             self.redraw()
 
