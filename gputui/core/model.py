@@ -256,6 +256,8 @@ class SchedulerNode(Struct, frozen=True, kw_only=True):
     address: str | None = None
     reason: str | None = None
     reason_by: str | None = None
+    #: The share of its GPUs that jobs hold, if the scheduler says.
+    allocated_share: float | None = None
 
     @property
     def drained(self) -> bool:
@@ -372,6 +374,9 @@ class Job(Struct, frozen=True):
     restarts: int = 0
     #: Slurm's other id for it, which names its cgroup from 26.05.
     sluid: str = ""
+    account: str = ""
+    #: 0 if it has none, or the scheduler does not say.
+    gpus_per_node: float = 0
 
 
 #: Follows the operator's name on a pause that a reset makes, and lifts again.

@@ -206,6 +206,7 @@ def node_of(
         address=address if re.fullmatch(r"[\w:][\w.:-]*", address) else None,
         reason=reason,
         reason_by=reason_by,
+        allocated_share=min(1.0, gpus_in_use / offered) if offered else None,
     )
 
 
@@ -236,6 +237,8 @@ def pod_of(pod: PodObject, claims: Claims | None = None) -> Pod | None:
         state="terminating" if metadata.deletion_timestamp else clean(pod.status.phase.lower()),
         nodes=(spec.node_name,),
         started_at=pod.status.start_time.timestamp() if pod.status.start_time else None,
+        account=clean(metadata.namespace),
+        gpus_per_node=gpus,
     )
     return Pod(job, metadata.uid, gpus, stays_as)
 

@@ -25,9 +25,9 @@ from gputui.fleet.schedulers.protocol import (
 )
 from gputui.fleet.schedulers.runner import CommandRunner
 from gputui.fleet.schedulers.slurm_output import (
-    JOB_FIELDS,
+    ALL_JOB_FIELDS,
+    ALL_NODE_FIELDS,
     JOB_FIELDS_WITH_SLUID,
-    NODE_FIELDS,
     format_option,
 )
 
@@ -63,7 +63,7 @@ class Slurm:
             timeout_s=timeout_s,
         )
         self._write_prefix = write_prefix
-        self._node_fields: Sequence[str] = NODE_FIELDS
+        self._node_fields: Sequence[str] = ALL_NODE_FIELDS
         self._job_fields: Sequence[str] = JOB_FIELDS_WITH_SLUID
         self._in_partitions: set[str] = set()
         self._in_no_partition: list[str] = []
@@ -76,9 +76,9 @@ class Slurm:
         output, errors = await self._run("sinfo", "--local", "-ahN", "-O", form)
         if "StateComplete" in errors and "StateComplete" in self._node_fields:
             # Slurm before 21.08. An unknown field only gives a warning on stderr.
-            self._node_fields = [f.replace("StateComplete", "StateLong") for f in NODE_FIELDS]
+            self._node_fields = [f.replace("StateComplete", "StateLong") for f in ALL_NODE_FIELDS]
             return await self.nodes()
-        nodes = slurm_output.parse_nodes(output, end)
+        nodes = slurm_output.parse_nodes(output, end, self._node_fields)
         await self._find_nodes_in_no_partition(set(nodes))
         rebooting = [name for name, node in nodes.items() if node.reboot_pending]
         for name, node in (await self._details([*self._in_no_partition, *rebooting])).items():
@@ -89,20 +89,27 @@ class Slurm:
         return nodes
 
     async def jobs(self) -> list[Job]:
-        end = slurm_records.new_separator()  # or a job's name could pass for another job's record
+        # Or a job's name could pass for another job's record, and its account for other fields.
+        end, field_end = slurm_records.new_separator(), slurm_records.new_separator()
         fields, refusal = self._job_fields, "format specification: SLUID"
         try:
             output, errors = await self._run(
-                "squeue", "--local", "-ah", "-t", _ON_A_NODE, "-O", format_option(fields, end)
+                "squeue",
+                "--local",
+                "-ah",
+                "-t",
+                _ON_A_NODE,
+                "-O",
+                format_option(fields, end, field_end),
             )
         except SchedulerError as error:
-            if refusal not in error.cause or fields is JOB_FIELDS:
+            if refusal not in error.cause or fields is ALL_JOB_FIELDS:
                 raise
             output, errors = "", error.cause
-        if refusal in errors and fields is not JOB_FIELDS:
-            self._job_fields = JOB_FIELDS
+        if refusal in errors and fields is not ALL_JOB_FIELDS:
+            self._job_fields = ALL_JOB_FIELDS
             return await self.jobs()
-        return slurm_output.parse_jobs(output, end, fields)
+        return slurm_output.parse_jobs(output, end, fields, field_end)
 
     async def lists_every_job(self) -> bool:
         """Under PrivateData=jobs, only root, SlurmUser and Slurm's operators see others' jobs."""

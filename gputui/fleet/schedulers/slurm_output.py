@@ -3,8 +3,8 @@
 import functools
 import math
 import re
-from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Mapping, Sequence
 
 from gputui.core import hostlist
 from gputui.core.errors import InputError
@@ -12,17 +12,20 @@ from gputui.core.model import Job, SchedulerNode
 from gputui.core.text import clean
 from gputui.fleet.schedulers.protocol import SchedulerError
 
-# A reason or a job's name may hold any text, these two included. So it is its record's last field,
-# and callers end records with a separator that is new for each call.
+# A reason, an account or a job's name may hold any text, these two included. So callers end fields
+# and records with separators that are new for each call.
 FIELD_END, RECORD_END = "\x1f", "\x1e"
 
+#: The least that a record must have.
 NODE_FIELDS = ("NodeList", "NodeHost", "NodeAddr", "StateComplete", "Gres", "User", "Reason")
-JOB_FIELDS = (
-    *("JobID", "JobArrayID", "BatchFlag", "Requeue", "RestartCnt", "StartTime"),
-    *("UserName", "State", "NodeList", "Name"),
+JOB_FIELDS = ("JobID", "UserName", "State", "NodeList", "Name")
+ALL_NODE_FIELDS = ("GresUsed", *NODE_FIELDS)
+ALL_JOB_FIELDS = (
+    *("JobArrayID", "BatchFlag", "Requeue", "RestartCnt", "StartTime"),
+    *("Account", "tres-alloc", "tres-per-job", "tres-per-node", *JOB_FIELDS),
 )
 #: From Slurm 25.11.
-JOB_FIELDS_WITH_SLUID = ("SLUID", *JOB_FIELDS)
+JOB_FIELDS_WITH_SLUID = ("SLUID", *ALL_JOB_FIELDS)
 
 #: A job, a task of an array (8_2), or a component of a heterogeneous job (8+1).
 _JOB_ID = re.compile(r"([0-9]{1,10}(?:_[0-9]{1,10})?)(?:\+[0-9]{1,10})?")
@@ -31,6 +34,7 @@ _WAITS_FOR_NODES = re.compile(
 )
 
 _GPU_COUNT = re.compile(r"(?:^|,)(?:gres[:/])?gpu(?::([^:,]+))??(?::no_consume)?:(\d{1,9})(?=,|$)")
+_AMOUNT = re.compile(r"(?:^|,)(?:gres[:/])?(gpu|shard|mps)(:[^,=]+?)??(?:[:=](\d{1,9}))?(?=,|$)")
 _MIG_PROFILE = re.compile(r"(?<!\d)([1-7])g\.\d+gb")
 # Before 21.08 there is no StateComplete, and one word with a suffix stands for state and flags.
 _OLD_STATES = {
@@ -54,21 +58,24 @@ _OLD_SUFFIXES = {
 }
 
 
-def format_option(fields: Sequence[str], end: str = RECORD_END) -> str:
+def format_option(fields: Sequence[str], end: str = RECORD_END, field_end: str = FIELD_END) -> str:
     """The `-O` option for these fields. A field with a suffix is never truncated."""
-    return f":{FIELD_END},".join(fields) + f":{end}"
+    return f":{field_end},".join(fields) + f":{end}"
 
 
-def parse_nodes(output: str, end: str = RECORD_END) -> dict[str, SchedulerNode]:
+def parse_nodes(
+    output: str, end: str = RECORD_END, fields: Sequence[str] = NODE_FIELDS
+) -> dict[str, SchedulerNode]:
     nodes = {}
-    for record in _records(output, len(NODE_FIELDS), end):
+    for values in _records(output, len(fields), end):
+        record, used = tuple(values[-len(NODE_FIELDS) :]), values[0] * (fields[0] == "GresUsed")
         name = record[0]
         if hostlist.is_name(name) and name not in nodes:  # it is listed once for each partition
-            nodes[name] = _cached_node_of(tuple(record))
+            nodes[name] = _cached_node_of(record, used)
     return nodes
 
 
-def node_of(record: Sequence[str]) -> SchedulerNode:
+def node_of(record: Sequence[str], gres_used: str = "") -> SchedulerNode:
     """From the values of NODE_FIELDS."""
     name, hostname, address, state, gres, user, reason = record
     base, *flags = _state_words(state)
@@ -82,6 +89,7 @@ def node_of(record: Sequence[str]) -> SchedulerNode:
         address=address if re.fullmatch(r"[\w:][\w.:-]*", address) else None,
         reason=reason if has_reason else None,
         reason_by=user if has_reason else None,
+        allocated_share=_allocated_share(gres, gres_used),
     )
 
 
@@ -89,32 +97,56 @@ def node_of(record: Sequence[str]) -> SchedulerNode:
 _cached_node_of = functools.lru_cache(maxsize=20_000)(node_of)
 
 
-def parse_jobs(output: str, end: str = RECORD_END, fields: Sequence[str] = JOB_FIELDS) -> list[Job]:
+def parse_jobs(
+    output: str,
+    end: str = RECORD_END,
+    fields: Sequence[str] = JOB_FIELDS,
+    field_end: str = FIELD_END,
+) -> list[Job]:
     """Fails on a record that it cannot read: were it skipped, a busy node would seem empty."""
-    jobs = []
-    for record in _records(output, len(fields), end):
-        sluid = record.pop(0) if fields[0] == "SLUID" else ""
-        job_id, full_id, batch, requeue, restarts, start, user, state, nodes, name = record
-        if nodes in ("", "(null)"):
-            continue  # a job that is just ending has no nodes left
-        if not (_JOB_ID.fullmatch(job_id) and (ids := _JOB_ID.fullmatch(full_id))):
-            raise _unreadable(f"{job_id} {full_id}")
-        try:
-            names = tuple(hostlist.expand(nodes))
-        except InputError:
-            raise _unreadable(nodes) from None
-        jobs.append(
-            Job(
-                *(job_id, user, name, state.lower(), names),
-                # A heterogeneous job is requeued whole, by its first component's id.
-                queue_id=ids[1],
-                can_requeue=batch != "0" and requeue == "1",
-                started_at=float(start) if start.isdecimal() else None,
-                restarts=int(restarts) if restarts.isdecimal() else 0,
-                sluid=sluid if re.fullmatch(r"s[0-9A-Z]{13}", sluid) else "",
-            )
-        )
-    return jobs
+    records = _records(output, len(fields), end, field_end)
+    named = (defaultdict(str, zip(fields, record, strict=True)) for record in records)
+    # A job that is just ending has no nodes left.
+    return [_job_of(job) for job in named if job["NodeList"] not in ("", "(null)")]
+
+
+def _job_of(job: Mapping[str, str]) -> Job:
+    job_id, full_id = job["JobID"], job.get("JobArrayID", job["JobID"])
+    if not (_JOB_ID.fullmatch(job_id) and (ids := _JOB_ID.fullmatch(full_id))):
+        raise _unreadable(f"{job_id} {full_id}")
+    try:
+        nodes = tuple(hostlist.expand(job["NodeList"]))
+    except InputError:
+        raise _unreadable(job["NodeList"]) from None
+    # tres-alloc has GPUs only where they are in AccountingStorageTRES.
+    in_all = _amounts(job["tres-alloc"])["gpu"] or _amounts(job["tres-per-job"])["gpu"]
+    return Job(
+        *(job_id, job["UserName"], job["Name"], job["State"].lower(), nodes),
+        # A heterogeneous job is requeued whole, by its first component's id.
+        queue_id=ids[1],
+        can_requeue=job["BatchFlag"] != "0" and job.get("Requeue", "1") == "1",
+        started_at=float(job["StartTime"]) if job["StartTime"].isdecimal() else None,
+        restarts=int(job["RestartCnt"]) if job["RestartCnt"].isdecimal() else 0,
+        sluid=job["SLUID"] if re.fullmatch(r"s[0-9A-Z]{13}", job["SLUID"]) else "",
+        account="" if job["Account"] == "(null)" else job["Account"],
+        gpus_per_node=in_all / len(nodes) or _amounts(job["tres-per-node"])["gpu"],
+    )
+
+
+def _allocated_share(gres: str, used: str) -> float | None:
+    """Jobs hold a node's GPUs whole, or as shards or MPS shares of them."""
+    offered, held = _amounts(gres), _amounts(used)
+    if not (used and offered["gpu"]):
+        return None
+    return min(1.0, sum(held[kind] / amount for kind, amount in offered.items() if amount))
+
+
+def _amounts(text: str) -> Counter[str]:
+    """By kind. A count with no type, as in `gres/gpu=2,gres/gpu:h100=2`, includes the others."""
+    typed, untyped = Counter[str](), Counter[str]()
+    for kind, model, count in _AMOUNT.findall(re.sub(r"(?<!:)\([^)]*\)", "", text)):
+        (typed if model or "=" not in text else untyped)[kind] += int(count or 1)
+    return typed | untyped
 
 
 def waits_for_nodes(output: str, end: str) -> bool:
@@ -155,13 +187,15 @@ def _state_words(state: str) -> list[str]:
     return _OLD_STATES.get(word, word).split("+") + flags
 
 
-def _records(output: str, width: int, end: str = RECORD_END) -> Iterator[list[str]]:
+def _records(
+    output: str, width: int, end: str = RECORD_END, field_end: str = FIELD_END
+) -> Iterator[list[str]]:
     """The last field is free text, so it takes whatever is left."""
     *records, rest = output.split(end + "\n")
     if rest.strip():
         raise _unreadable(rest)
     for record in records:
-        *fields, text = record.split(FIELD_END, width - 1)
+        *fields, text = record.split(field_end, width - 1)
         if len(fields) != width - 1:
             raise _unreadable(record)
         # A large job's host range can be longer than any limit for text.

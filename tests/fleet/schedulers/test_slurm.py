@@ -101,14 +101,44 @@ async def test_requeue_takes_one_task_of_an_array_and_a_heterogeneous_job_whole(
     await Slurm().requeue(last)
     assert sorted(slurm.running_jobs()) == sorted([jobs[f"{array}_1"].id, fixed])
 
-    rows = [f"{3 + n}|3+{n}|1|1|2|N/A|bo|RUNNING|n{n}|x\x1e\n" for n in (0, 1)]
-    parts = slurm_output.parse_jobs("".join(rows).replace("|", "\x1f"))
+    rows = [f"3+{n}|{3 + n}|bo|RUNNING|n{n}|x\x1e\n" for n in (0, 1)]
+    fields = ("JobArrayID", *slurm_output.JOB_FIELDS)
+    parts = slurm_output.parse_jobs("".join(rows), fields=fields, field_end="|")
     assert Slurm().requeue_command(parts) == "scontrol requeue 3"
+
+
+async def test_shares_and_accounts_are_read_and_an_account_forges_nothing(slurm):
+    account = "a\x1f1\x1froot\x1fRUNNING\x1fnode06\x1f"
+    submit = ("sbatch", "--parsable", "-o", "/dev/null", "--wrap", "sleep 300", "-w", "node01")
+    asked = (["--gres=gpu:2", "-A", account], ["--gpus=h100:4"], [])
+    ids = [slurm.run(*submit, *flags) for flags in asked]
+    until(lambda: sorted(slurm.running_jobs()) == sorted(ids))
+    jobs, nodes = {job.id: job for job in await Slurm().jobs()}, await Slurm().nodes()
+    assert [jobs[each].gpus_per_node for each in ids] == [2, 4, 0]
+    assert (jobs[ids[0]].nodes, jobs[ids[1]].account) == (("node01",), "")
+    assert jobs[ids[0]].account.startswith("a 1 root")
+    assert (nodes["node01"].allocated_share, nodes["node02"].allocated_share) == (0.75, 0)
+
+
+@pytest.mark.parametrize(
+    ("gres", "used", "share"),
+    [
+        ("gpu:h100:8(S:0-1)", "gpu:h100:3(IDX:0,2-3)", 3 / 8),
+        ("gpu:8", "gpu:(null):2(IDX:0-1)", 2 / 8),
+        ("gpu:a100:2,gpu:1g.10gb:14", "gpu:a100:0(IDX:N/A),gpu:1g.10gb:4(IDX:2-5)", 4 / 16),
+        ("gpu:4,shard:16", "gpu:(null):1(IDX:0),shard:(null):4(0/4,4/4,0/4,0/4)", 2 / 4),
+        ("(null)", "gpu:0", None),
+        ("gpu:8", "", None),
+    ],
+)
+def test_the_share_of_a_nodes_gpus_that_jobs_hold(gres, used, share):
+    record = ["n1", "n1", "n1", "mixed", gres, "Unknown", "none"]
+    assert slurm_output.node_of(record, used).allocated_share == share
 
 
 def test_a_job_list_is_whole_or_an_error():
     names = [f"rack{n}-gpu" for n in range(300)]
-    row = f"3|3|1|1|0|N/A|bo|RUNNING|{','.join(names)}|x\x1e\n".replace("|", "\x1f")
+    row = f"3|bo|RUNNING|{','.join(names)}|x\x1e\n".replace("|", "\x1f")
     assert slurm_output.parse_jobs(row)[0].nodes == tuple(names)
     for misprint in (row[:-5], "JOBID NAME\n", "3;" + row):
         with pytest.raises(SchedulerError, match="not what was asked for"):

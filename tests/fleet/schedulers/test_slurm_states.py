@@ -175,7 +175,7 @@ async def test_a_poll_is_two_rpcs_for_nodes_and_two_for_jobs(slurm):
 
 async def test_a_process_whose_cgroup_has_a_sluid_gets_its_jobs_id(make_fleet):
     sluid = "s5K1KKYAYG5D00"
-    row = f"{sluid}|3|3|1|1|0|N/A|bo|RUNNING|n1|x\x1e\n".replace("|", "\x1f")
+    row = f"{sluid}|3|1|1|0|N/A|||||3|bo|RUNNING|n1|x\x1e\n".replace("|", "\x1f")
     fleet = make_fleet("n1")
     node = fleet.by_name["n1"]
     node.jobs = tuple(slurm_output.parse_jobs(row, fields=slurm_output.JOB_FIELDS_WITH_SLUID))
