@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test test-fast test-stacks test-gpu gpu-wheels lint bench bench-automation bench-diagnosis bench-history bench-planner bench-runs bench-telemetry bench-timings reference screenshots tools
+.PHONY: demo test test-fast test-stacks test-gpu gpu-wheels lint bench bench-automation bench-diagnosis bench-history bench-planner bench-report bench-runs bench-telemetry bench-timings reference screenshots tools
 
 demo: .venv/.installed
 	@scripts/install-tools demo
@@ -50,6 +50,9 @@ bench-diagnosis: .venv/.dev-installed
 
 bench-history: .venv/.dev-installed
 	@$(BIN)/python bench/history.py
+
+bench-report: .venv/.dev-installed
+	@$(BIN)/python bench/report.py
 
 bench-runs: .venv/.dev-installed
 	@$(BIN)/python bench/runs.py

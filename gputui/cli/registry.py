@@ -31,6 +31,7 @@ _COMMANDS = {
     "recover": ("recover", "Reset or reboot faulty nodes, test them and return them."),
     "repair": ("repairs", "Follow nodes from repair back to service."),
     "replay": ("replay", "Show a node's panels as they were."),
+    "report": ("report", "Say where the GPU-hours went, and which nodes are lemons."),
     "requeue": ("recovery_actions", "Stop a job, and put it back in the queue."),
     "reset": ("recovery_actions", "Reset the GPUs of nodes that have no job."),
     "run": ("timing", "Run a PyTorch job as it is, and time its steps."),

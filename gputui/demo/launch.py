@@ -29,6 +29,7 @@ from gputui.demo.job_answers import ended_jobs
 from gputui.demo.past import simulated_past
 from gputui.demo.past_checks import CAPACITY, record_checks
 from gputui.demo.past_telemetry import record_events, record_replays
+from gputui.demo.past_usage import simulated_usage
 from gputui.demo.plan import SimulatedPlan, simulated_plan
 from gputui.demo.scenario import GPUS, NodePlan, plan_fleet
 from gputui.diagnosis.jobs.model import Bottleneck
@@ -43,8 +44,8 @@ def simulated_site(
 ) -> Iterator[Site]:
     """Yields the simulated site.
 
-    Replays of past faults are the slowest to generate, so `replays_after_s` can put them off until
-    after the first frame.
+    Past use and replays of past faults are the slowest to generate, so `replays_after_s` can put
+    them off until after the first frame.
     """
     fleet = plan_fleet(size)
     plan = simulated_plan(fleet, time.time())
@@ -84,9 +85,12 @@ def simulated_site(
                 site.store.job_records.insert(ended_jobs(fleet, time.time()), time.time())
             record_events(site.store, faults, time.time())
             record_checks(site.store, fleet, time.time())
-            replays = threading.Timer(
-                replays_after_s, record_replays, [site.store, periods, faults]
-            )
+
+            def record_slow_parts() -> None:
+                site.store.usage.add(list(simulated_usage(fleet, time.time())), time.time())
+                record_replays(site.store, periods, faults)
+
+            replays = threading.Timer(replays_after_s, record_slow_parts)
             replays.start()
             try:
                 if not replays_after_s:
@@ -100,9 +104,18 @@ def simulated_site(
 def _yesterday(fleet: list[NodePlan]) -> Iterator[JobInterval]:
     then = time.time() - DAY_S
     for job, gpus in {node.place.job: node.place.world for node in fleet if node.place}.items():
-        if step_s := job.loop and job.loop.yesterday_s:
+        if job.loop and (step_s := job.loop.yesterday_s):
+            stalls = (job.loop.dataloader_s / step_s, job.loop.copy_s / step_s)
             yield JobInterval(
-                job.id, job.name, job.user, then - 1800, then, gpus, Bottleneck.COMPUTE, step_s
+                job.id,
+                job.name,
+                job.user,
+                then - 1800,
+                then,
+                gpus,
+                Bottleneck.COMPUTE,
+                step_s,
+                *stalls,
             )
 
 

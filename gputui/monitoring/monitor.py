@@ -323,6 +323,8 @@ class Monitor:
         else:
             await in_slices(self._review_nodes(now))
             await in_slices(self._writer.telemetry.see_tick(now, fresh, self.rule_engine.groups))
+            if self._writer.usage:
+                await in_slices(self._writer.usage.see_tick(now))
             if self._ticks % self.jobs.every_ticks == 0:
                 await self._review_jobs(now)
             self._ticks += 1
@@ -647,6 +649,8 @@ class Monitor:
 
     async def _read_scheduler(self, scheduler: Scheduler) -> None:
         jobs = await self._scheduler_reader.read(scheduler, time.time())
+        if self._writer.usage:
+            self._writer.usage.outdate()
         if jobs is not None:
             await self._writer.job_records.saw_listing(scheduler, jobs, time.time())
 

@@ -10,6 +10,7 @@ from gputui.core.text import DAY_S
 from gputui.store.connection import Connection
 
 _KEPT_S = 90 * DAY_S
+_decode = msgspec.json.Decoder(JobRecord).decode
 
 
 class JobRecords:
@@ -50,6 +51,15 @@ class JobRecords:
         """Newest first."""
         return self._newest("status != ?", [JobStatus.RUNNING], most)
 
+    def hit_by_no_fault(self, since: float, until: float) -> list[JobRecord]:
+        """The jobs that ended in this period, and under which no rule fired."""
+        rows = self._sql.query(
+            "SELECT record FROM jobs WHERE status != 'running' AND seen_at >= ? AND seen_at < ?"
+            " AND (id, user) NOT IN (SELECT job_id, user FROM fault_jobs)",
+            [since, until],
+        )
+        return [_decode(record) for (record,) in rows]
+
     def _newest(self, where: str, parameters: list[str], most: int) -> list[JobRecord]:
         rows = self._sql.rows("jobs", where, parameters, order_by="seen_at DESC", limit=most)
-        return [msgspec.json.decode(row["record"], type=JobRecord) for row in rows]
+        return [_decode(row["record"]) for row in rows]

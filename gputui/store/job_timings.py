@@ -6,6 +6,7 @@ from collections.abc import Iterable, Sequence
 from typing import Literal
 
 from gputui.core.text import DAY_S
+from gputui.core.usage_records import TimedHours
 from gputui.store.connection import Connection
 from gputui.store.records import JobInterval
 
@@ -54,6 +55,17 @@ class JobTimings:
             [json.dumps(job_ids), since // _BUCKET_S, until // _BUCKET_S, since, until],
         )
         return [JobInterval(**row) for row in rows]
+
+    def timed_hours(self, since: float, until: float) -> TimedHours:
+        """Only of jobs whose loader the hook saw, since an unknown stall is not none."""
+        # Over months, a scan is several times quicker than the index on `bucket`.
+        [row] = self._sql.query(
+            "SELECT total(h), total(h * dataloader), total(h * pcie), total(h * checkpoint) FROM"
+            " (SELECT *, gpus * (min(ended_at, ?2) - max(began_at, ?1)) / 3600.0 AS h"
+            "  FROM job_timings WHERE ended_at > ?1 AND began_at < ?2 AND dataloader >= 0)",
+            [since, until],
+        )
+        return TimedHours(*row)
 
     def former_step_s(
         self, name: str, user: str, gpus: int, now: float

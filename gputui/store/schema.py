@@ -423,4 +423,29 @@ MIGRATIONS: dict[str, tuple[MigrationStep, ...]] = {
             bytes INTEGER NOT NULL
         )""",
     ),
+    "014_usage": (
+        """CREATE TABLE usage (
+            id INTEGER PRIMARY KEY,
+            grain_s INTEGER NOT NULL,  -- 0 as recorded, or the minute, hour or day that it joins
+            began_at REAL NOT NULL,
+            ended_at REAL NOT NULL,
+            entries BLOB NOT NULL  -- GPU-seconds by node, label and use
+        )""",
+        "CREATE INDEX usage_by_time ON usage (began_at, id, ended_at)",
+        "CREATE INDEX usage_by_grain ON usage (grain_s, began_at)",
+        """CREATE TABLE usage_nodes (
+            id INTEGER PRIMARY KEY,
+            name TEXT NOT NULL UNIQUE,
+            gpus INTEGER NOT NULL,
+            first_at REAL NOT NULL,
+            last_at REAL NOT NULL
+        )""",
+        """CREATE TABLE usage_labels (
+            id INTEGER PRIMARY KEY,
+            user TEXT NOT NULL,
+            account TEXT NOT NULL,
+            cause TEXT NOT NULL,
+            UNIQUE (user, account, cause)
+        )""",
+    ),
 }

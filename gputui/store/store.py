@@ -32,6 +32,7 @@ from gputui.store.repairs import Repairs
 from gputui.store.runs import RunStore
 from gputui.store.sizes import Sizes
 from gputui.store.telemetry import TelemetryStore
+from gputui.store.usage import Usage
 
 
 class Store:
@@ -63,6 +64,7 @@ class Store:
         self.coverage = Coverage(self._sql)
         self.sizes = Sizes(self._sql)
         self.baselines = Baselines(self._sql)
+        self.usage = Usage(self._sql)
 
     def close(self) -> None:
         self._sql.close()

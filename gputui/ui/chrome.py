@@ -1,4 +1,4 @@
-"""The top of every screen: the fleet's counts, the six tabs and the fleet's notices."""
+"""The top of every screen: the fleet's counts, the tabs and the fleet's notices."""
 
 import functools
 import time
@@ -12,7 +12,7 @@ from gputui.ui.widgets import bars
 from gputui.ui.widgets.lines import Line, clipped, joined, spread, width_of
 
 _WARNINGS_SHOWN = 2
-#: The six screens, as `sections.SECTIONS` names them, each with its tab's label. Keys count from 1.
+#: The screens, as `sections.SECTIONS` names them, each with its tab's label. Keys count from 1.
 SECTION_LABELS = {
     "fleet": "Fleet",
     "jobs": "Jobs",
@@ -20,7 +20,10 @@ SECTION_LABELS = {
     "history": "History",
     "timeline": "Timeline",
     "capacity": "Capacity",
+    "report": "Report",
 }
+# In less, the last tab gives way to automation's mode and the run's finish.
+_ALL_TABS_WIDTH = 100
 
 
 def header(monitor: Monitor, forecast: Forecast, width: int) -> Line:
@@ -93,10 +96,13 @@ def section_at(x: int, chosen: str, width: int) -> str | None:
 @functools.lru_cache(maxsize=12)
 def _section_tabs(chosen: str, width: int) -> list[tuple[str, Line]]:
     """On a very narrow screen only the chosen tab keeps its label."""
-    labelled = width > sum(len(label) + 4 for label in SECTION_LABELS.values())
+    labels = dict(SECTION_LABELS)
+    if width < _ALL_TABS_WIDTH and chosen != "report":
+        del labels["report"]
+    labelled = width > sum(len(label) + 4 for label in labels.values())
     return [
         (name, bars.screen_tab(key, label * (labelled or name == chosen), chosen=name == chosen))
-        for key, (name, label) in enumerate(SECTION_LABELS.items(), 1)
+        for key, (name, label) in enumerate(labels.items(), 1)
     ]
 
 

@@ -1,4 +1,4 @@
-"""The six screens behind the tabs. Each is loaded on first use, to keep the first paint early."""
+"""The screens behind the tabs. Each is loaded on first use, to keep the first paint early."""
 
 from collections.abc import Callable
 from typing import NamedTuple
@@ -46,6 +46,12 @@ def _capacity(monitor: Monitor) -> BaseScreen:
     return CapacityScreen(monitor)
 
 
+def _report(monitor: Monitor) -> BaseScreen:
+    from gputui.ui.report.screen import ReportScreen
+
+    return ReportScreen(monitor)
+
+
 SECTIONS = {
     "fleet": Section("1", "Fleet: every node, worst first", None),
     "jobs": Section("2", "Jobs: what slows each, and whether a node is to blame", _jobs),
@@ -53,6 +59,7 @@ SECTIONS = {
     "history": Section("4", "History: what has failed, and what is to blame", _history),
     "timeline": Section("5", "Timeline: when the run will finish, and why", _timeline),
     "capacity": Section("6", "Capacity: pools, checkpoints and contracts", _capacity),
+    "report": Section("7", "Report: where the GPU-hours went", _report),
 }
 
 

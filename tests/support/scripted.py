@@ -132,8 +132,8 @@ def _changed(items, index, changes):
 
 
 class ScriptedFleet(Monitor):
-    def __init__(self, site, names):
-        super().__init__(site, {name: name for name in names})
+    def __init__(self, site, names, unattended=False):
+        super().__init__(site, {name: name for name in names}, unattended)
         self.script = {name: ScriptedNode(name) for name in names}
         self.now = time.time()
         self._told = {}

@@ -27,6 +27,7 @@ TOUR = {
     "timeline": "5",
     "tranche": "enter",
     "capacity": "6",
+    "report": "7",
 }
 
 

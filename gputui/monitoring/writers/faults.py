@@ -6,6 +6,7 @@ from collections.abc import Collection, Sequence
 from gputui.core.config import Config
 from gputui.core.errors import GputuiError
 from gputui.core.model import Finding, KernelEvent
+from gputui.core.usage_records import Observed
 from gputui.diagnosis.kernel_lines import kind_of
 from gputui.diagnosis.node import Node
 from gputui.diagnosis.renumbering import Renumbering
@@ -16,6 +17,7 @@ from gputui.monitoring.writers.coverage import CoverageWriter
 from gputui.monitoring.writers.job_records import JobRecordWriter, jobs_hit
 from gputui.monitoring.writers.jobs import JobWriter
 from gputui.monitoring.writers.telemetry import Named, TelemetryWriter
+from gputui.monitoring.writers.usage import UsageWriter
 from gputui.node.thinning import thin
 from gputui.store.records import FaultKey, Observations, ObservedFault, OperatorState
 from gputui.store.store import Store
@@ -55,11 +57,15 @@ class FaultWriter:
         self.telemetry = TelemetryWriter(
             store.telemetry, keep, nodes, window, config.fleet.interval_s
         )
+        #: Only a recorder counts GPU-hours.
+        self.usage = UsageWriter(nodes, window, has_scheduler) if unattended else None
         #: Why the last exchange failed. What it held is kept for the next.
         self.error: GputuiError | None = None
 
     def renumber(self, moves: Renumbering) -> None:
         self.telemetry.renumber(moves)
+        if self.usage:
+            self.usage.outdate()
 
     def set_mirrored(self, mirrored: Collection[str], now: float) -> None:
         """After a change of the fleet too. Another monitor writes what it sees of these nodes."""
@@ -123,8 +129,11 @@ class FaultWriter:
         self._pending.jobs += self.job_records.take()
         seen, self._pending = self._pending, Observations()
         frames = self.telemetry.take(now, last=last)
-        self.error, state = await asyncio.to_thread(self._exchange, seen, frames, now, last)
+        usage = self.usage.take(last=last) if self.usage else []
+        self.error, state = await asyncio.to_thread(self._exchange, seen, frames, usage, now, last)
         if self.error is not None:
+            if self.usage:
+                self.usage.put_back(usage)
             self._pending = _combined(seen, self._pending)
             self.telemetry.put_back(frames)
         for name, part, rule in self._failed_checks:
@@ -133,7 +142,12 @@ class FaultWriter:
         return state
 
     def _exchange(
-        self, seen: Observations, frames: Sequence[Named], now: float, last: bool
+        self,
+        seen: Observations,
+        frames: Sequence[Named],
+        usage: Sequence[Observed],
+        now: float,
+        last: bool,
     ) -> tuple[GputuiError | None, OperatorState | None]:
         state = None
         try:
@@ -144,6 +158,8 @@ class FaultWriter:
                 self._store.record(seen, now)
                 seen.clear()  # so that it is not recorded again if the frames fail
             self._coverage.write(now, any(node.live for node in self._by_name.values()), last)
+            if usage:
+                self._store.usage.add(usage, now)
             if frames or self._by_name:
                 self.telemetry.write(frames, now)
         except GputuiError as error:

@@ -1,0 +1,1 @@
+"""The report screen: where the GPU-hours went."""
