@@ -46,6 +46,7 @@ def server(tmp_path_factory):
         other = (keys / "ca.pub").read_text()
         for file, text in {
             "rsa_known": f"{name} {rsa}",
+            "network": f"127.0.0.0/8 {host_key}",
             "hashed": f"elsewhere {host_key}{name} {host_key}",
             "hashed_rsa": f"elsewhere {host_key}{name} {rsa}",
             "hashed_elsewhere": f"elsewhere {host_key}",
@@ -119,6 +120,7 @@ BUILT_IN, SYSTEM = "the built-in client", "the system's ssh"
         ("Host n1;ProxyJump jump;Host jump;RevokedHostKeys {k}/other_krl", SYSTEM),
         (COMMAND + " {f}/known_hosts", SYSTEM),
         (COMMAND + " /dev/null", "unknown host key"),
+        ("UserKnownHostsFile {k}/network", "unknown host key"),
         (AGENT + ";CertificateFile {k}/certificate", BUILT_IN),
         (AGENT + ";IdentityFile {k}/held", BUILT_IN),
         (AGENT, "login refused"),

@@ -173,8 +173,17 @@ def _parse(path: str, version: tuple[int, ...]) -> _File:
         for line in Path(path).read_text(errors="replace").splitlines():
             with contextlib.suppress(ValueError):  # ssh also skips a damaged line
                 add = file.hashed.add if line.startswith("|1|") else file.plain.load
-                add(_revoking_its_key(line))
+                add(_revoking_its_key(_without_networks(line)))
     return file
+
+
+def _without_networks(line: str) -> str:
+    """asyncssh would take 10.0.0.0/8 for a network. To ssh it is a name that no host has."""
+    words = line.split()
+    place = int(line.lstrip().startswith("@"))
+    if len(words) > place and not words[place].startswith("|"):
+        words[place] = words[place].replace("/", "%")
+    return " ".join(words)
 
 
 def _revoking_its_key(line: str) -> str:
