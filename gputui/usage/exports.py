@@ -2,6 +2,7 @@
 
 import csv
 import io
+from collections.abc import Sequence
 from datetime import UTC, datetime
 
 from gputui.burnin.reports.markdown import escaped
@@ -74,8 +75,6 @@ def as_markdown(report: Report, by: By | None) -> str:
 
 def as_html(report: Report, by: By | None) -> str:
     edges = report.totals.edges
-    form = "%d %b" if report.until - report.since > 4 * DAY_S else "%a %H:%M"
-    every = -(-len(edges) // _MOST_AXIS_LABELS)
     kinds: list[By] = [by] if by else ["user", "account"]
     bars = [
         (start, end, [3600 * each / (end - start) for each in hours])
@@ -89,10 +88,18 @@ def as_html(report: Report, by: By | None) -> str:
         uses=list(Use),
         bars=bars,
         most_gpus=max(sum(gpus) for _, _, gpus in bars),
-        axis=[(at, datetime.fromtimestamp(at, UTC).strftime(form)) for at in edges[1:-1:every]],
+        axis=_axis(edges),
         lost=wording.lost_hours(report),
         groups=[(wording.groups(report, k, _MOST_ROWS), report.totals.groups[k]) for k in kinds],
     )
+
+
+def _axis(edges: Sequence[float]) -> list[tuple[float, str]]:
+    marks, form = edges[1:-1], "%a %H:%M"
+    if len(midnights := [at for at in marks if at % DAY_S == 0]) > 3:
+        marks, form = midnights, "%d %b"
+    every = len(marks) // _MOST_AXIS_LABELS + 1
+    return [(at, datetime.fromtimestamp(at, UTC).strftime(form)) for at in marks[::every]]
 
 
 def _hours_json(hours: Hours) -> dict[str, float]:

@@ -3,7 +3,7 @@
 from typing import NamedTuple
 
 from gputui.core import hostlist
-from gputui.core.text import DAY_S, UNKNOWN, counted, duration, figure, minute
+from gputui.core.text import DAY_S, UNKNOWN, counted, duration, minute
 from gputui.core.usage_records import Use
 from gputui.history.batch_or_site import ERROR_RATE
 from gputui.planner import wording as plan_wording
@@ -29,11 +29,15 @@ class Headline(NamedTuple):
 
 
 def title(report: Report) -> str:
-    return f"GPU use{f' of {report.fleet}' * bool(report.fleet)}"
+    return f"GPU use: {report.fleet}" if report.fleet else "GPU use"
 
 
 def period(report: Report) -> str:
     return f"{minute(report.since)} to {minute(report.until)} UTC"
+
+
+def amount(hours: float) -> str:
+    return f"{hours:,.0f}" if hours >= 100 or not hours else f"{hours:.2f}"
 
 
 def percent(share: float | None) -> str:
@@ -53,7 +57,7 @@ def caveat(report: Report) -> str:
 def headlines(report: Report) -> list[Headline]:
     hours, timed = report.totals.hours, report.timed
     busy = hours.busy / hours.recorded if hours.recorded else None
-    goodput = f"of {figure(timed.total)} timed GPU-hours had no stall"
+    goodput = f"of {amount(timed.total)} timed GPU-hours had no stall"
     return [
         Headline("Availability", percent(hours.availability), "of recorded hours were in service"),
         Headline("Busy", percent(busy), "of recorded hours did work"),
@@ -65,7 +69,7 @@ def headlines(report: Report) -> list[Headline]:
 def uses(report: Report) -> Table:
     hours = report.totals.hours
     parts = [*((use.label, hours[use]) for use in Use), ("total", hours.total)]
-    rows = [[name, figure(each), _share(each, hours.total)] for name, each in parts]
+    rows = [[name, amount(each), _share(each, hours.total)] for name, each in parts]
     return Table("Where the GPU-hours went", ["Use", "GPU-hours", "Share"], rows)
 
 
@@ -86,7 +90,7 @@ def losses(report: Report) -> Table:
     if len(lost) > _MOST_CAUSES + 1:
         others = lost[_MOST_CAUSES:]
         lost[_MOST_CAUSES:] = [(f"{len(others)} other causes", sum(each for _, each in others))]
-    rows = [[cause, figure(hours), _share(hours, total)] for cause, hours in lost]
+    rows = [[cause, amount(hours), _share(hours, total)] for cause, hours in lost]
     note = "A long stall also reads as idle, so these may overlap." * bool(report.timed.total)
     return Table("Hours lost, by cause", ["Cause", "GPU-hours", "Share"], rows, note)
 
@@ -96,7 +100,7 @@ def groups(report: Report, by: By, most: int | None = None) -> Table:
     if by == "node":
         found.sort(key=lambda group: -group[1].out_of_service - group[1].allocated_idle)
         heading = ["Node", "Busy", "Idle", "Free", "Out", "Unrecorded"]
-        rows = [[name, *map(figure, hours)] for name, hours in found[:most]]
+        rows = [[name, *map(amount, hours)] for name, hours in found[:most]]
     else:
         heading = [by.title(), "Allocated", "Busy", "Idle", "Waste"]
         rows = [[name, *_use_and_waste(hours)] for name, hours in found[:most]]
@@ -154,7 +158,7 @@ def _share(hours: float, total: float) -> str:
 
 def _use_and_waste(hours: Hours) -> list[str]:
     parts = (hours.total, hours.busy, hours.allocated_idle)
-    return [*map(figure, parts), percent(hours.idle_share)]
+    return [*map(amount, parts), percent(hours.idle_share)]
 
 
 def _repair_time(found: Failures | None) -> str:
