@@ -1,5 +1,7 @@
 """Lemons: nodes on which jobs die more often than their share of the work explains."""
 
+import itertools
+from collections import defaultdict
 from collections.abc import Hashable, Iterable, Sequence
 from typing import NamedTuple
 
@@ -47,7 +49,7 @@ def find_lemons(records: Sequence[JobRecord]) -> list[LemonNode]:
         np.log2(widths).astype(np.intp),
         _coded((each.user, each.name) for each in records)[1],
     )
-    names, node = _coded(name for each in records for name in each.nodes)
+    names, node = _coded(itertools.chain.from_iterable(each.nodes for each in records))
     job = np.repeat(np.arange(len(records)), widths)
     groups, group = np.unique(jobs.script[job] * len(names) + node, return_inverse=True)
     counted, lemons = np.ones(len(records), bool), list[LemonNode]()
@@ -98,6 +100,6 @@ def _hours(job: JobRecord) -> float:
 
 
 def _coded(values: Iterable[Hashable]) -> tuple[list[Hashable], Indices]:
-    codes: dict[Hashable, int] = {}
-    found = np.array([codes.setdefault(value, len(codes)) for value in values], np.intp)
+    codes: defaultdict[Hashable, int] = defaultdict(itertools.count().__next__)
+    found = np.fromiter(map(codes.__getitem__, values), np.intp)
     return list(codes), found
