@@ -13,7 +13,16 @@ from gputui.history.analysis import Analysis
 from gputui.history.batch_or_site import Suspect
 from gputui.history.groups import Group
 from gputui.history.parts import PartHistory, Swap
-from gputui.history.wording import ages, day, interval, jobs_hit, lasted, statements, times
+from gputui.history.wording import (
+    TOO_LITTLE_DATA,
+    ages,
+    day,
+    interval,
+    jobs_hit,
+    lasted,
+    statements,
+    times,
+)
 
 _TOPIC_WIDTH = 11
 _SUSPECTS = 5
@@ -30,8 +39,13 @@ def print_review(review: Analysis, by: str, groups: Sequence[Group], most: int) 
     unit = review.unit if by in ("component", "node") else "part"
     _table(
         (by.upper(), "INCIDENTS", f"PER 1,000 {unit.upper()}-DAYS", "TREND"),
-        [(g.key or UNKNOWN, f"{g.failures:,}", interval(g.rate), g.trend) for g in groups[:most]],
+        [
+            (g.key or UNKNOWN, f"{g.failures:,}", interval(g.rate), g.trend or UNKNOWN)
+            for g in groups[:most]
+        ],
     )
+    if any(g.trend is None or (g.exposure_days and not g.rate) for g in groups[:most]):
+        _wrapped("", TOO_LITTLE_DATA, indent=0)
     if groups[most:]:
         say("… and more. --csv and --json list them all.")
     _table(

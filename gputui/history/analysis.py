@@ -6,6 +6,7 @@ import numpy as np
 
 from gputui.core.fault_columns import Mask
 from gputui.core.model import Component
+from gputui.history import sufficiency
 from gputui.history.batch_or_site import BatchOrSite, blame
 from gputui.history.groups import Calendar
 from gputui.history.incident_index import Selection
@@ -51,14 +52,21 @@ class Analysis(NamedTuple):
     blame: BatchOrSite
     lemons: list[Lemon]
     shared_events: list[SharedEvent]
+    #: Set if there is too little data. Then there is no rate, and nothing is blamed.
+    shortfall: sufficiency.Shortfall | None = None
+    #: How many repairs have a known length, even if too few for `repairs`.
+    timed_repairs: int = 0
+    #: The batches and racks, as "batch b2", that are too new to be compared.
+    too_new: tuple[str, ...] = ()
 
 
 def review(selection: Selection) -> Analysis:
     index, exposed, times = selection.ledger, selection.exposed, selection.times
     faults = np.diff(index.merged.bounds)[selection.rows]
     days, calendar = float(selection.host_days.sum()), Calendar.of(selection)
-    verdict, timed = _blame(selection), selection.onset_known
-    rated_days = days if selection.rated else 0
+    shortfall, timed = sufficiency.shortfall(selection), selection.onset_known
+    verdict = BatchOrSite("no-evidence", [], []) if shortfall else _blame(selection)
+    rated_days = days if selection.rated and not shortfall else 0
     return Analysis(
         incidents=len(selection),
         faults=int(faults.sum()),
@@ -73,8 +81,8 @@ def review(selection: Selection) -> Analysis:
         calendar=calendar,
         over_time=calendar.counts(times, np.zeros(len(times), np.intp), 1)[0].tolist(),
         repairs=repairs(selection),
-        by_age=hazard_by_age(selection) if selection.rated else [],
-        offenders=repeat_offenders(selection),
+        by_age=hazard_by_age(selection) if rated_days else [],
+        offenders=[] if shortfall else repeat_offenders(selection),
         blame=verdict,
         lemons=_lemons(selection, verdict),
         shared_events=shared_events(
@@ -83,7 +91,18 @@ def review(selection: Selection) -> Analysis:
             selection.labels("component").take(timed),
             _MOST_SHARED_EVENTS,
         ),
+        shortfall=shortfall,
+        timed_repairs=len(selection.repairs_s),
+        too_new=_too_new(selection),
     )
+
+
+def _too_new(selection: Selection) -> tuple[str, ...]:
+    found: list[str] = []
+    for kind, labels in (("batch", selection.service.batch), ("rack", selection.service.rack)):
+        new = (labels.sums(selection.stay_days) > 0) & ~sufficiency.comparable(selection, labels)
+        found += [f"{kind} {labels.names[at]}" for at in np.flatnonzero(new) if labels.names[at]]
+    return tuple(found)
 
 
 def _comparable(selection: Selection) -> Mask:
@@ -111,8 +130,14 @@ def _blame(selection: Selection) -> BatchOrSite:
     period_cells = service.batch.codes.astype(np.intp) * shape[1] + service.rack.codes
     failures = np.bincount(cells, minlength=shape[0] * shape[1]).astype(float)
     exposure = np.bincount(period_cells, selection.stay_days, shape[0] * shape[1]).astype(float)
+    old_enough = np.outer(
+        *(sufficiency.comparable(selection, labels) for labels in (service.batch, service.rack))
+    )
     return blame(
-        service.batch.names, service.rack.names, failures.reshape(shape), exposure.reshape(shape)
+        service.batch.names,
+        service.rack.names,
+        failures.reshape(shape),
+        exposure.reshape(shape) * old_enough,
     )
 
 

@@ -72,7 +72,10 @@ def summary(claim: Claim) -> str:
 
 def batch_lines(batch: BatchFigures) -> list[str]:
     if (suspect := batch.suspect) is None:
-        return ["Its time in service is unknown, so it has no failure rate."]
+        return [
+            "Its time in service is unknown or not enough yet, so it has no failure rate. "
+            f"That needs {wording.needed('part')}."
+        ]
     lines = [
         f"{counted(suspect.failures, 'failure')} in {figure(suspect.exposure_days)} part-days is "
         f"{wording.interval(rate(suspect.failures, suspect.exposure_days))} per 1,000 (exact, 95%)."

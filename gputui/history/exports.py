@@ -28,7 +28,10 @@ def review_json(review: Analysis, groups: Sequence[Group]) -> Json:
         "merge_within_s": review.merge_within_s,
         "since": _time(since),
         "until": _time(until),
-        "exposure_unit": f"{review.unit}-days" if review.incident_rate else None,
+        "exposure_unit": f"{review.unit}-days"
+        if review.incident_rate or review.shortfall
+        else None,
+        "not_enough_data": review.shortfall and review.shortfall._asdict(),
         "incident_rate": _rate(review.incident_rate),
         "fault_rate": _rate(review.fault_rate),
         "groups": [
@@ -115,7 +118,9 @@ def claim_json(claim: Claim) -> Json:
 
 def write_groups(out: TextIO, by: str, groups: Iterable[Group]) -> None:
     header = (by, "failures", "trend", "exposure_days", "per_1000_days", "low", "high")
-    rows = ((g.key, g.failures, g.trend, *(g.rate or (None,) * 5)[1:]) for g in groups)
+    rows = (
+        (g.key, g.failures, g.trend, g.exposure_days, *(g.rate or (None,) * 5)[2:]) for g in groups
+    )
     _write(out, header, rows)
 
 

@@ -8,6 +8,7 @@ from numpy.typing import NDArray
 
 from gputui.core.fault_columns import Floats, Labels
 from gputui.core.text import DAY_S, WEEK_S
+from gputui.history import sufficiency
 from gputui.history.incident_index import Selection
 from gputui.history.statistics import Arms, Rate, chance_of_excess, rate
 
@@ -48,7 +49,10 @@ class Group(NamedTuple):
     rate: Rate | None
     #: For each step of the calendar.
     over_time: list[int]
-    trend: Trend
+    #: None if there is too little data to tell.
+    trend: Trend | None
+    #: Known even where it is too little for a rate.
+    exposure_days: float | None = None
 
 
 def groups(selection: Selection, by: By, most: int | None = None) -> list[Group]:
@@ -67,6 +71,11 @@ def groups(selection: Selection, by: By, most: int | None = None) -> list[Group]
     trending_lately = np.where(
         rated, labels.take(recent & selection.exposed).sums(), labels.take(recent).sums()
     )
+    period_days = np.where(rated, _period_days(selection, by, labels), (until - since) / DAY_S)
+    enough = (period_days >= sufficiency.LEAST_PERIOD_DAYS) & (
+        days >= sufficiency.LEAST_SERVICE_DAYS
+    )
+    enough &= rated & (sufficiency.shortfall(selection) is None)
 
     listed = np.flatnonzero((failures > 0) | ((days > 0) & (by in ("batch", "rack"))))
     codes = sorted(listed.tolist(), key=lambda code: (-failures[code], labels.names[code]))[:most]
@@ -77,13 +86,16 @@ def groups(selection: Selection, by: By, most: int | None = None) -> list[Group]
         Group(
             key=labels.names[code],
             failures=int(failures[code]),
-            rate=rate(exposed[code], days[code]) if rated[code] else None,
+            rate=rate(exposed[code], days[code]) if enough[code] else None,
             over_time=over_time[row].tolist(),
             trend=_trend(
                 trending_lately[code],
                 trending[code],
                 days_lately[code] / days[code] if rated[code] else _RECENT_SHARE,
-            ),
+            )
+            if period_days[code] >= sufficiency.LEAST_TREND_DAYS
+            else None,
+            exposure_days=float(days[code]) if rated[code] else None,
         )
         for row, code in enumerate(codes)
     ]
@@ -103,11 +115,23 @@ def _exposure(selection: Selection, by: By, labels: Labels, since: Floats) -> Fl
     return np.array([days_of.get(name, 0.0) for name in labels.names])
 
 
-def _trend(lately: float, in_all: float, share: float) -> Trend:
+def _period_days(selection: Selection, by: By, labels: Labels) -> Floats:
+    """For each of the labels' names, from its first day in service to its last."""
+    service = selection.service
+    if by == "component":
+        whole = Labels(np.zeros_like(service.host.codes), [""])
+        return np.full(len(labels.names), sufficiency.period_days(selection, whole)[0])
+    listed = service.host if by == "node" else getattr(service, by)
+    days = sufficiency.period_days(selection, listed).tolist()
+    days_of = dict(zip(listed.names, days, strict=True))
+    return np.array([days_of.get(name, 0.0) for name in labels.names])
+
+
+def _trend(lately: float, in_all: float, share: float) -> Trend | None:
     recent, earlier = (lately, share), (in_all - lately, 1 - share)
     ways: dict[Trend, tuple[float, ...]] = {"rising": recent + earlier, "falling": earlier + recent}
     for trend, arms in ways.items():
         above_its_share = arms[0] > in_all * arms[1]
         if above_its_share and chance_of_excess(Arms(*np.array(arms)[:, None])) <= _TREND_P:
             return trend
-    return "steady"
+    return "steady" if in_all >= sufficiency.LEAST_FOR_STEADY else None

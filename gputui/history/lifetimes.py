@@ -11,6 +11,7 @@ from gputui.core.text import DAY_S
 from gputui.history.batch_or_site import ERROR_RATE
 from gputui.history.incident_index import Selection
 from gputui.history.statistics import Rate, chance_of_at_least, holm, rate
+from gputui.history.sufficiency import LEAST_PERIOD_DAYS, LEAST_REPAIRS
 
 _AGE_BANDS_DAYS = (0, 30, 90, 365, 730, 1095, 1460, math.inf)
 
@@ -47,16 +48,19 @@ def hazard_by_age(selection: Selection) -> list[AgeBand]:
     ages = np.minimum((selection.times[exposed] - born_at[periods]) / DAY_S, left[periods])
     bands = np.searchsorted(_AGE_BANDS_DAYS[1:], ages)
     failures = np.bincount(bands, minlength=len(_AGE_BANDS_DAYS))
-    return [
-        AgeBand(young, old if math.isfinite(old) else None, found)
-        for (young, old), count in zip(itertools.pairwise(_AGE_BANDS_DAYS), failures, strict=False)
-        if (found := rate(count, (np.clip(left, young, old) - np.clip(entered, young, old)).sum()))
-    ]
+    rated = []
+    for (young, old), count in zip(itertools.pairwise(_AGE_BANDS_DAYS), failures, strict=False):
+        since, until = np.clip(entered, young, old), np.clip(left, young, old)
+        inside = until > since
+        reached_days = until[inside].max() - since[inside].min() if inside.any() else 0
+        if reached_days >= LEAST_PERIOD_DAYS and (found := rate(count, (until - since).sum())):
+            rated.append(AgeBand(young, old if math.isfinite(old) else None, found))
+    return rated
 
 
 def repairs(selection: Selection) -> RepairTimes | None:
     times = np.sort(selection.repairs_s)
-    if len(times) == 0:
+    if len(times) < LEAST_REPAIRS:
         return None
     median, p90 = (_quantile(times, level) for level in (0.5, 0.9))
     return RepairTimes(len(times), median, float(times.mean()), p90)

@@ -9,6 +9,7 @@ from typing import NamedTuple
 from gputui.core import hostlist
 from gputui.core.history_records import Incident
 from gputui.core.text import DAY_S, UNKNOWN, counted, duration, figure, minute
+from gputui.history import sufficiency
 from gputui.history.analysis import Analysis
 from gputui.history.batch_or_site import BatchOrSite, Suspect
 from gputui.history.lifetimes import AgeBand
@@ -18,6 +19,17 @@ from gputui.history.statistics import Rate, Ratio
 _FEW = 3
 _NAMED = 3
 _IMPORT_INVENTORY = "Import one with `gputui history import FILE`."
+_KEEP_RECORDING = (
+    "Keep recording, choose a longer period, or import older records with "
+    "`gputui history import FILE`."
+)
+#: Explains the blanks in a table of rates and trends.
+TOO_LITTLE_DATA = (
+    f"{UNKNOWN}: not enough data yet. A rate needs {sufficiency.LEAST_SERVICE_DAYS} days of "
+    f"service over {sufficiency.LEAST_PERIOD_DAYS} days or more. A trend needs "
+    f"{sufficiency.LEAST_TREND_DAYS} days, and {sufficiency.LEAST_FOR_STEADY} incidents to be "
+    "called steady."
+)
 
 
 class Statement(NamedTuple):
@@ -82,6 +94,7 @@ def statements(review: Analysis) -> list[Statement]:
         return [_no_incidents(review)]
     found = (
         _verdict(review),
+        _too_new(review),
         _offenders(review),
         _rate(review),
         _time_between(review),
@@ -92,7 +105,26 @@ def statements(review: Analysis) -> list[Statement]:
     return [statement for statement in found if statement]
 
 
+def needed(unit: str) -> str:
+    """What a rate or a comparison takes."""
+    return (
+        f"{sufficiency.LEAST_PERIOD_DAYS} days and {sufficiency.LEAST_SERVICE_DAYS} {unit}-days "
+        "of service"
+    )
+
+
+def _not_enough(shortfall: sufficiency.Shortfall, unit: str) -> str:
+    return (
+        "There is not enough data yet for rates, trends or blame. They need at least "
+        f"{needed(unit)}; so far there are {span(shortfall.period_days * DAY_S)} and "
+        f"{math.floor(shortfall.service_days * 10) / 10:,g} {unit}-days."
+    )
+
+
 def _no_incidents(analysis: Analysis) -> Statement:
+    if analysis.shortfall:
+        sentence = f"No incident in this period. {_not_enough(analysis.shortfall, analysis.unit)}"
+        return Statement("Rate", sentence, _KEEP_RECORDING)
     if analysis.incident_rate is None:
         return Statement(
             "Rate",
@@ -109,6 +141,8 @@ def _no_incidents(analysis: Analysis) -> Statement:
 
 def _verdict(analysis: Analysis) -> Statement:
     blame = analysis.blame
+    if analysis.shortfall:
+        return Statement("Verdict", _not_enough(analysis.shortfall, analysis.unit), _KEEP_RECORDING)
     if not analysis.exposure_days:
         return Statement(
             "Verdict",
@@ -121,6 +155,8 @@ def _verdict(analysis: Analysis) -> Statement:
             "Batches and racks cannot be compared: no incident matches the inventory.",
             "Import an inventory that has the log's nodes or serials, and covers its dates.",
         )
+    if analysis.too_new and max(len(blame.batches), len(blame.racks)) < 2:
+        return Statement("Verdict", "Batches and racks cannot be compared yet.", _KEEP_RECORDING)
     if blame.cause == "no-evidence":
         return Statement("Verdict", *_no_evidence(blame))
     excesses = [*_excess("batch", blame.batches), *_excess("rack", blame.racks)]
@@ -140,6 +176,17 @@ def _verdict(analysis: Analysis) -> Statement:
     if figures:
         sentences.append(f"Ratios, with 95% intervals: {figures}.")
     return Statement("Verdict", " ".join(sentences), " ".join(actions), alarming=True)
+
+
+def _too_new(analysis: Analysis) -> Statement | None:
+    if analysis.shortfall or not (names := analysis.too_new):
+        return None
+    more = f" and {len(names) - _NAMED:,} more" * (len(names) > _NAMED)
+    return Statement(
+        "Too new",
+        f"There is not enough data yet to compare {', '.join(names[:_NAMED])}{more}. "
+        f"That needs {needed('part')}.",
+    )
 
 
 def _warranty_command(batch: Suspect) -> str:
@@ -214,6 +261,8 @@ def _rate(analysis: Analysis) -> Statement:
     incidents, rate, faults = analysis.incidents, analysis.incident_rate, analysis.fault_rate
     if rate is None or faults is None or analysis.period is None:
         why = "There is no rate, because the time in service is unknown."
+        if analysis.shortfall:
+            why = f"There is no rate yet: it needs {needed(analysis.unit)}."
         return Statement("Rate", f"{counted(incidents, 'incident')}. {why} {merged}")
     since, until = analysis.period
     first, last = analysis.first_incident_at or since, analysis.last_incident_at or until
@@ -256,8 +305,14 @@ def _time_between(analysis: Analysis) -> Statement | None:
 
 
 def _repairs(analysis: Analysis) -> Statement | None:
-    if (repairs := analysis.repairs) is None:
+    if not analysis.timed_repairs:
         return None
+    if (repairs := analysis.repairs) is None:
+        return Statement(
+            "Repair",
+            f"There is not enough data yet for repair times: {analysis.timed_repairs} of the "
+            f"{sufficiency.LEAST_REPAIRS} faults with a known end that they need.",
+        )
     skewed = repairs.mean_s > 2 * repairs.median_s
     return Statement(
         "Repair",

@@ -7,7 +7,7 @@ from collections.abc import Collection
 from msgspec import structs
 
 from gputui.core import config
-from gputui.core.plan_records import PlanRecord
+from gputui.core.plan_records import Failures, PlanRecord
 from gputui.core.text import DAY_S
 from gputui.planner.plan import (
     DELIVERY,
@@ -21,10 +21,16 @@ _LEAST_WEEKS = 8
 _LEAST_INCIDENTS_FOR_SHAPE = 20
 
 
+def enough_failures(record: PlanRecord) -> Failures | None:
+    """A large fleet has the node-days within hours, so a whole week is needed too."""
+    failures = record.failures
+    enough = failures and failures.node_days >= LEAST_NODE_DAYS and failures.weekly
+    return failures if enough else None
+
+
 def reliability(assumed: Reliability, standing: PlanRecord) -> Reliability:
     measured = structs.replace(assumed, stall_s=standing.stall_s or assumed.stall_s)
-    failures = standing.failures
-    if failures is None or failures.node_days < LEAST_NODE_DAYS:
+    if (failures := enough_failures(standing)) is None:
         return measured
     fits = len(failures.weekly) >= _LEAST_WEEKS and failures.incidents >= _LEAST_INCIDENTS_FOR_SHAPE
     repair_s = failures.mean_repair_s

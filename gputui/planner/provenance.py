@@ -5,7 +5,7 @@ from collections.abc import Collection, Iterator
 from gputui.core import config
 from gputui.core.plan_records import PlanRecord
 from gputui.core.text import counted, figure
-from gputui.planner.measures import LEAST_NODE_DAYS, throughputs, unit_model
+from gputui.planner.measures import LEAST_NODE_DAYS, enough_failures, throughputs, unit_model
 from gputui.planner.plan import (
     Input,
     Plan,
@@ -15,7 +15,7 @@ from gputui.planner.plan import (
 def inputs_of(
     plan: Plan, settings: config.Config, standing: PlanRecord, drained: Collection[str] | None
 ) -> Iterator[Input]:
-    wanted, measured, failures = settings.plan, plan.measured, standing.failures
+    wanted, measured = settings.plan, plan.measured
     if wanted.start is None:
         yield Input("start", str(plan.start), False, "not set in the config")
     if not plan.live:
@@ -30,14 +30,14 @@ def inputs_of(
         why = f"no job named {wanted.job} has been seen" if wanted.job else "[plan] names no job"
         yield Input("work done", "as scheduled", False, why)
     yield Input("efficiency", f"{plan.efficiency:g}", False, "at the assumed failures and stall")
-    enough = failures if failures and failures.node_days >= LEAST_NODE_DAYS else None
+    enough = enough_failures(standing)
     yield Input(
         "failures",
         f"{figure(measured.failures_per_node_day * 1000)} per 1,000 node-days",
         bool(enough),
         f"{counted(enough.incidents, 'incident')} in {enough.node_days:,.0f} node-days"
         if enough
-        else f"under {LEAST_NODE_DAYS:,} node-days are on record",
+        else f"not enough yet: needs 7 days and {LEAST_NODE_DAYS:,} node-days",
     )
     repaired = bool(enough and enough.mean_repair_s is not None)
     source = "the mean of recent repairs" if repaired else "too few repairs are on record"

@@ -17,7 +17,7 @@ from gputui.planner.capacity import evidence, fields
 from gputui.planner.capacity.evidence import Evidence
 from gputui.planner.capacity.inputs import Value
 from gputui.planner.capacity.placement import UNWATCHED, Host, headroom_under_load
-from gputui.planner.measures import LEAST_NODE_DAYS
+from gputui.planner.measures import enough_failures
 from gputui.planner.plan import Plan
 from gputui.planner.projection import Projection
 from gputui.store.frames.frames import LEAST, MEAN, Resolution
@@ -112,7 +112,7 @@ def _of_jobs(site: Site, record: PlanRecord) -> Iterator[tuple[str, Value]]:
     if record.stall_s:
         source = f"jobs named {site.config.plan.job}"
         yield fields.STALL.key, Value(record.stall_s, "measured", source)
-    if (failures := record.failures) and failures.node_days >= LEAST_NODE_DAYS:
+    if failures := enough_failures(record):
         source = f"{counted(failures.incidents, 'incident')} in {failures.node_days:,.0f} node-days"
         rate = 1000 * failures.incidents / failures.node_days
         yield fields.FAILURES.key, Value(rate, "measured", source)

@@ -82,7 +82,7 @@ class IncidentsScreen(ReadingScreen[Extract]):
 
     def tally(self, found: Extract) -> str:
         total = counted(found.total, "incident")
-        if found.rate is None or found.rate.exposure_days < 1:  # as in a shared event's minutes
+        if found.rate is None:
             return total
         return f"{total} · {wording.interval(found.rate)} per 1,000 {found.unit}-days"
 

@@ -14,6 +14,7 @@ from gputui.history.filters import Filters
 from gputui.history.groups import Calendar, Group, groups
 from gputui.history.queries import HistoryQueries
 from gputui.history.statistics import Rate, rate
+from gputui.history.sufficiency import shortfall
 from gputui.history.wording import Statement, statements
 
 _FRESH_FOR_S = 10
@@ -96,7 +97,9 @@ def extract(reader: HistoryLoader, scope: Scope, most: int) -> Extract:
         list(queries.incidents(scope, most)),
         _named(groups(selection, "serial", _MOST_GROUPS)),
         Calendar.of(selection),
-        rate(selection.exposed.sum(), float(selection.host_days.sum())),
+        None
+        if shortfall(selection)
+        else rate(selection.exposed.sum(), float(selection.host_days.sum())),
         "node" if selection.service.names_nodes else "part",
     )
 

@@ -247,12 +247,13 @@ class HistoryScreen(ReadingScreen[Overview]):
         first = self.found.statements[0]
         if self.found.review.incidents:
             return sentences.verdict(first, width)[: self.app.size.height // 3]
+        in_service = self.found.review.exposure_days > 0
         if any(self._filters):
             action = "Press esc to clear the filters."
-            sentence = first.sentence if self.found.review.incident_rate else "No incident matches."
+            sentence = first.sentence if in_service else "No incident matches."
             return sentences.verdict(first._replace(sentence=sentence, action=action), width)
         lines = sentences.how_to_begin(width, can_add=not self.monitor.site.read_only)
-        if self.found.review.incident_rate and self.found.review.incident_rate.exposure_days >= 1:
+        if in_service:
             lines += [[], *sentences.verdict(first, width)]
         return lines
 
@@ -266,4 +267,8 @@ class HistoryScreen(ReadingScreen[Overview]):
         return plots.over_time(review.over_time, review.calendar, self.found.gaps, width, height)
 
     def _draw_ages(self, width: int, height: int) -> list[Line]:
-        return plots.by_age(self.found.review.by_age, width) if self.found else []
+        if self.found is None:
+            return []
+        if self.found.review.shortfall:
+            return sentences.not_enough_for_ages(self.found.review.unit, width)
+        return plots.by_age(self.found.review.by_age, width)

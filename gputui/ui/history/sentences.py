@@ -57,6 +57,10 @@ def how_to_begin(width: int, *, can_add: bool) -> list[Line]:
     return [line for text, ink in paragraphs for line in wrapped(text, ink, width)]
 
 
+def not_enough_for_ages(unit: str, width: int) -> list[Line]:
+    return wrapped(f"Not enough data yet: rates need {wording.needed(unit)}.", "muted", width)
+
+
 def part_verdict(part: PartHistory, width: int) -> list[Line]:
     lines = _wrapped(part.verdict, "", width, _POINTS[part.points_to])
     for period in part.stays[-1:]:

@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping, Sequence
 from gputui.core import hostlist
 from gputui.core.history_records import Incident
 from gputui.core.text import UNKNOWN, clean, figure, minute
-from gputui.history import wording
+from gputui.history import sufficiency, wording
 from gputui.history.analysis import Analysis
 from gputui.history.batch_or_site import Suspect
 from gputui.history.groups import Calendar, Group
@@ -35,7 +35,7 @@ def components(rows: Sequence[Group], review: Analysis, width: int) -> Sheet:
             (row.key, "text"),
             _count(row),
             (wording.interval(row.rate), "muted"),
-            _TRENDS[row.trend],
+            _trend(row),
         ],
         review.calendar,
         width,
@@ -184,8 +184,17 @@ def _count(row: Group) -> Span:
     return f"{row.failures:,}", "text bold" if row.failures else "muted"
 
 
+def _trend(row: Group) -> Span:
+    """With too little data, the incidents or the days that a trend needs."""
+    if row.trend:
+        return _TRENDS[row.trend]
+    if row.failures < sufficiency.LEAST_FOR_STEADY:
+        return f"needs {sufficiency.LEAST_FOR_STEADY}".rjust(_TREND.width), "muted"
+    return f"needs {sufficiency.LEAST_TREND_DAYS}d", "muted"
+
+
 def _days(row: Group) -> str:
-    return figure(row.rate.exposure_days) if row.rate else UNKNOWN
+    return figure(row.exposure_days) if row.exposure_days else UNKNOWN
 
 
 def _flagged(row: Group, high: bool) -> Span:
