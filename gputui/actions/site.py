@@ -84,6 +84,10 @@ class Site:
             str(file) if file else None, own_known_hosts, self.config.fleet.transport
         )
 
+    def rack_by_node(self) -> dict[str, str]:
+        """The config's racks, or else those that a monitor last had from the scheduler."""
+        return self.config.rack_by_node() or self.store.racks.by_node()
+
     def require_scheduler(self) -> Scheduler:
         if self.scheduler is None:
             raise GputuiError(

@@ -149,7 +149,7 @@ class Runner:
 
     def _record_faults(self, step: Step, results: Sequence[CheckResult]) -> None:
         now, rule = time.time(), f"check-{step.check.name}"
-        rack_of = self._config.rack_by_node()
+        rack_of = self._config.rack_by_node() or self._store.racks.by_node()
         observed = [
             ObservedFault(
                 result.node, rack_of.get(result.node), _finding(fault, rule, self._run_id, now)

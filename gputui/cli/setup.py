@@ -3,6 +3,7 @@
 import sys
 from collections.abc import Sequence
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import click
 
@@ -10,8 +11,11 @@ from gputui.cli import completion
 from gputui.cli.acting import carry_out, finish, show_preview
 from gputui.cli.options import Options, pass_options, shared_options, yes_option
 from gputui.cli.output import say, say_json
-from gputui.core.errors import ExitCode
+from gputui.core.errors import ExitCode, GputuiError
 from gputui.core.text import counted
+
+if TYPE_CHECKING:
+    from gputui.core.starter_config import Cluster
 
 _MARKS = {"ok": ("✔", "ok"), "note": ("·", ""), "broken": ("✖", "critical")}
 
@@ -23,17 +27,45 @@ def init(options: Options) -> None:
     """Write a commented config to start from.
 
     It goes to --config, or else to your own config folder, and never over a file that is there.
-    What you give with -w, -F, --transport and --db is filled in.
+    It has every section. What the scheduler says is filled in, such as the racks, and so is what
+    you give with -w, -F, --transport and --db.
     """
     from gputui.core import config, hostlist, starter_config
 
     path = options.config_file or config.user_file()
     nodes = hostlist.expand(",".join(options.nodes)) if options.nodes else None
-    starter_config.write(path, nodes, options.ssh_config, options.transport, options.database)
+    starter_config.refuse_to_overwrite(path)
+    cluster, problem = _ask_cluster(nodes)
+    given = nodes, options.ssh_config, options.transport, options.database
+    starter_config.write(path, *given, cluster)
     if options.json:
-        say_json({"config": str(path)})
+        say_json({"config": str(path), "found": cluster and cluster._asdict(), "problem": problem})
+        return
+    if cluster is None:
+        say(f"Nothing was filled in from the cluster. {problem}")
     else:
-        say(f"Wrote {path}. Edit it, then run `gputui doctor`.")
+        names = f": {hostlist.abridged(cluster.nodes, 100)}" if cluster.nodes else ""
+        say(f"Found {cluster.scheduler}, with {counted(len(cluster.nodes), 'node')}{names}.")
+        racks, source = counted(len(cluster.racks), "rack"), cluster.rack_source
+        say(f"Found {racks} in {source}." if cluster.racks else f"No rack was written: {source}.")
+    say(f"Wrote {path}. Edit it, then run `gputui doctor`.")
+
+
+def _ask_cluster(nodes: list[str] | None) -> "tuple[Cluster | None, str | None]":
+    """Through the site's config, if there is one. Without an answer, it says why."""
+    import asyncio
+
+    from gputui.actions.site import Site
+    from gputui.actions.survey import survey
+    from gputui.core import config
+
+    try:
+        settings = config.load([config.site_file()] if config.site_file().exists() else [])
+        fleet = settings.fleet.model_copy(update={"nodes": nodes or settings.fleet.nodes})
+        cluster = asyncio.run(survey(Site(settings.model_copy(update={"fleet": fleet}))))
+    except (GputuiError, PermissionError) as error:
+        return None, str(error)
+    return cluster, None if cluster else "There is no scheduler here."
 
 
 @click.command()

@@ -103,7 +103,8 @@ class Config(Section):
     racks: dict[Text, Nodes] = Field(
         default={},
         description='Each rack\'s nodes, such as `r01 = "gpu[001-004]"`. They give the heat map, '
-        "and tell a hot rack from a hot node.",
+        "and tell a hot rack from a hot node. Left out: "
+        "[the scheduler's](../schedulers.md#racks).",
     )
     tranches: list[Tranche] = Field(default=[])
     #: Left out of every dump, such as the one that a burn-in stores: addresses are secrets.

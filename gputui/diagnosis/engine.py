@@ -115,6 +115,10 @@ class RuleEngine:
         for node in self._nodes:
             node.rule_settings = self._settings
         self._move_rows(moves)
+        self.regroup_racks()
+
+    def regroup_racks(self) -> None:
+        """After the nodes or their racks have changed."""
         old_places = {rack: place for place, rack in enumerate(self._racks)}
         self._find_racks()
         before, self._rack_latch = self._rack_latch, Latch.clear((len(self._racks),))

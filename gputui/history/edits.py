@@ -18,7 +18,7 @@ class HistoryEdits:
     def __init__(self, site: Site) -> None:
         site.refuse_if_read_only()
         self._store = site.store
-        self._rack_of = site.config.rack_by_node()
+        self._rack_of = site.rack_by_node()
 
     def add(self, fault: NewFault) -> int:
         """Returns its id."""

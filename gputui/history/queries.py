@@ -117,7 +117,7 @@ class HistoryQueries:
 
 def _service_periods(site: Site, seen: Sequence[ServicePeriod]) -> list[ServicePeriod]:
     """Where the inventory has no rack or batch, the config's rack and tranche are used."""
-    rack_of = site.config.rack_by_node()
+    rack_of = site.rack_by_node()
     tranche_of = {node: tranche.name for tranche in site.config.tranches for node in tranche.nodes}
     return [
         period

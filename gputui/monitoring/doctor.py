@@ -7,30 +7,32 @@ import time
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Literal, NamedTuple
 
 from gputui.actions.site import Site
 from gputui.core import hostlist
 from gputui.core.config import site_file
 from gputui.core.coverage import summary
 from gputui.core.errors import GputuiError
-from gputui.core.model import Component
+from gputui.core.model import Component, SchedulerNode
 from gputui.core.text import DAY_S, counted, duration
 from gputui.diagnosis.node import Node
 from gputui.diagnosis.rules import gpus, notices, reachability
 from gputui.fleet.schedulers.protocol import (
     MayHaveBlindSpots,
     NotConfiguredError,
+    RackSource,
     SchedulerError,
+    gpu_nodes,
     lists_every_job,
 )
 from gputui.fleet.ssh.advice import why_ssh_is_needed, why_ssh_is_used
-from gputui.monitoring import storage_check, unit_check
+from gputui.monitoring import storage_check, tools_check, unit_check
+from gputui.monitoring.doctor_step import DoctorStep, Verdict
 from gputui.monitoring.monitor import Monitor
 from gputui.monitoring.sharing import access, client
 from gputui.monitoring.writers.coverage import is_known_dead
 
-Verdict = Literal["ok", "note", "broken"]
+__all__ = ["DoctorStep", "Step", "Verdict", "examine"]
 
 _GAPS_WITHIN_DAYS = 7
 _LINK_OF_STAGE = {"python": "python", "stream": "agent", "host-key": "host key"}
@@ -43,21 +45,13 @@ _ORDER = (
     "nvml",
     "kernel log",
     "infiniband",
+    "checks",
+    "torch",
+    "dcgmi",
+    "shared_dir",
+    "reset",
     "scheduler",
 )
-
-
-class DoctorStep(NamedTuple):
-    link: str
-    verdict: Verdict
-    detail: str
-    #: How to fix it. The field is a JSON key and keeps its name; `fix` reads it.
-    mend: str = ""
-    nodes: str = ""
-
-    @property
-    def fix(self) -> str:
-        return self.mend
 
 
 async def examine(place: Site, config_files: Sequence[Path]) -> list[DoctorStep]:
@@ -70,7 +64,10 @@ async def examine(place: Site, config_files: Sequence[Path]) -> list[DoctorStep]
         steps += await asyncio.to_thread(_recording, site, time.time())
         steps += await _socket(site, any(s[:2] == ("recorder", "ok") for s in steps))
         steps += await asyncio.to_thread(_unit, site, time.time())
-    return [*steps, *await _nodes(site, database), *await _scheduler(site)]
+    steps += [*await _nodes(site, database), *(of_scheduler := await _scheduler(site))]
+    if site.scheduler is None or of_scheduler[0].verdict == "ok":  # or that one line says it all
+        steps.append(await tools_check.try_reboot(site))
+    return steps
 
 
 def _database(site: Site) -> DoctorStep:
@@ -181,6 +178,8 @@ async def _nodes(site: Site, database: DoctorStep) -> list[DoctorStep]:
             alike[DoctorStep("scheduler", "note", "the scheduler lists no such node", fix)].append(
                 node.name
             )
+    for name, step in await tools_check.try_nodes(site, hosts, monitor.nodes):
+        alike[step] += [name] * bool(name)
     transports = await _transports(site, hosts, monitor.nodes)
     for name, host in hosts.items():
         if host in transports:
@@ -250,7 +249,7 @@ async def _scheduler(site: Site) -> list[DoctorStep]:
     scheduler = site.scheduler
     if scheduler is None:
         fix = 'To drain, set kind under [scheduler] to "slurm", "kubernetes" or "command".'
-        return [DoctorStep("scheduler", "note", "none", fix)]
+        return [DoctorStep("scheduler", "note", "none", fix), await _racks(site, {})]
     try:
         nodes, jobs = await scheduler.nodes(), await scheduler.jobs()
     except SchedulerError as error:
@@ -268,6 +267,7 @@ async def _scheduler(site: Site) -> list[DoctorStep]:
             "For a site's own scripts, set jobs_command under [scheduler]."
         )
         steps.append(DoctorStep("jobs", "note", "some jobs may be hidden from you", fix))
+    steps.append(await _racks(site, nodes))
     if site.read_only:
         return steps
     try:
@@ -276,6 +276,27 @@ async def _scheduler(site: Site) -> list[DoctorStep]:
         verdict = "note" if isinstance(error, NotConfiguredError) else "broken"
         return [*steps, DoctorStep("drain", verdict, error.cause, error.fix)]
     return [*steps, DoctorStep("drain", "ok", "you may drain nodes")]
+
+
+async def _racks(site: Site, listed: Mapping[str, SchedulerNode]) -> DoctorStep:
+    rack_of, source = site.config.rack_by_node(), "the config"
+    fix = "Without racks, a hot rack reads as hot nodes. List them under [racks]."
+    if not rack_of:
+        if not isinstance(site.scheduler, RackSource):
+            return DoctorStep("racks", "note", "none in the config", fix)
+        try:
+            rack_of, source = await site.scheduler.racks(listed)
+        except SchedulerError as error:
+            return DoctorStep("racks", "note", f"unknown: {error.cause}", fix)
+        if not rack_of:
+            return DoctorStep("racks", "note", f"none: {source}", fix)
+    fleet = site.config.fleet.nodes or gpu_nodes(listed) or list(rack_of)
+    racks = {rack_of[name] for name in fleet if name in rack_of}
+    detail = f"{counted(len(racks), 'rack')}, from {source}"
+    if loose := [name for name in fleet if name not in rack_of]:
+        detail += f"; in no rack: {hostlist.abridged(loose, 100)}"
+        return DoctorStep("racks", "note", detail, f"Add them to {source}.")
+    return DoctorStep("racks", "ok", detail)
 
 
 # Released names.

@@ -4,7 +4,7 @@ import asyncio
 import contextlib
 import datetime
 import time
-from collections.abc import AsyncIterator, Callable, Hashable, Iterable, Iterator, Mapping
+from collections.abc import AsyncIterator, Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING, NamedTuple
 
@@ -42,6 +42,7 @@ from gputui.diagnosis.window import Window
 from gputui.fleet.feed import Feed
 from gputui.fleet.messages import Batch, Garbled, LinkDown, LinkUp, Reported, Start
 from gputui.fleet.schedulers.protocol import Scheduler
+from gputui.fleet.schedulers.racks import nodes_by_rack
 from gputui.monitoring.finding_changes import FindingChange, FindingTracker
 from gputui.monitoring.pacing import CollectorTime, Pacer, stale_after_s
 from gputui.monitoring.scheduler_reader import SchedulerReader, SchedulerReading
@@ -95,6 +96,10 @@ class Monitor:
         #: Replaced when the fleet changes. `nodes` and `by_name` change in place.
         self.hosts = hosts
         self.interval_s = config.fleet.interval_s
+        #: Each rack's nodes, from the config or else from the scheduler.
+        self.racks: Mapping[str, Sequence[str]] = config.racks
+        self._rack_of: Mapping[str, str] = config.rack_by_node()
+        self._next_racks: Mapping[str, str] | None = None
         self.nodes = self._new_nodes(hosts, now)
         self.by_name = {node.name: node for node in self.nodes}
         self.window = Window(len(self.nodes))
@@ -110,6 +115,8 @@ class Monitor:
         self.change_listeners: list[Callable[[list[FindingChange]], None]] = []
         #: Called with the names of the nodes that have joined, and of those that have left.
         self.fleet_listeners: list[Callable[[list[str], list[str]], None]] = []
+        #: Called when a node's rack has changed.
+        self.rack_listeners: list[Callable[[], None]] = []
         #: The nodes that it neither connects to, judges nor stores, since a recorder does.
         self.mirrored: frozenset[str] = frozenset()
         self.recorder_ticked = asyncio.Event()
@@ -221,6 +228,7 @@ class Monitor:
             # A node that answers has the time that its driver may need on top of that.
             last_undecided = [n for n in undecided if now < give_up_at + STARTS_WITHIN_S * n.live]
             has_all = self._scheduler_was_read and (self._mirror is None or self._mirror.is_settled)
+            has_all = has_all and self._next_racks is None
             waiting = last_undecided or (not has_all and now < give_up_at)
             if not waiting and now >= end_at:
                 return
@@ -293,10 +301,13 @@ class Monitor:
         latest = self._scheduler_reader.latest
         if self.is_all_mirrored and (latest is None or reading.began_at > latest.began_at):
             self._scheduler_reader.take(reading)
+            self._note_racks(reading.racks)
             self._scheduler_was_read = True
             self._scheduler_due.set()
 
     async def tick(self, now: float) -> None:
+        if self._next_racks is not None:
+            self._change_racks(self._next_racks)
         if self._next_fleet is not None:  # here, no slice of work is part of the way through
             self._change_fleet(*self._next_fleet, now)
         self._expire_startup_state(now)
@@ -368,7 +379,7 @@ class Monitor:
 
     def _new_nodes(self, names: Iterable[str], now: float) -> list[Node]:
         config = self.site.config
-        rack_of, undelivered = config.rack_by_node(), config.undelivered(self._today)
+        rack_of, undelivered = self._rack_of, config.undelivered(self._today)
         connecting = (reachability.CONNECTING.finding("connecting", now),)
         return [
             Node(
@@ -384,6 +395,20 @@ class Monitor:
             )
             for index, name in enumerate(names)
         ]
+
+    def _note_racks(self, rack_of: Mapping[str, str] | None) -> None:
+        """The scheduler's. They take effect at the next tick, unless the config has its own."""
+        if rack_of is not None and not self.site.config.racks:
+            self._next_racks = None if rack_of == self._rack_of else rack_of
+
+    def _change_racks(self, rack_of: Mapping[str, str]) -> None:
+        self._rack_of, self.racks, self._next_racks = rack_of, nodes_by_rack(rack_of), None
+        if moved := [node for node in self.nodes if node.rack != rack_of.get(node.name)]:
+            for node in moved:
+                node.rack, node.needs_review = rack_of.get(node.name), True
+            self.rule_engine.regroup_racks()
+            for listener in self.rack_listeners:
+                listener()
 
     def _change_fleet(self, hosts: Mapping[str, str], stored: _Stored, now: float) -> None:
         by_name = self.by_name
@@ -459,6 +484,7 @@ class Monitor:
 
         store, now = self.site.store, self._began_at
         self._take_stored(self._stored(list(self.hosts), now))
+        self._note_racks(store.racks.by_node())  # until the scheduler answers
         self._open_faults = store.open_faults(now - _FAULT_CONTINUES_WITHIN_S)
         config = self.site.config
         self._writer = FaultWriter(
@@ -649,6 +675,8 @@ class Monitor:
 
     async def _read_scheduler(self, scheduler: Scheduler) -> None:
         jobs = await self._scheduler_reader.read(scheduler, time.time())
+        if reading := self._scheduler_reader.latest:
+            self._note_racks(reading.racks)
         if self._writer.usage:
             self._writer.usage.outdate()
         if jobs is not None:

@@ -1,6 +1,7 @@
 """Reads the scheduler for a monitor, and puts what it says on the nodes."""
 
 import asyncio
+import contextlib
 import time
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
@@ -12,7 +13,13 @@ from gputui.core.errors import GputuiError
 from gputui.core.model import AuditEntry, Job, SchedulerNode
 from gputui.diagnosis.node import Node
 from gputui.diagnosis.rules.scheduler_states import NOT_RESPONDING_AFTER_S, VANISHED_FOR_S
-from gputui.fleet.schedulers.protocol import CostlyJobList, Scheduler, SchedulerError
+from gputui.fleet.schedulers.protocol import (
+    CostlyJobList,
+    RackSource,
+    Scheduler,
+    SchedulerError,
+    gpu_nodes,
+)
 
 # A suspended job leaves its node idle, so even an idle fleet's jobs are listed this often.
 _LIST_JOBS_EVERY_S = 300
@@ -29,6 +36,8 @@ class SchedulerReading(Struct, frozen=True, tag=True):
     jobs: list[Job]
     is_silent: bool
     vanished_drains: dict[str, AuditEntry]
+    #: Each node's rack. None if the config gives the racks, or the scheduler has not said.
+    racks: dict[str, str] | None = None
 
 
 class SchedulerReader:
@@ -42,6 +51,8 @@ class SchedulerReader:
         self._not_responding_since: dict[str, float] = {}
         self._last_seen_out: dict[str, float] = {}
         self._vanished: dict[str, AuditEntry] = {}
+        self._racks: dict[str, str] | None = None
+        self._stored_racks: dict[str, str | None] | None = None
 
     async def read(self, scheduler: Scheduler, now: float) -> list[Job] | None:
         """Returns the jobs, if they were listed."""
@@ -59,8 +70,11 @@ class SchedulerReader:
         if listed:
             self._follow_responses(listed, now)
             await self._follow_drains(drains, listed, now)
+            await self._follow_racks(scheduler, listed)
         is_silent = self.error is not None and not listed
-        self.latest = SchedulerReading(now, listed, jobs or [], is_silent, self._vanished)
+        self.latest = SchedulerReading(
+            now, listed, jobs or [], is_silent, self._vanished, self._racks
+        )
         self.update_nodes()
         return jobs
 
@@ -107,6 +121,19 @@ class SchedulerReader:
         ]
         if (after := await self._open_drains() if lifted else {}) is not None:
             self._vanished = {n: before[n] for n in lifted if after.get(n) == before[n]}
+
+    async def _follow_racks(self, scheduler: Scheduler, listed: Listing) -> None:
+        """After a failure the racks stay as they were, and only `doctor` says why."""
+        if self._site.config.racks or self.error or not isinstance(scheduler, RackSource):
+            return
+        with contextlib.suppress(GputuiError):  # the store has a notice of its own
+            found = (await scheduler.racks(listed)).by_node
+            names = [*gpu_nodes(listed), *(node.name for node in self._nodes)]
+            wanted = {name: found.get(name) for name in names if name in listed}
+            self._racks = racks = {name: rack for name, rack in wanted.items() if rack}
+            if wanted != self._stored_racks:
+                await asyncio.to_thread(lambda: self._site.store.racks.save(wanted, racks))
+                self._stored_racks = wanted
 
     async def _open_drains(self) -> dict[str, AuditEntry] | None:
         try:

@@ -448,4 +448,10 @@ MIGRATIONS: dict[str, tuple[MigrationStep, ...]] = {
             UNIQUE (user, account, cause)
         )""",
     ),
+    "015_racks": (
+        """CREATE TABLE racks (
+            node TEXT PRIMARY KEY,
+            rack TEXT NOT NULL  -- as the scheduler last gave it. The config's racks come first.
+        ) WITHOUT ROWID""",
+    ),
 }

@@ -26,6 +26,7 @@ from gputui.store.live_faults import LiveFaults
 from gputui.store.parts import Parts
 from gputui.store.pauses import Pauses
 from gputui.store.plans import Plans
+from gputui.store.racks import Racks
 from gputui.store.records import FaultKey, Observations, OperatorState
 from gputui.store.recoveries import Recoveries
 from gputui.store.repairs import Repairs
@@ -52,6 +53,7 @@ class Store:
         self.telemetry = TelemetryStore(self._sql)
         self.faults = Faults(self._sql)
         self.inventory = Inventory(self._sql)
+        self.racks = Racks(self._sql)
         self.repairs = Repairs(self._sql)
         self.collected = Collected(self._sql)
         self.plans = Plans(self._sql)

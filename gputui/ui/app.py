@@ -165,6 +165,7 @@ class GputuiApp(ThemedApp):
     def on_mount(self) -> None:
         self.monitor.listeners.append(self._redraw)
         self.monitor.fleet_listeners.append(self._follow_fleet)
+        self.monitor.rack_listeners.append(self._follow_racks)
         self.forecast.listeners.append(self._redraw)
         self.call_after_refresh(self.run_worker, self._start, group="monitor")
 
@@ -183,6 +184,7 @@ class GputuiApp(ThemedApp):
     async def on_unmount(self) -> None:
         self.monitor.listeners.remove(self._redraw)
         self.monitor.fleet_listeners.remove(self._follow_fleet)
+        self.monitor.rack_listeners.remove(self._follow_racks)
         self.forecast.listeners.remove(self._redraw)
         await self.since.note_look()
 
@@ -218,6 +220,11 @@ class GputuiApp(ThemedApp):
         if is_new and len(self.screen_stack) > 1:
             self.notify("There is a new handover note. Press 1 to read it.")
         self._redraw()
+
+    def _follow_racks(self) -> None:
+        for screen in self.screen_stack:
+            if isinstance(screen, FleetScreen):
+                screen.follow_racks()
 
     def _follow_fleet(self, joined: list[str], left: list[str]) -> None:
         for screen in self.screen_stack:

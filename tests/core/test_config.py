@@ -67,8 +67,10 @@ def test_a_users_file_is_laid_over_the_sites_key_by_key(tmp_path):
 
 
 def test_the_starter_config_is_valid_with_every_key_switched_on(tmp_path):
-    text = re.sub(r"(?m)^# ([\w-]+ = )", r"\1", (ROOT / "fixtures/config.toml").read_text())
-    assert load(tmp_path, text).scheduler.write_prefix == ["sudo", "-n"]
+    text = re.sub(r"(?m)^# +([\w-]+ = |\[)", r"\1", (ROOT / "fixtures/config.toml").read_text())
+    settings = load(tmp_path, text)
+    assert settings.scheduler.write_prefix == ["sudo", "-n"]
+    assert settings.model_fields_set == set(type(settings).model_fields), "a section is not shown"
 
 
 def test_a_tranche_stands_for_its_nodes(tmp_path):

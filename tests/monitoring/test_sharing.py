@@ -14,6 +14,7 @@ from gputui.core.model import SchedulerNode, State
 from gputui.monitoring import doctor, fleet_status
 from gputui.monitoring.event_log import EventLog
 from gputui.monitoring.monitor import Monitor
+from gputui.monitoring.scheduler_reader import SchedulerReading
 from gputui.monitoring.sharing import access, identity, mirror, server
 from gputui.node.wire import GpuMetric
 from gputui.store.coverage import RecorderProcess
@@ -112,6 +113,18 @@ async def test_a_client_opens_on_the_recorders_fleet_and_follows_it(team):
         assert not client.site.store.telemetry.nodes()
         [step] = await doctor._socket(client.site, True)
         assert step.verdict == "ok"
+
+
+async def test_a_client_has_the_racks_that_the_recorder_found(team):
+    async with team() as team:
+        recorder, found = team.recorder, {"n01": "r1", "n02": "r1"}
+        recorder.scheduler_reading = SchedulerReading(time.time(), {}, [], False, {}, found)
+        client = await team.client()
+        await eventually(lambda: client.by_name["n02"].rack == "r1")
+        recorder.site.store.racks.save(NAMES, found)
+        for racks, verdict in (({"r1": "n[01-02]"}, "ok"), ({"r2": "n[01-02]"}, "note")):
+            [step] = await doctor._socket(team.site(racks=racks), True)
+            assert step.verdict == verdict, step
 
 
 async def test_it_connects_only_to_the_nodes_that_the_recorder_lacks(team):

@@ -174,10 +174,11 @@ class Slurm:
 
 
 @contextlib.contextmanager
-def slurm_cluster(nodes=SLURM_NODES, gpus=(), extra_conf=""):
+def slurm_cluster(nodes=SLURM_NODES, gpus=(), extra_conf="", topology=""):
     for program in ("slurmctld", "slurmd", "sinfo", "munged"):
         need_program(program)
     settings = {"NODE_GPUS": " ".join(map(str, gpus)), "EXTRA_CONF": extra_conf}
+    settings["TOPOLOGY"] = topology
     with _server("slurm-up.sh", nodes, **settings) as (folder, exports):
         yield Slurm(folder, exports["SLURM_CONF"])
 

@@ -107,6 +107,16 @@ class SchedulerSettings(Section):
         le=3600,
         description="The time allowed for each call. After it, a write's outcome is `unknown`.",
     )
+    rack_feature: Text | None = Field(
+        default=None,
+        description="Slurm, with no `[racks]`: the node feature that names a rack, such as `cab*`. "
+        "Left out: the topology, or else a feature such as `rack07`.",
+    )
+    rack_label: Text | None = Field(
+        default=None,
+        description="Kubernetes, with no `[racks]`: the label that names a node's rack. Left out: "
+        "one such as `topology.kubernetes.io/rack`.",
+    )
     kubeconfig: LocalPath | None = Field(
         default=None, description="Kubernetes: the kubeconfig. Left out: kubectl's own."
     )

@@ -42,6 +42,7 @@ from gputui.fleet.schedulers.protocol import (
     SchedulerError,
     SchedulerKind,
 )
+from gputui.fleet.schedulers.racks import FoundRacks, from_labels
 from gputui.fleet.schedulers.runner import CommandOutput, CommandRunner, write_each
 
 T = TypeVar("T")
@@ -110,6 +111,7 @@ class Kubernetes:
         #: The kinds of Dynamic Resource Allocation that could not be listed, with when and why.
         self._unlisted: dict[str, tuple[float, SchedulerError]] = {}
         self._had_devices: set[str] = set()
+        self._racks = from_labels({})
         self.runner = CommandRunner(
             subject="Kubernetes' API server",
             if_absent="Put kubectl on PATH, or set bin_dir under [scheduler].",
@@ -125,15 +127,16 @@ class Kubernetes:
         asked = Counter[str]()
         for pod in pods:
             asked[pod.node] += pod.gpus
-        nodes = {}
+        nodes, labels = {}, {}
         async for node in self._list("nodes", Page[NodeObject]):
             if hostlist.is_name(name := node.metadata.name):
-                own = devices.get(name)
+                own, labels[name] = devices.get(name), node.metadata.labels
                 claimed = len(claims.on_node(name, own or NodeDevices())) if claims else 0
                 # Pods that share a claim each count its GPUs, so the claims' own count is better.
                 in_use = claimed or asked[name]
                 nodes[name] = node_of(node, in_use, self._settings.health_taints, own)
         self._had_devices &= nodes.keys()
+        self._racks = from_labels(labels, self._settings.rack_label)
         self._just_listed = time.monotonic(), pods
         return nodes
 
@@ -142,6 +145,9 @@ class Kubernetes:
         listed, self._just_listed = self._just_listed, None
         fresh = listed is not None and time.monotonic() - listed[0] < _PODS_FRESH_S
         return [pod.job for pod in (listed[1] if listed and fresh else await self.pods())]
+
+    async def racks(self, listed: Mapping[str, SchedulerNode]) -> FoundRacks:
+        return self._racks
 
     async def pods(self) -> list[Pod]:
         pods, _ = await self._pods_and_claims(has_devices=False)

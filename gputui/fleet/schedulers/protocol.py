@@ -7,6 +7,7 @@ from gputui.core.config import SchedulerSettings
 from gputui.core.errors import GputuiError
 from gputui.core.job_records import JobRecord
 from gputui.core.model import Job, SchedulerNode
+from gputui.fleet.schedulers.racks import FoundRacks
 
 
 class SchedulerError(GputuiError):
@@ -155,6 +156,12 @@ class MayHaveBlindSpots(Protocol):
 
     def blind_spots(self) -> list[SchedulerError]:
         """What the reads so far had to do without, each with its effect and its fix."""
+
+
+@runtime_checkable
+class RackSource(Protocol):
+    async def racks(self, listed: Mapping[str, SchedulerNode]) -> FoundRacks:
+        """It is called after each `nodes`, with what that gave. So it must seldom cost a call."""
 
 
 @runtime_checkable

@@ -23,6 +23,7 @@ from gputui.fleet.schedulers.protocol import (
     SchedulerError,
     SchedulerKind,
 )
+from gputui.fleet.schedulers.racks import FoundRacks, from_features, from_topology
 from gputui.fleet.schedulers.runner import CommandRunner
 from gputui.fleet.schedulers.slurm_output import (
     ALL_JOB_FIELDS,
@@ -33,6 +34,7 @@ from gputui.fleet.schedulers.slurm_output import (
 
 _IDS_AT_ONCE = 2000
 _FIND_NODES_EVERY_S = 600
+_FIND_RACKS_EVERY_S = 600
 # Running, completing, suspended, configuring, stopped, signalling, resizing and staging out.
 _ON_A_NODE = "R,CG,S,CF,ST,SI,RS,SO"
 _CHECK_CONTROLLER = "Check slurmctld with `scontrol ping`."
@@ -53,7 +55,11 @@ class Slurm:
     job_list_is_costly = True
 
     def __init__(
-        self, bin_dir: Path | None = None, write_prefix: Sequence[str] = (), timeout_s: float = 30
+        self,
+        bin_dir: Path | None = None,
+        write_prefix: Sequence[str] = (),
+        timeout_s: float = 30,
+        rack_feature: str | None = None,
     ) -> None:
         self.runner = CommandRunner(
             subject="Slurm's controller",
@@ -69,6 +75,10 @@ class Slurm:
         self._in_no_partition: list[str] = []
         self._find_nodes_at = 0.0
         self._writes_reach_this_cluster = not write_prefix
+        self._rack_feature = rack_feature
+        self._racks: FoundRacks | SchedulerError | None = None
+        self._racks_are_for: set[str] = set()
+        self._find_racks_at = 0.0
 
     async def nodes(self) -> dict[str, SchedulerNode]:
         end = slurm_records.new_separator()  # or a reason could pass for another node's record
@@ -110,6 +120,20 @@ class Slurm:
             self._job_fields = ALL_JOB_FIELDS
             return await self.jobs()
         return slurm_output.parse_jobs(output, end, fields, field_end)
+
+    async def racks(self, listed: Mapping[str, SchedulerNode]) -> FoundRacks:
+        """Slurm is asked when a node joins, and every 10 minutes. A failure is kept as long."""
+        is_old = time.monotonic() >= self._find_racks_at
+        if self._racks is None or is_old or not self._racks_are_for.issuperset(listed):
+            try:
+                self._racks = await self._find_racks()
+            except SchedulerError as error:
+                self._racks = error
+            self._racks_are_for = set(listed)
+            self._find_racks_at = time.monotonic() + _FIND_RACKS_EVERY_S
+        if isinstance(self._racks, SchedulerError):
+            raise self._racks.with_traceback(None)
+        return self._racks
 
     async def lists_every_job(self) -> bool:
         """Under PrivateData=jobs, only root, SlurmUser and Slurm's operators see others' jobs."""
@@ -210,6 +234,30 @@ class Slurm:
         listed = ",".join(filter(slurm_output.is_queue_id, ids))
         return f"scontrol requeue {listed}" if listed else None
 
+    async def _find_racks(self) -> FoundRacks:
+        """One switch for every node says little, so features come before that."""
+        by_switch, refusal = ({}, "") if self._rack_feature else await self._topology()
+        if len(set(by_switch.values())) < 2:
+            output, _ = await self._run("sinfo", "--local", "-ahN", "-o", "%N %f")
+            if by_feature := from_features(output, self._rack_feature):
+                return FoundRacks(by_feature, "Slurm's node features")
+        if by_switch:
+            return FoundRacks(by_switch, "Slurm's topology")
+        if self._rack_feature:
+            return FoundRacks({}, f"no node has a feature like {self._rack_feature}")
+        return FoundRacks({}, f"Slurm gives no topology{refusal}, and no feature names a rack")
+
+    async def _topology(self) -> tuple[dict[str, str], str]:
+        """With what scontrol said against it. Raises if the controller could not be asked."""
+        try:
+            output, errors = await self._run("scontrol", "show", "topology")
+        except SchedulerError as error:
+            output, errors = "", error.cause
+        if re.search(r"Unable to contact|timed out", errors):  # scontrol exits 0 all the same
+            raise _failure("scontrol", errors.encode())
+        said = "" if "No topology information" in errors else last_line(errors.encode())
+        return from_topology(output), f" ({said})" * bool(said)
+
     async def _find_nodes_in_no_partition(self, in_partitions: set[str]) -> None:
         """sinfo leaves them out. This lists every node a second time, so it is seldom done."""
         if in_partitions == self._in_partitions and time.monotonic() < self._find_nodes_at:
@@ -302,7 +350,7 @@ class Slurm:
 
     async def _run(self, tool: str, *arguments: str, prefix: Sequence[str] = ()) -> tuple[str, str]:
         # SINFO_PARTITION and similar variables would silently filter the output.
-        filters = ("SINFO_", "SQUEUE_", "SCONTROL_", "SACCT_")
+        filters = ("SINFO_", "SQUEUE_", "SCONTROL_", "SACCT_", "SLURM_TOPO_LEN")
         unfiltered = {k: v for k, v in os.environ.items() if not k.startswith(filters)}
         status, output, errors = await self.runner.run(
             tool, *arguments, prefix=prefix, environment=unfiltered | {"SLURM_TIME_FORMAT": "%s"}
@@ -335,6 +383,8 @@ def _failure(tool: str, output: bytes) -> SchedulerError:
 
 
 SCHEDULER = SchedulerKind(
-    create=lambda settings: Slurm(settings.bin_dir, settings.write_prefix, settings.timeout_s),
+    create=lambda settings: Slurm(
+        settings.bin_dir, settings.write_prefix, settings.timeout_s, settings.rack_feature
+    ),
     detect=lambda settings: shutil.which("sinfo", path=settings.bin_dir) is not None,
 )

@@ -216,7 +216,7 @@ class _Import:
 
 def _spellings(site: Site, imported: list[ServicePeriod]) -> dict[str, Spellings]:
     faults, periods = site.store.faults.columns(), [*imported, *site.store.inventory.seen()]
-    racks = site.config.rack_by_node()
+    racks = site.rack_by_node()
     configured = {"node": [*racks, *(site.config.fleet.nodes or ())], "rack": list(racks.values())}
     return {
         name: (NodeSpellings if name == "node" else Spellings)(

@@ -98,7 +98,7 @@ class AlertScanner:
                 yield ObservedAlert(Alert(finding, node.name, node.rack, jobs=jobs), raises)
         for notice in filter(_matters, self._monitor.notices):
             hung = [report for report in reports if report.hang and report.hang.key == notice.key]
-            nodes = hung[0].nodes if hung else self._monitor.site.config.racks.get(notice.part, ())
+            nodes = hung[0].nodes if hung else self._monitor.racks.get(notice.part, ())
             alert = Alert(notice, witnesses=tuple(nodes), jobs=_affected(hung))
             yield ObservedAlert(alert, self._has_lasted(FLEET, notice, now))
 

@@ -62,7 +62,9 @@ async def connected(site: Site, ours: frames.Hello) -> AsyncIterator[asyncio.Str
         try:
             if (body := await read_frame(stream)) is None:
                 raise NotAttachedError(GONE)
-            if reason := identity.difference(ours, frames.decode_hello(body)):
+            theirs = frames.decode_hello(body)
+            ours = await asyncio.to_thread(identity.with_same_racks, site, ours, theirs)
+            if reason := identity.difference(ours, theirs):
                 raise NotAttachedError(reason)
             yield stream
         except msgspec.DecodeError:

@@ -1,6 +1,7 @@
 """What two monitors must have in common for one to show what the other sees."""
 
 import asyncio
+import contextlib
 import hashlib
 import json
 import os
@@ -9,7 +10,10 @@ from collections.abc import Iterable
 from importlib.metadata import version
 from typing import TYPE_CHECKING, cast
 
+from msgspec.structs import replace
+
 from gputui.actions.site import Site
+from gputui.core.errors import GputuiError
 from gputui.core.hostlist import THIS_HOST
 from gputui.fleet.problems import LinkError
 from gputui.fleet.schedulers.protocol import SchedulerError
@@ -28,7 +32,7 @@ _FLEET_KEYS = (
     "ignore_adapters",
     "timings_dir",
 )
-_SCHEDULER_KEYS = ("health_taints", "dra_drivers")
+_SCHEDULER_KEYS = ("health_taints", "dra_drivers", "rack_feature", "rack_label")
 
 
 async def hello_of(site: Site) -> Hello:
@@ -40,6 +44,18 @@ async def hello_of(site: Site) -> Hello:
     sections = config.model_dump(mode="json", include={"rules", "racks", "tranches"})
     settings |= {f"[{name}]": section for name, section in sections.items()}
     return Hello(version("gputui"), PROTOCOL, {k: _digest(v) for k, v in settings.items()})
+
+
+def with_same_racks(site: Site, ours: Hello, theirs: Hello) -> Hello:
+    """Racks in our config are no difference if the recorder has the same from the scheduler.
+
+    That is so after `gputui init`. It reads the database.
+    """
+    if site.config.racks and theirs.settings.get("[racks]") == _digest({}):
+        with contextlib.suppress(GputuiError):
+            if site.config.rack_by_node().items() <= site.store.racks.by_node().items():
+                return replace(ours, settings=ours.settings | {"[racks]": _digest({})})
+    return ours
 
 
 def difference(ours: Hello, theirs: Hello) -> str | None:

@@ -207,7 +207,7 @@ class Mirror:
             found += notices.source_notices(monitor.nodes, now)
         for notice in self._tick.notices:
             if notice.rule == notices.HOT_RACK.id:
-                members = monitor.site.config.racks.get(notice.part, ())
+                members = monitor.racks.get(notice.part, ())
                 found += [notice] * (not monitor.mirrored.isdisjoint(members))
             elif notice.rule == notices.UNKNOWN_KEYS.id:
                 found += [notice.but(action=_TRUST_AS_RECORDER)] * is_whole

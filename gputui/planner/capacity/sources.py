@@ -50,7 +50,7 @@ def on_record(site: Site, drained: Collection[str] | None, now: float) -> Eviden
     stressed = evidence.stress_headrooms([m for m in results if now - m.at < _STRESS_VALID_S])
     barred = dict.fromkeys(site.store.runs.failed_since(0), "failed a check") | _not_accepted(plan)
     model_of = {node: pool.name for pool in found.pools for node in pool.nodes}
-    rack_of = site.config.rack_by_node()
+    rack_of = site.rack_by_node()
     hosts = [
         Host(
             node,
@@ -59,7 +59,7 @@ def on_record(site: Site, drained: Collection[str] | None, now: float) -> Eviden
             _least(stressed.get(node), _recorded_headroom(site, node, now)),
             barred.get(node, UNWATCHED),
         )
-        for node in fleet or {*rack_of, *model_of, *barred}
+        for node in fleet or {*site.config.rack_by_node(), *model_of, *barred}
     ]
     return found._replace(hosts=hosts)
 

@@ -35,5 +35,5 @@ class RackScreen(BaseScreen):
     def _draw(self, width: int, height: int) -> list[Line]:
         key = "Each cell is a node's hottest GPU. The number is the row's median in °C."
         if not self._rack_map.has_racks:
-            key += " The config has no [racks], so each row is 8 nodes, named after the first."
+            key += " No racks are known, so each row is 8 nodes, named after the first."
         return [*self._rack_map.draw(width, height), *wrapped(key, "muted", width)]

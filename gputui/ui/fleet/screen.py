@@ -80,7 +80,10 @@ class FleetScreen(ActingScreen):
         self._hosts, chosen = monitor.hosts, self._chosen
         names = monitor.hosts if chosen is None else (node.name for node in chosen)
         self.listing.set_nodes([monitor.by_name[name] for name in names if name in monitor.hosts])
-        self._rack_map.set_nodes(monitor.nodes)
+        self.follow_racks()
+
+    def follow_racks(self) -> None:
+        self._rack_map.set_nodes(self.monitor.nodes)
         self._table.fit_names()
 
     def redraw(self) -> None:

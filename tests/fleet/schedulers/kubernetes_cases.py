@@ -285,7 +285,18 @@ async def claims_make_a_node_busy_and_unread_ones_count_as_gpus(cluster, fleet):
     cluster.run("delete", "--force", "pod/network", "pod/trainer", "pod/queued", "node/dra")
 
 
+async def labels_give_the_racks(cluster, fleet):
+    label = "topology.kubernetes.io/rack"
+    cluster.run("label", "node", "node01", "node02", f"{label}=a1")
+    await fleet._read_scheduler(fleet.site.scheduler)
+    await fleet.run_for(1)
+    cluster.run("label", "node", "node01", "node02", f"{label}-")
+    assert fleet.racks == {"a1": ["node01", "node02"]}
+    assert [node.rack for node in fleet.nodes[:3]] == ["a1", "a1", None]
+
+
 CASES = (
+    labels_give_the_racks,
     a_stale_reason_is_not_taken_for_ours,
     a_patch_outlasts_a_heartbeat_and_yields_to_a_cordon,
     a_viewer_is_refused_whatever_the_context_becomes,

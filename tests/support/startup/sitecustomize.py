@@ -6,6 +6,7 @@ their cost.
 
 import atexit
 import gc
+import os
 import sys
 
 gc.set_threshold(200_000)
@@ -16,3 +17,8 @@ def _skip_the_last_walk_over_torch():
     # Other processes keep it, since it is what warns of a coroutine that was never awaited.
     if "torch" in sys.modules:
         gc.freeze()
+
+
+# To `doctor`, a test's node has no torch, whose import would take seconds each time.
+if "/doctor-" in os.environ.get("GPUTUI_RECORDS", ""):
+    sys.modules["torch"] = None
