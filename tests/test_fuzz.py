@@ -234,6 +234,10 @@ def test_tables(make_site, saved):
         "node,time,end,component,gpu\nn1,2026-01-05 03:00,2026-01-06,gpu,3\nn2,1767582000,,nic,\n",
         "node;serial;batch;rack;installed\nn1;17;b1;r1;25.01.2026\nn2;18;b1;r1;2026-01-05\n",
         json.dumps([fault, fault]),
+        "NodeName|TimeStart|TimeEnd|State|Reason\nn1|2026-01-05T03:00:00|Unknown|DOWN*|GPU\n",
+        "JobID State     End        NodeList\n----- --------- ---------- --------\n"
+        "1     NODE_FAIL 2026-01-05 n1\n",
+        json.dumps({"__REALTIME_TIMESTAMP": "1767582000000000", "MESSAGE": [78, 86]}),
         rounds=100,
         refusal=InputError,
         as_text=False,
@@ -247,7 +251,8 @@ def test_schedules(saved):
 
     by_week = "name,week,gpus,speed\nt1,4,128,1\nt2,8.5,256,0.5\n"
     by_date = "name;date;gpus;nodes\nt1;2026-10-25;128;gpu[01-16]\n"
-    fuzz(read, by_week, by_date, refusal=InputError, as_text=False)
+    vendors = "Lot,Delivery,,Nodes,Qty\n,KW,Date,,\na,CW41/2026,5.10.26,16,16 x 8\nTotal,,,,128\n"
+    fuzz(read, by_week, by_date, vendors, refusal=InputError, as_text=False)
 
 
 def test_suites():

@@ -4,9 +4,9 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from gputui.cli import completion
+from gputui.cli import completion, history_edit
 from gputui.cli.options import Options, encoding_option, pass_options, shared_options
-from gputui.cli.output import aligned, say, say_json
+from gputui.cli.output import aligned, say, say_json, warn
 from gputui.core.errors import InputError
 from gputui.core.text import UNKNOWN, clean, counted, timestamp
 
@@ -36,10 +36,12 @@ _TITLES = {"started_at": "start", "ended_at": "end", "summary": "detail"}
     "maps",
     metavar="COLUMN=HEADER",
     multiple=True,
-    help="Read a column from this header, as node=Asset.",
+    help="Read a column from this header, as node=Asset. HEADER may be a number, as #3, or none.",
 )
+@click.option("--component", metavar="NAME", help="The component that failed, in every row.")
 @click.option("--day-first", is_flag=True, help="05/10/2026 is 5 October.")
 @click.option("--month-first", is_flag=True, help="05/10/2026 is 10 May.")
+@click.option("--year-first", is_flag=True, help="26/10/05 is 5 October 2026.")
 @click.option(
     "--timezone",
     metavar="ZONE",
@@ -66,7 +68,7 @@ _TITLES = {"started_at": "start", "ended_at": "end", "summary": "detail"}
 @shared_options
 @pass_options
 def import_(options: Options, /, file: str, dry_run: bool, **flags: Any) -> None:
-    """Import a failure log, an inventory or a saved kernel log.
+    """Import a failure log, an inventory, Slurm's history or a saved kernel log.
 
     FILE is CSV, TSV, XLSX, JSON or a log, gzipped or not; - is stdin. All of it goes in or none,
     and importing it again adds nothing.
@@ -75,11 +77,14 @@ def import_(options: Options, /, file: str, dry_run: bool, **flags: Any) -> None
     A failure log has time, node, component, and may have end, serial, batch, rack, detail.
     An inventory has start, serial or node, and may have end, batch, rack, slot, model,
     part_number, delivered, warranty_end.
+    The output of `sacctmgr show event`, `sacct` and `journalctl -o json` is read as it is.
     """
     from gputui.history.importing.importer import import_file
 
     hints = _hints(**flags)
     report = import_file(options.site(), file, hints, dry_run)
+    for line in report.reading.lines():
+        warn(line)
     if options.json:
         say_json(_document(report))
     else:
@@ -87,13 +92,22 @@ def import_(options: Options, /, file: str, dry_run: bool, **flags: Any) -> None
 
 
 def _hints(
-    maps: tuple[str, ...], day_first: bool, month_first: bool, timezone: str, **rest: Any
+    maps: tuple[str, ...],
+    day_first: bool,
+    month_first: bool,
+    year_first: bool,
+    timezone: str,
+    component: str | None,
+    **rest: Any,
 ) -> "Hints":
-    from gputui.core.tables.dates import zone_named
+    from gputui.core.tables.dates import Order, zone_named
     from gputui.history.importing.table_reader import Hints, mapping_of
 
     if day_first and month_first:
         raise InputError("Give --day-first or --month-first, not both.")
+    if year_first and (day_first or month_first):
+        raise InputError("Give --year-first alone, without --day-first or --month-first.")
+    order: Order | None = "day-first" if day_first else "month-first" if month_first else None
     if (zone := zone_named(timezone)) is None:
         raise InputError(
             f"--timezone is {clean(timezone, 40)!r}, which is not a time zone. "
@@ -101,18 +115,23 @@ def _hints(
         )
     return Hints(
         mapped=mapping_of(maps),
-        order="day-first" if day_first else "month-first" if month_first else None,
+        order="year-first" if year_first else order,
+        component=None if component is None else history_edit.component_named(component),
         zone=zone,
         **rest,
     )
 
 
 def _document(report: "Report") -> dict[str, Any]:
-    return vars(report) | {
-        "first_at": timestamp(report.first_at) if report.rows else None,
-        "last_at": timestamp(report.last_at) if report.rows else None,
-        "preview": [_fields(record) for record in report.preview],
-    }
+    return (
+        vars(report)
+        | report.reading.as_json()
+        | {
+            "first_at": timestamp(report.first_at) if report.rows else None,
+            "last_at": timestamp(report.last_at) if report.rows else None,
+            "preview": [_fields(record) for record in report.preview],
+        }
+    )
 
 
 def _fields(record: "NewFault | ServicePeriod") -> dict[str, str | None]:
@@ -138,10 +157,6 @@ def _print(report: "Report") -> None:
     )
     if report.rows:
         say(f"  They start from {timestamp(report.first_at)} to {timestamp(report.last_at)}.")
-    if renamed := [f"{h} as {name}" for name, h in report.columns.items() if h.lower() != name]:
-        say(f"  Read {', '.join(renamed)}.")
-    for note in report.notes:
-        say(f"  {note}")
     if report.dry_run:
         _print_preview([_fields(record) for record in report.preview])
         say("Nothing was changed. Run it without --dry-run to import it.")

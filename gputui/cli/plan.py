@@ -16,6 +16,7 @@ from gputui.core.errors import ExitCode, GputuiError, InputError
 if TYPE_CHECKING:
     from gputui.actions.site import Site
     from gputui.core.plan_records import PlanRecord
+    from gputui.core.tables.reading import Reading
     from gputui.planner.plan import Plan
     from gputui.planner.stored_plan import PlanChanges
 
@@ -60,11 +61,34 @@ on_option = click.option(
     "mapped",
     metavar="COLUMN=HEADER",
     multiple=True,
-    help="Read a column of --schedule from this header.",
+    help="Read a column of --schedule from this header, as date=ETA. "
+    "HEADER may be a number, as #3, or none.",
 )
+@click.option(
+    "--gpus-per-node",
+    type=click.IntRange(1, 10**6),
+    metavar="N",
+    help="For a schedule that counts nodes or racks.",
+)
+@click.option(
+    "--skip-row",
+    "skipped_rows",
+    type=click.IntRange(1),
+    metavar="ROW",
+    multiple=True,
+    help="Leave out this row of the schedule.",
+)
+@click.option(
+    "--year",
+    type=click.IntRange(1970, 2199),
+    metavar="YEAR",
+    help="The schedule's weeks are those of the calendar, and its first row is in this year.",
+)
+@click.option("--decimal-comma", is_flag=True, help="In the schedule, 1.024 is 1024.")
 @click.option("--sheet", metavar="NAME", help="The schedule's sheet, in a workbook.")
 @click.option("--day-first", "order", flag_value="day-first", help="03/04/2027 is 3 April.")
 @click.option("--month-first", "order", flag_value="month-first", help="03/04/2027 is March 4.")
+@click.option("--year-first", "order", flag_value="year-first", help="27/04/03 is 3 April 2027.")
 @encoding_option
 @shared_options
 @pass_options
@@ -78,7 +102,9 @@ def plan(options: Options, /, slips: tuple[str, ...], svg: str | None, **flags: 
     from gputui.planner.assembly import assemble, on_paper
 
     site = options.site()
-    settings = plan_input.overlaid(site.config, **flags)
+    settings, reading = plan_input.with_flags(site.config, **flags)
+    for line in reading.lines() if reading else ():
+        warn(line)
     if flags["tranches"] or flags["schedule"]:
         found = on_paper(settings, time.time())
     else:
@@ -88,7 +114,7 @@ def plan(options: Options, /, slips: tuple[str, ...], svg: str | None, **flags: 
         )
         found = assemble(settings, read_plan_record, drained, time.time())
         found = found.but(promised_min_gpus=site.config.plan.min_gpus)
-    _show(options, site, plan_input.slipped(found, slips), svg)
+    _show(options, site, plan_input.slipped(found, slips), svg, reading)
 
 
 @plan.command()
@@ -184,7 +210,13 @@ def _change(options: Options, change: Callable[["PlanChanges"], None]) -> None:
     )
 
 
-def _show(options: Options, site: "Site", found: "Plan", svg: str | None = None) -> None:
+def _show(
+    options: Options,
+    site: "Site",
+    found: "Plan",
+    svg: str | None = None,
+    reading: "Reading | None" = None,
+) -> None:
     from gputui.cli.plan_output import print_projection
     from gputui.planner import exports, timeline_svg
     from gputui.planner.projection import Projection
@@ -198,7 +230,8 @@ def _show(options: Options, site: "Site", found: "Plan", svg: str | None = None)
         except OSError as error:
             raise GputuiError(f"Cannot write {svg}: {error.strerror}. Check --svg.") from None
     if options.json:
-        say_json(exports.projection_json(projection))
+        schedule = {"schedule": reading.as_json()} if reading else {}
+        say_json(exports.projection_json(projection) | schedule)
     else:
         print_projection(projection)
     sys.exit(ExitCode.FAILED if projection.finish is None else ExitCode.OK)

@@ -9,13 +9,14 @@ from gputui.core import config
 from gputui.core.errors import InputError, did_you_mean
 from gputui.core.tables.cells import finite_number, number_of
 from gputui.core.tables.dates import Order
+from gputui.core.tables.reading import Reading
 from gputui.core.tables.source import opened
 from gputui.core.text import clean
 from gputui.core.times import parse_day
 from gputui.history.importing.table_reader import Hints, mapping_of
 from gputui.planner.plan import Plan
 from gputui.planner.readiness import readiness
-from gputui.planner.schedule_import import read_schedule
+from gputui.planner.schedule_import import ScheduleHints, schedule_of
 
 S = TypeVar("S", bound=config.Section)
 
@@ -31,9 +32,34 @@ def overlaid(
     mapped: Sequence[str],
     sheet: str | None,
     order: Order | None,
-    encoding: str | None = None,
-    **numbers: str | None,
+    **others: Any,
 ) -> config.Config:
+    others |= {"tranches": tranches, "schedule": schedule, "start": start, "mapped": mapped}
+    return with_flags(settings, sheet=sheet, order=order, **others)[0]
+
+
+def with_flags(
+    settings: config.Config,
+    *,
+    tranches: Sequence[str],
+    schedule: str | None,
+    start: str | None,
+    mapped: Sequence[str],
+    sheet: str | None,
+    order: Order | None,
+    encoding: str | None = None,
+    year: int | None = None,
+    gpus_per_node: int | None = None,
+    decimal_comma: bool = False,
+    skipped_rows: Sequence[int] = (),
+    **numbers: str | None,
+) -> tuple[config.Config, Reading | None]:
+    """The config, and how the schedule was read."""
+    if schedule is None and (year or gpus_per_node or decimal_comma or skipped_rows):
+        raise InputError(
+            "--year, --gpus-per-node, --decimal-comma and --skip-row are for a file. "
+            "Give --schedule FILE."
+        )
     wanted = settings.plan
     if start is not None:
         wanted = wanted.model_copy(update={"start": parse_day(start, "--start", "future", order)})
@@ -46,16 +72,20 @@ def overlaid(
             )
             checked = _checked(config.PlanSettings, flag, **{key: number})
             wanted = wanted.model_copy(update={key: getattr(checked, key)})
-    given = []
+    given: list[config.Tranche] = []
+    reading = None
     if schedule is not None:
         with opened(schedule, encoding) as source:
-            given = read_schedule(
-                source, Hints(mapped=mapping_of(mapped), order=order, sheet=sheet)
+            given, reading = schedule_of(
+                source,
+                Hints(mapped=mapping_of(mapped), order=order, sheet=sheet, year=year),
+                ScheduleHints(wanted.start, gpus_per_node, decimal_comma, skipped_rows),
             )
     names = (f"t{n}" for n in range(1, 2 * (len(given) + len(tranches)) + 1))
     free = (name for name in names if all(name != tranche.name for tranche in given))
     given = [*given, *(_tranche(text, next(free), order) for text in tranches)]
-    return settings.model_copy(update={"plan": wanted, "tranches": given or settings.tranches})
+    update = {"plan": wanted, "tranches": given or settings.tranches}
+    return settings.model_copy(update=update), reading
 
 
 def slipped(plan: Plan, slips: Sequence[str]) -> Plan:

@@ -1,25 +1,40 @@
 """Dates and times as people spell them. Nothing is guessed: not a missing part, nor an order."""
 
+import contextlib
 import re
+import unicodedata
 from collections.abc import Callable, Iterable
-from datetime import UTC, datetime, timedelta, timezone, tzinfo
+from datetime import UTC, date, datetime, timedelta, timezone, tzinfo
 from typing import Literal
 from zoneinfo import ZoneInfo
 
 from gputui.core.tables.cells import CellError, number_of
 from gputui.core.text import DAY_S
 
-Order = Literal["day-first", "month-first"]
+Order = Literal["day-first", "month-first", "year-first"]
 
 _LATEST = datetime(2200, 1, 1, tzinfo=UTC).timestamp()
 _EXCEL_EPOCH = datetime(1899, 12, 30)
 _EXCEL_DAYS = (25_569, 73_051)  # 1970 to 2100
+_LIKELY_YEARS = 10
 _MONTHS = "january february march april may june july august september october november december"
 MONTH_OF = {
     name[:length]: number
     for number, name in enumerate(_MONTHS.split(), 1)
     for length in range(3, len(name) + 1)
 }
+_OTHER_MONTHS = (
+    "januar februar märz april mai juni juli august september oktober november dezember",
+    "janvier février mars avril mai juin juillet août septembre octobre novembre décembre",
+    "enero febrero marzo abril mayo junio julio agosto septiembre octubre noviembre diciembre",
+)
+_MONTH_IN_ANY_LANGUAGE = {
+    name[:length]: number
+    for names in _OTHER_MONTHS
+    for number, name in enumerate(names.split(), 1)
+    for length in range(3, len(name) + 1)
+    if name[:length] != "jui"  # June or July
+} | MONTH_OF
 # CST, IST and BST each name several zones, so they are read only as those of --timezone.
 _HOURS_OF = {
     "Z": 0,
@@ -44,6 +59,19 @@ _HOURS_OF = {
     "AEST": 10,
     "AEDT": 11,
 }
+_ZONE = (
+    rf"(?:UTC|GMT) ?[-+]\d[\d:]*|{'|'.join(name for name in _HOURS_OF if len(name) > 2)}|[CIB]ST"
+    r"|(?:Africa|America|Asia|Australia|Europe|Pacific|US)/\w+"
+)
+#: As in `Time (CET)` or `start_utc`.
+ZONE_IN_HEADER = re.compile(
+    rf"(?<=.)(?:(?<![a-z])|(?-i:(?=UTC)))(?!(?-i:[Ee]st))({_ZONE})\W*$", re.IGNORECASE
+)
+_ORDER_IN_HEADER: dict[Order, str] = {
+    "day-first": r"\b(?:dd?.mm?|tt.mm|jj.mm).[yja]{2}",
+    "month-first": r"\bmm?.dd?.yy",
+    "year-first": r"\byy.mm.dd",
+}
 _OFFSET = re.compile(r"(?:UTC|GMT)?([-+])([01]?\d)(?::?([0-5]\d))?", re.IGNORECASE)
 _CLOCK = re.compile(
     r"(?:T|\bat |(?<=/\d{4}):|(?<![\d:]))(?P<hour>\d\d?)"
@@ -52,14 +80,18 @@ _CLOCK = re.compile(
     r"(?: ?(?P<zone>(?:UTC|GMT)?[-+]\d[\d:]*(?: [A-Z]{3,4}$)?|[A-Z][\w/]*(?=$| \d{4}$)))?",
     re.IGNORECASE,
 )
-_WEEKDAY = re.compile(r"^(?:mon|tue|wed|thu|fri|sat|sun)[a-z]*\.?,? ", re.IGNORECASE)
+_WEEKDAY = re.compile(
+    r"^(?:(?:mon|tue|wed|thu|fri|sat|sun)[a-z]*\.?,?|w/c|week of) ", re.IGNORECASE
+)
 _DATE = re.compile(
-    r"(\d{1,4}|[a-z]+)(?:st|nd|rd|th)?(?: of)?[-/., 年]+(\d\d?|[a-z]+)(?:st|nd|rd|th)?[-/., 月]+"
+    r"(\d{1,4}|[a-zäéû]+)(?:st|nd|rd|th|er)?(?: of| de)?[-/., 年]+"
+    r"(\d\d?|[a-zäéû]+)(?:st|nd|rd|th)?(?: de)?[-/., 月]+"
     r"(\d{1,4})[.日]?"
 )
 _ISO_START = re.compile(r"\d{4}[-W]|\d{8}[T ]")
 _COMPACT = re.compile(r"((?:19|20)\d{6})(?:[T_ -]?(\d{6}Z?))?")
 _YEAR_LAST = re.compile(r"(?<![\d:/.-])(\d\d?)[-/.] ?(\d\d?)[-/.] ?\d\d")
+_ALL_SHORT = re.compile(r"(?<![\d:/.-])(\d\d)[-/.](\d\d)[-/.](\d\d)(?![\d/.-])")
 _NO_TIME = "is not a date. Write it as 2026-10-05 or 2026-10-05 03:00."
 
 
@@ -76,6 +108,13 @@ def zone_named(name: str) -> tzinfo | None:
         return None
 
 
+def order_in(header: str) -> Order | None:
+    """From `Date (dd/mm/yyyy)`."""
+    return next(
+        (o for o, form in _ORDER_IN_HEADER.items() if re.search(form, header.lower())), None
+    )
+
+
 class Dates:
     """Reads the dates of one file. `all_cells` is read only if a date's order has to be settled."""
 
@@ -86,26 +125,33 @@ class Dates:
         all_cells: Callable[[], Iterable[str]] = tuple,
     ) -> None:
         self.zone, self.order, self._all_cells = zone, order, all_cells
+        self._year_is_last = order in ("day-first", "month-first")
 
     def read(self, cell: str) -> float:
         """In seconds since the epoch."""
+        return max(0.0, self._moment(cell).timestamp())
+
+    def day(self, cell: str) -> date:
+        """As it is written, whatever its zone."""
+        return self._moment(cell).date()
+
+    def _moment(self, cell: str) -> datetime:
         if not cell:
             raise CellError(cell, "Give a date, or remove the row.")
         try:
             when = _iso(cell) or self._spelled(cell)
-            at = (when if when.tzinfo else when.replace(tzinfo=self.zone)).timestamp()
         except (ValueError, OverflowError, OSError):
             raise CellError(cell, _NO_TIME) from None
         if not 1970 <= when.year < 2200:
             raise CellError(cell, "is not between 1970 and 2200. Fix its year.")
-        return max(0.0, at)
+        return when if when.tzinfo else when.replace(tzinfo=self.zone)
 
     def _spelled(self, cell: str) -> datetime:
         if compact := _COMPACT.fullmatch(cell):
             return datetime.fromisoformat("T".join(filter(None, compact.groups())))
         if (number := number_of(cell)) is not None:
             return _from_number(number, cell)
-        text = _WEEKDAY.sub("", " ".join(cell.split()))
+        text = _WEEKDAY.sub("", " ".join(unicodedata.normalize("NFKC", cell).split()))
         if (clock := _CLOCK.search(text)) is None:
             return self._day(text, cell)
         when = self._day(f"{text[: clock.start()]} {text[clock.end() :]}", cell) + _time(clock)
@@ -119,12 +165,12 @@ class Dates:
         return when.replace(tzinfo=zone)
 
     def _day(self, text: str, cell: str) -> datetime:
-        if (date := _DATE.fullmatch(text.strip(" ,@-").lower())) is None:
+        if (parts := _DATE.fullmatch(text.strip(" ,@-").lower())) is None:
             raise CellError(cell, _NO_TIME)
-        first, second, year = date.groups()
+        first, second, year = parts.groups()
         if first.isalpha():
             month, day = first, second
-        elif len(first) == 4:
+        elif len(first) == 4 or (len(year) <= 2 and self._year_is_first(text, cell)):
             year, month, day = first, second, year
         elif second.isalpha() or self._day_is_first(int(first), int(second), cell):
             day, month = first, second
@@ -132,7 +178,28 @@ class Dates:
             month, day = first, second
         if len(year) == 2:
             year = str(datetime.strptime(year, "%y").year)
-        return datetime(int(year), MONTH_OF.get(month) or int(month), int(day))
+        return datetime(int(year), _MONTH_IN_ANY_LANGUAGE.get(month) or int(month), int(day))
+
+    def _year_is_first(self, text: str, cell: str) -> bool:
+        """26-10-05 and 26-11-16 are six weeks apart, or eleven years."""
+        if self.order == "year-first" or self._year_is_last or not _ALL_SHORT.search(text):
+            return self.order == "year-first"
+        found = filter(None, map(_ALL_SHORT.search, self._all_cells()))
+        triples = {(int(each[1]), int(each[2]), int(each[3])) for each in found}
+        with contextlib.suppress(ValueError):
+            days = [date(2000 + year, month, day) for year, month, day in triples]
+            years, this_year = [2000 + last for *_, last in triples], datetime.now(UTC).year
+            if all(abs(day.year - this_year) <= _LIKELY_YEARS for day in days) and (
+                max(years) - min(years) > max(days).year - min(days).year + 1
+                or any(abs(year - this_year) > _LIKELY_YEARS for year in years)
+            ):
+                raise CellError(
+                    cell,
+                    "could begin or end with its year. "
+                    "Give --year-first, --day-first or --month-first.",
+                )
+        self._year_is_last = True
+        return False
 
     def _day_is_first(self, first: int, second: int, cell: str) -> bool:
         if first == second or min(first, second) > 12:
@@ -153,7 +220,7 @@ class Dates:
 
     def _settled(self) -> Order | None:
         dates = filter(None, map(_YEAR_LAST.search, self._all_cells()))
-        return next(filter(None, (_order_of(int(date[1]), int(date[2])) for date in dates)), None)
+        return next(filter(None, (_order_of(int(each[1]), int(each[2])) for each in dates)), None)
 
 
 def _iso(cell: str) -> datetime | None:

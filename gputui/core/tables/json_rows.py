@@ -26,7 +26,7 @@ def is_json(source: Source) -> bool:
 def keys_of(source: Source, key: str | None) -> list[str]:
     """Of all its objects, since each may leave some out."""
     keys: dict[str, str] = {}
-    for record in _records(source, key):
+    for record in records(source, key):
         keys |= record
         if len(keys) > MAX_KEYS:
             raise InputError(
@@ -36,11 +36,11 @@ def keys_of(source: Source, key: str | None) -> list[str]:
 
 
 def rows(source: Source, key: str | None, keys: list[str]) -> Iterator[Row]:
-    for number, record in enumerate(_records(source, key), 1):
+    for number, record in enumerate(records(source, key), 1):
         yield number, [record.get(name, "") for name in keys]
 
 
-def _records(source: Source, key: str | None) -> Iterator[dict[str, str]]:
+def records(source: Source, key: str | None = None) -> Iterator[dict[str, str]]:
     with source.text() as text:
         cursor = _Cursor(text, source.name)
         for number, value in enumerate(_values(cursor, key), 1):

@@ -6,30 +6,46 @@ from collections import Counter
 from collections.abc import Iterator, Mapping
 from typing import Any
 
+from gputui.core.errors import InputError
 from gputui.core.history_records import NewFault
 from gputui.core.model import Component, Severity
 from gputui.core.tables.cells import CellError, is_blank, text_of
-from gputui.core.tables.headers import Synonyms, locate
+from gputui.core.tables.headers import Synonyms, folded, locate, which_of
 from gputui.core.tables.table import Table
+from gputui.core.text import DAY_S
 from gputui.history.importing.components import component_called
 from gputui.history.importing.names import Spellings
 from gputui.history.importing.table_reader import BATCH, NODE, RACK, SERIAL, Hints, TableReader
+
+_BEGAN = ("failed", "occurred", "detected", "reported", "opened", "created", "logged")
+_ENDED = ("resolved", "repaired", "fixed", "closed")
 
 COLUMNS: Synonyms = {
     "time": (
         *("timestamp", "datetime", "start", "start time", "started", "started at", "failed at"),
         *("failure time", "fault time", "event time", "occurred", "occurred at", "detected"),
         *("detected at", "opened", "opened at", "created", "created at", "reported", "when", "ts"),
+        *("reported at", "time reported", "time of failure", "failed", "logged", "down since"),
+        *("zeit", "uhrzeit", "zeitpunkt", "beginn", "heure", "début", "hora", "时间", "故障时间"),
+        *("日時", "発生日時"),
     ),
-    "date": ("failure date", "fault date", "event date", "start date", "failed on", "day"),
+    "date": (
+        *("failure date", "fault date", "event date", "start date", "failed on", "day"),
+        *("incident date", "date of failure", "report date", "datum", "fecha", "日期", "日付"),
+        *(form.format(word) for word in _BEGAN for form in ("date {}", "{} date", "{} on")),
+    ),
+    "timezone": ("tz",),
     "node": NODE,
     "component": (
         *("component type", "failed component", "failed part", "part", "part type", "subsystem"),
         *("category", "class", "failure type", "fault type", "type", "device", "hardware"),
+        *("komponente", "bauteil", "composant", "componente", "部件", "组件", "部品"),
     ),
     "end": (
         *("end time", "end date", "ended", "ended at", "resolved", "resolved at", "repaired"),
         *("repaired at", "fixed", "fixed at", "closed", "closed at", "recovered", "until"),
+        *(form.format(word) for word in _ENDED for form in ("date {}", "{} date", "{} on")),
+        *("ende", "behoben", "fin", "结束时间", "恢复时间"),
     ),
     "serial": SERIAL,
     "batch": BATCH,
@@ -37,23 +53,47 @@ COLUMNS: Synonyms = {
     "detail": (
         *("details", "description", "desc", "summary", "message", "msg", "error", "symptom"),
         *("reason", "cause", "notes", "note", "comment", "comments"),
+        *("beschreibung", "fehler", "descripción", "描述", "内容"),
     ),
 }
 # The columns by which `history list --csv` and `history list --json` are known.
 _OUR_CSV = {"incident", "source", "rule", "severity", "evidence", "notes"}
 _OUR_JSON = {"id", "started_at", "open", "dismissed", "faults", "notes"}
 _CLOCK_ALONE = re.compile(r"\d\d?:\d\d(?!.*\d{4}$)")
+_STATUS = ("status", "state", "resolution")
+_NO_FAILURE = re.compile(
+    r"cancell?ed|void|duplicate|invalid|false (?:alarm|positive)|storniert", re.IGNORECASE
+)
 _MOST_UNKNOWN_WORDS = 1000
+
+
+def _has_clocks(table: Table, places: Mapping[str, int]) -> bool:
+    """Whether its time column holds times of day, which need a date column."""
+    cells = (row[places["time"]] for _, row in table.rows()) if "time" in places else ()
+    return _CLOCK_ALONE.match(next(filter(None, cells), "")) is not None
 
 
 class FailureLog(TableReader):
     def __init__(self, table: Table, hints: Hints, spellings: Mapping[str, Spellings]) -> None:
         places = locate(table.header, COLUMNS, hints.mapped)
+        if "time" in hints.mapped and "date" not in hints.mapped and not _has_clocks(table, places):
+            places.pop("date", None)
+        if hints.component:
+            places.pop("component", None)
+        if "date" in hints.mapped and "time" not in hints.mapped and not _has_clocks(table, places):
+            places.pop("time", None)
         if "time" not in places and "date" in places:
             places = {"time": places.pop("date"), **places}
         super().__init__(table, places, ("time", "date", "end"), hints, spellings)
-        for column in ("time", "node", "component"):
-            self.require(column)
+        self.require("time")
+        self.require("node")
+        if not hints.component:
+            self.require("component", otherwise=", or give all rows one with --component NAME")
+        if "date" not in hints.mapped:
+            self.refuse_rivals("time", COLUMNS, "date")
+        self.refuse_rivals("end", COLUMNS)
+        self._component = hints.component
+        self._statuses = [at for at, header in enumerate(table.header) if folded(header) in _STATUS]
         headers = set(table.header)
         self._our_csv, self._our_json = headers >= _OUR_CSV, headers >= _OUR_JSON
         self.is_our_export = self._our_csv or self._our_json
@@ -66,6 +106,9 @@ class FailureLog(TableReader):
 
     def faults(self) -> Iterator[NewFault]:
         for _ in self.each_row():
+            if any(_NO_FAILURE.fullmatch(self.cells[at]) for at in self._statuses):
+                self.leave_out("cancelled, duplicates or false alarms")
+                continue
             nodes = self.nodes()
             fault = self._fault(nodes[0])
             if self._our_json:
@@ -78,13 +121,13 @@ class FailureLog(TableReader):
     def _fault(self, node: str) -> NewFault:
         if not node:
             raise self.fault("node", "Name the node, or remove the row.")
-        started_at = self.read("time", self._time)
+        started_at = self.date("time", self._time)
         word, detail = text_of(self.cell("component")), text_of(self.cell("detail"))
-        if not word:
+        if not (word or self._component):
             raise self.fault("component", "Say what failed, or write other.")
         if is_blank(detail):
             detail = ""
-        if (component := component_called(word)) is None:
+        if (component := self._component or component_called(word)) is None:
             component, detail = Component.OTHER, f"{word}: {detail}" if detail else word
             if (
                 word in self.unknown_components
@@ -107,7 +150,17 @@ class FailureLog(TableReader):
     def _time(self, cell: str) -> float:
         if "date" in self.places and (not cell or _CLOCK_ALONE.match(cell)):
             cell = f"{self.cell('date').removesuffix('T00:00:00')} {cell}".strip()
+        elif "date" in self.places and "time" not in self._mapped:
+            self._refuse_another_day(at := self.dates.read(cell))
+            return at
         return self.dates.read(cell)
+
+    def _refuse_another_day(self, at: float) -> None:
+        day = self.date_if_any("date")
+        if day is not None and not -DAY_S / 2 <= at - day < DAY_S * 1.5:
+            choices = [("time", self.places[column]) for column in ("date", "time")]
+            question = which_of("the time", self.table.header, choices)
+            raise InputError(f"{self.table.name}, row {self.row}: {question}")
 
     def _as_exported(self, fault: NewFault) -> NewFault:
         row = dict(zip(self.table.header, map(text_of, self.cells), strict=True))

@@ -11,18 +11,21 @@ from gputui.actions.site import Site
 from gputui.core.errors import InputError
 from gputui.core.history_records import NewFault, ServicePeriod
 from gputui.core.model import AuditEntry
-from gputui.core.tables.headers import HEADER_WITHIN_ROWS, locate, vocabulary
+from gputui.core.tables.headers import HEADER_WITHIN_ROWS, folded, locate, vocabulary
+from gputui.core.tables.json_rows import is_json
+from gputui.core.tables.reading import LeftOut, Reading, some
 from gputui.core.tables.source import Source, opened
 from gputui.core.tables.table import Table, read_table
-from gputui.core.text import DAY_S, clean, counted
-from gputui.history.importing import failures, inventory
+from gputui.core.tables.workbook import is_workbook
+from gputui.core.text import DAY_S, clean
+from gputui.history.importing import failures, inventory, slurm
+from gputui.history.importing.journal import is_journal
 from gputui.history.importing.kernel_log import KernelLogImport, is_kernel_log
 from gputui.history.importing.names import NodeSpellings, Spellings
 from gputui.history.importing.table_reader import Hints, Kind, TableReader
 
 MAX_FAULTS = 2_000_000
 _PREVIEWED = 5
-_NAMED = 8
 
 
 @dataclass
@@ -43,18 +46,27 @@ class Report:
     unknown_components: dict[str, int] = field(default_factory=dict)
     notes: list[str] = field(default_factory=list)
     preview: list[NewFault | ServicePeriod] = field(default_factory=list)
+    columns_left_out: list[str] = field(default_factory=list)
+    rows_left_out: list[LeftOut] = field(default_factory=list)
+
+    @property
+    def reading(self) -> Reading:
+        return Reading(self.columns, self.columns_left_out, self.rows_left_out, self.notes)
 
 
 def import_file(site: Site, file: str, hints: Hints, dry_run: bool = False) -> Report:
     if not dry_run:
         site.refuse_if_read_only()
     with opened(file, hints.encoding) as source:
-        words = vocabulary(failures.COLUMNS, inventory.COLUMNS, mapped=hints.mapped.values())
-        table = read_table(source, words, hints.sheet)
+        table = _table_in(source, hints)
         kind = _kind_of(source, table, hints)
+        if hints.component and kind != "failures":
+            raise InputError(f"{source.name} is not a failure log. Leave out --component.")
         job = _Import(site, source, hints, Report(kind, dry_run))
         if table is None:
             job.kernel_log()
+        elif kind == "failures" and _is_slurms(table):
+            job.slurm_history(table)
         elif kind == "failures":
             job.failure_log(table)
         else:
@@ -62,21 +74,37 @@ def import_file(site: Site, file: str, hints: Hints, dry_run: bool = False) -> R
     return job.report
 
 
+def _table_in(source: Source, hints: Hints) -> Table | None:
+    if not is_workbook(source):
+        if is_journal(source):
+            return None
+        if not is_json(source) and (table := slurm.parsable_table(source)):
+            return table
+    kinds = failures.COLUMNS, inventory.COLUMNS, slurm.EVENT_COLUMNS, slurm.JOB_COLUMNS
+    return read_table(source, vocabulary(*kinds, mapped=hints.mapped.values()), hints.sheet)
+
+
+def _is_slurms(table: Table) -> bool:
+    return slurm.is_events(table.header) or slurm.is_jobs(table.header)
+
+
 def _kind_of(source: Source, table: Table | None, hints: Hints) -> Kind:
     if table is None:
-        if is_kernel_log(source):
+        if is_journal(source) or is_kernel_log(source):
             return "kernel-log"
         if not any(line.strip() for line in source.lines()):
             raise InputError(f"{source.name} is empty. Check that it is the right file.")
         raise InputError(
             f"{source.name} is not a kernel log, and has no known header in its first "
             f"{HEADER_WITHIN_ROWS} rows. Name its columns time, node and component, or say which "
-            "header is which with --map COLUMN=HEADER."
+            "header is which with --map COLUMN=HEADER. Run Slurm's commands without -n."
         )
     if not table.header:
         raise InputError(f"{source.name} has no rows. Check that it is the right file.")
     if hints.node or hints.year:
         raise InputError(f"{source.name} is a table. --node and --year are for kernel logs.")
+    if hints.component or _is_slurms(table):
+        return hints.kind or "failures"
     return hints.kind or _kind_by_columns(table, hints)
 
 
@@ -89,8 +117,9 @@ def _kind_by_columns(table: Table, hints: Hints) -> Kind:
     for kind, columns in for_one_alone.items():
         if columns & hints.mapped.keys():
             return kind
+    distinct = list({folded(header): header for header in table.header}.values())
     as_log, as_inventory = (
-        locate(table.header, columns, {}) for columns in (failures.COLUMNS, inventory.COLUMNS)
+        locate(distinct, columns, {}) for columns in (failures.COLUMNS, inventory.COLUMNS)
     )
     when = as_log.get("time", as_log.get("date"))
     if "start" not in as_inventory:
@@ -121,14 +150,26 @@ class _Import:
                 f"Its lines have no year, and were dated {years}, based on when the file "
                 "was saved. Set the first line's year with --year."
             )
+        if log.journal and (count := log.journal.not_the_kernels):
+            self.report.notes.append(f"Left out {count:,} of its entries, which programs wrote.")
+        if log.journal and (count := log.journal.without_message):
+            self.report.notes.append(
+                f"Left out {count:,} of its entries, which have no message. Give journalctl --all."
+            )
+
+    def slurm_history(self, table: Table) -> None:
+        reader = slurm.NodeEvents if slurm.is_events(table.header) else slurm.FailedJobs
+        history = reader(table, self._hints, self._spellings)
+        self._add_faults(history.faults(), exported=False)
+        self._describe(history, "Not read")
 
     def failure_log(self, table: Table) -> None:
         log = failures.FailureLog(table, self._hints, self._spellings)
         self._add_faults(log.faults(), log.is_our_export)
-        self._describe(log)
+        self._describe(log, "Kept as evidence")
         self.report.unknown_components = words = dict(log.unknown_components.most_common())
         if words:
-            named = _some(f"{clean(word, 40)} ({count:,})" for word, count in words.items())
+            named = some(f"{clean(word, 40)} ({count:,})" for word, count in words.items())
             self.report.notes.append(
                 f"Counted as other, with the word kept in the detail: {named}."
             )
@@ -148,10 +189,15 @@ class _Import:
         report.added, report.repeated = len(periods) - report.known, listing.repeated
         report.rows += listing.repeated
         self._write(lambda: self._store.inventory.insert(periods))
-        self._describe(listing)
+        self._describe(listing, "Not read")
+        if rows := sorted(listing.gone_without_end):
+            report.notes.append(
+                "These rows have no end, so they count as in service despite their status: "
+                f"{some(map(str, rows))}. Give each an end."
+            )
         if twice := inventory.in_two_places(on_record.values()):
             report.notes.append(
-                f"In two places at once, so their days count twice: {_some(twice)}. "
+                f"In two places at once, so their days count twice: {some(twice)}. "
                 "Import their earlier rows again, with an end."
             )
 
@@ -195,23 +241,11 @@ class _Import:
             detail = f"{report.kind}: {added:,} added, {report.updated:,} updated"
             entries.append(audit.recorded("import", "", clean(self._source.name, 300), detail))
 
-    def _describe(self, reader: TableReader) -> None:
-        report, table = self.report, reader.table
-        report.columns = {name: table.header[at] for name, at in reader.places.items()}
-        if unread := [
-            h for at, h in enumerate(table.header) if h and at not in reader.places.values()
-        ]:
-            fate = "Kept as evidence" if report.kind == "failures" else "Not read"
-            report.notes.append(f"{fate}: {_some(clean(header, 40) for header in unread)}.")
-        if reader.dates.order and not self._hints.order:
-            report.notes.append(
-                f"Dates were read as {reader.dates.order}, because some fit no other order."
-            )
-        if rows := sorted(table.passed_over):
-            report.notes.append(
-                f"Skipped {counted(len(rows), 'row')} of totals or remarks: "
-                f"{_some(map(str, rows))}."
-            )
+    def _describe(self, reader: TableReader, fate_of_other_columns: str) -> None:
+        report, reading = self.report, reader.table.reading(reader.places, fate_of_other_columns)
+        report.columns, report.columns_left_out = reading.columns, reading.columns_left_out
+        report.rows_left_out = reading.rows_left_out
+        report.notes += [*reading.notes, *reader.date_notes()]
 
 
 def _spellings(site: Site, imported: list[ServicePeriod]) -> dict[str, Spellings]:
@@ -228,9 +262,3 @@ def _spellings(site: Site, imported: list[ServicePeriod]) -> dict[str, Spellings
         )
         for name in ("node", "serial", "batch", "rack")
     }
-
-
-def _some(names: Iterable[str]) -> str:
-    listed = list(names)
-    more = f" and {len(listed) - _NAMED:,} more" if listed[_NAMED:] else ""
-    return ", ".join(listed[:_NAMED]) + more

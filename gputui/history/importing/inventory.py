@@ -1,18 +1,20 @@
 """An inventory's rows as service periods."""
 
 import itertools
+import re
 from collections.abc import Iterable, Mapping
 
 from gputui.core.errors import InputError
 from gputui.core.history_records import ServicePeriod
 from gputui.core.tables.cells import is_blank, text_of
-from gputui.core.tables.headers import Synonyms, locate
+from gputui.core.tables.headers import Synonyms, folded, locate
 from gputui.core.tables.table import Table
 from gputui.core.text import DAY_S
 from gputui.history.importing.names import Spellings
 from gputui.history.importing.table_reader import BATCH, NODE, RACK, SERIAL, Hints, TableReader
 
 MAX_SERVICE_PERIODS = 250_000
+_GONE = re.compile(r"retired|removed|returned|rma|scrapped|decommissioned|failed|spare", re.I)
 
 
 def _dated(*words: str) -> tuple[str, ...]:
@@ -27,13 +29,14 @@ COLUMNS: Synonyms = {
         *("in service", "in service from", "in service since", "in service start", "service start"),
         *("start", "started", "from", "since", "installed", "install", "installation", "insert"),
         *("commissioned", "deployed", "inserted", "valid from", "first seen", "begin"),
-        *("service from", "service since", "entered service"),
+        *("service from", "service since", "entered service", "inbetriebnahme", "einbau"),
+        *("mise en service", "上线时间", "上线日期"),
     ),
     "end": _dated(
         *("out of service", "in service until", "in service to", "in service end", "service end"),
         *("end", "ended", "until", "to", "removed", "remove", "removal", "retired", "out service"),
         *("decommissioned", "valid to", "valid until", "last seen", "service to"),
-        *("service until", "left service"),
+        *("service until", "left service", "ausbau", "下线时间", "下线日期"),
     ),
     "batch": BATCH,
     "rack": RACK,
@@ -55,7 +58,14 @@ class InventoryList(TableReader):
         super().__init__(table, places, dated, hints, spellings)
         self.require("serial", "node")
         self.require("start")
+        self.refuse_rivals("start", COLUMNS)
+        self.refuse_rivals("end", COLUMNS)
         self.repeated = 0
+        #: The rows that call a part retired or the like, and give no end.
+        self.gone_without_end: set[int] = set()
+        self._statuses = [
+            at for at, h in enumerate(table.header) if folded(h) in ("status", "state")
+        ]
 
     def stays(self) -> list[ServicePeriod]:
         """Without duplicates."""
@@ -80,12 +90,15 @@ class InventoryList(TableReader):
         if not (serial or node):
             column = "serial" if "serial" in self.places else "node"
             raise self.fault(column, "Name the part or the node, or remove the row.")
-        started_at = self.read("start", self.dates.read)
+        started_at = self.date("start")
+        ended_at = self.end(started_at)
+        if ended_at is None and any(_GONE.match(self.cells[at]) for at in self._statuses):
+            self.gone_without_end.add(self.row)
         return ServicePeriod(
             serial,
             node,
             started_at,
-            self.end(started_at),
+            ended_at,
             self.name("batch"),
             self.name("rack"),
             self._text("slot"),

@@ -19,6 +19,7 @@ from gputui.diagnosis.kernel_lines import LogEntry
 from gputui.diagnosis.log_prefixes import Line
 from gputui.diagnosis.rules.kernel_events import judge
 from gputui.diagnosis.saved_log import Logged, SavedLog, Unread
+from gputui.history.importing.journal import Journal, is_journal
 from gputui.history.importing.names import Spellings
 from gputui.history.importing.table_reader import Hints
 
@@ -57,6 +58,7 @@ class KernelLogImport:
     def __init__(self, source: Source, hints: Hints, nodes: Spellings) -> None:
         self._source, self._hints, self._nodes = source, hints, nodes
         self._dates = Dates(hints.zone)
+        self.journal = Journal(source) if is_journal(source) else None
         #: The lines at which the months begin again.
         self._new_years: list[int] = []
         #: The years that lines without one were given, from when the file was saved.
@@ -112,7 +114,7 @@ class KernelLogImport:
 
     def _lines(self) -> Iterator[str]:
         last_month = 0
-        for number, line in enumerate(self._source.lines(), 1):
+        for number, line in enumerate((self.journal or self._source).lines(), 1):
             # A crash leaves NULs in a log, right ahead of the lines that matter most.
             line = clean(line.strip("\0\n"), _MAX_LINE)
             month = MONTH_OF.get(line[:3].lower(), last_month)
