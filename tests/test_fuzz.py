@@ -251,7 +251,7 @@ def test_schedules(saved):
 
     by_week = "name,week,gpus,speed\nt1,4,128,1\nt2,8.5,256,0.5\n"
     by_date = "name;date;gpus;nodes\nt1;2026-10-25;128;gpu[01-16]\n"
-    vendors = "Lot,Delivery,,Nodes,Qty\n,KW,Date,,\na,CW41/2026,5.10.26,16,16 x 8\nTotal,,,,128\n"
+    vendors = "Lot,Delivery,,Nodes,Qty\n,KW,Date,,\na,CW43/2026,19.10.26,16,16 x 8\nTotal,,,,128\n"
     fuzz(read, by_week, by_date, vendors, refusal=InputError, as_text=False)
 
 

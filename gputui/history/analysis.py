@@ -66,6 +66,7 @@ def review(selection: Selection) -> Analysis:
     days, calendar = float(selection.host_days.sum()), Calendar.of(selection)
     shortfall, timed = sufficiency.shortfall(selection), selection.onset_known
     verdict = BatchOrSite("no-evidence", [], []) if shortfall else _blame(selection)
+    timed_repairs = len(selection.repairs_s)
     rated_days = days if selection.rated and not shortfall else 0
     return Analysis(
         incidents=len(selection),
@@ -80,7 +81,7 @@ def review(selection: Selection) -> Analysis:
         fault_rate=rate(faults[exposed].sum(), rated_days),
         calendar=calendar,
         over_time=calendar.counts(times, np.zeros(len(times), np.intp), 1)[0].tolist(),
-        repairs=repairs(selection),
+        repairs=repairs(selection) if timed_repairs >= sufficiency.LEAST_REPAIRS else None,
         by_age=hazard_by_age(selection) if rated_days else [],
         offenders=[] if shortfall else repeat_offenders(selection),
         blame=verdict,
@@ -92,7 +93,7 @@ def review(selection: Selection) -> Analysis:
             _MOST_SHARED_EVENTS,
         ),
         shortfall=shortfall,
-        timed_repairs=len(selection.repairs_s),
+        timed_repairs=timed_repairs,
         too_new=_too_new(selection),
     )
 

@@ -11,7 +11,7 @@ from gputui.core.text import DAY_S
 from gputui.history.batch_or_site import ERROR_RATE
 from gputui.history.incident_index import Selection
 from gputui.history.statistics import Rate, chance_of_at_least, holm, rate
-from gputui.history.sufficiency import LEAST_PERIOD_DAYS, LEAST_REPAIRS
+from gputui.history.sufficiency import LEAST_PERIOD_DAYS
 
 _AGE_BANDS_DAYS = (0, 30, 90, 365, 730, 1095, 1460, math.inf)
 
@@ -60,7 +60,7 @@ def hazard_by_age(selection: Selection) -> list[AgeBand]:
 
 def repairs(selection: Selection) -> RepairTimes | None:
     times = np.sort(selection.repairs_s)
-    if len(times) < LEAST_REPAIRS:
+    if len(times) == 0:
         return None
     median, p90 = (_quantile(times, level) for level in (0.5, 0.9))
     return RepairTimes(len(times), median, float(times.mean()), p90)

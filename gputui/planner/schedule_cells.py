@@ -19,7 +19,7 @@ CANCELLED = (
     r"cancell?ed|void(?:ed)?|withdrawn|superseded|dropped|deleted|rejected|obsolete"
     r"|storniert|annul[ée]e?|cancelad[oa]|已?取消|キャンセル"
 )
-_NUMBER = r"\d(?:[\d,.' ]*\d)?"
+_NUMBER = r"\d(?:[\d,.' ]{0,15}\d)?"
 _COUNT = re.compile(
     rf"(?:~|≈|ca\.? |approx\.? )? ?(?P<count>{_NUMBER}) ?(?P<nodes>{NODE_WORDS})?"
     rf"(?: ?[x×*] ?(?P<each>{_NUMBER}))?(?: ?[x×])?(?: ?{GPU_MODEL}s?)?"

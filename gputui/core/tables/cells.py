@@ -9,7 +9,7 @@ _BLANKS = frozenset(
     ["", "-", "--", "–", "—", "?", "na", "n/a", "#n/a", "nan", "nat", "null", "none"]
 )
 _KEPT_AS_TEXT = re.compile(r"""="(.*)"|'(\s*[-=+@].*|\d+)""", re.DOTALL)
-_PLAIN = re.compile(r"[-+]?(?:\d+\.?\d*|\.\d+)(?:[eE][-+]?\d{1,2})?", re.ASCII)
+_PLAIN = re.compile(r"[-+]?(?:\d+(?:\.\d*)?|\.\d+)(?:[eE][-+]?\d{1,2})?", re.ASCII)
 _GROUPED = re.compile(r"([-+]?[1-9]\d{0,2}([,.' \xa0\u202f])\d{3}(?:\2\d{3})*)(?:(?!\2)[.,](\d+))?")
 _DECIMAL_COMMA = re.compile(r"[-+]?\d+,\d+", re.ASCII)
 

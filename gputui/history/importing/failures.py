@@ -106,7 +106,9 @@ class FailureLog(TableReader):
 
     def faults(self) -> Iterator[NewFault]:
         for _ in self.each_row():
-            if any(_NO_FAILURE.fullmatch(self.cells[at]) for at in self._statuses):
+            if self._statuses and any(
+                _NO_FAILURE.fullmatch(self.cells[at]) for at in self._statuses
+            ):
                 self.leave_out("cancelled, duplicates or false alarms")
                 continue
             nodes = self.nodes()

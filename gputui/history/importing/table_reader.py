@@ -148,7 +148,7 @@ class TableReader:
     def date(self, column: str, reader: Callable[[str], float] | None = None) -> float:
         """In the zone of its row or its header, unless the cell has its own."""
         self.dates.zone = self._zones.get(column, self._zone)
-        if not is_blank(name := self.cell("timezone")):
+        if "timezone" in self.places and not is_blank(name := self.cell("timezone")):
             if (zone := zone_named(name)) is None:
                 raise self.fault(
                     "timezone",
@@ -189,7 +189,7 @@ class TableReader:
     def nodes(self, column: str = "node") -> list[str]:
         """A range such as gpu[01-04] is each of its nodes."""
         node = self.read(column, self._spellings["node"].read) if column in self.places else ""
-        if _SEVERAL.fullmatch(node):
+        if not node.isalnum() and _SEVERAL.fullmatch(node):
             node = _BETWEEN_NODES.sub(",", node)
         if "[" in node or "," in node:
             with contextlib.suppress(InputError):
