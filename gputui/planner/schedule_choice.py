@@ -18,6 +18,7 @@ from gputui.planner.schedule_columns import COLUMNS, COUNTS, LATER_STAGES, WHEN
 When = float | date | None
 
 _MOST_GPUS_A_NODE = 16
+_LEAST_PRICE = 1000
 _MOST_LIKELY_SPEED = 20
 _MOST_WEEKS_AFTER_DELIVERY = 26
 _NOT_ONE_GPU = re.compile(
@@ -110,6 +111,8 @@ class Chooser:
 
     def _when(self, when_in: Callable[[int], list[When]], start: date) -> list[int]:
         found = self._candidates(WHEN)
+        if self._mapped.keys().isdisjoint(WHEN):
+            found = [each for each in found if not self._numbers_the_rows(*each)] or found
         places = [at for _, at in found]
         if not found[1:] or not self._mapped.keys().isdisjoint(WHEN):
             return places
@@ -120,11 +123,16 @@ class Chooser:
         rows = [[each for each in row if each is not None] for row in zip(*columns, strict=True)]
         if all(_agree(row[0], other, start) for row in rows for other in row[1:]):
             undecided = schedule_cells.UNDECIDED.fullmatch
-            if not any(undecided(row[at]) for row in self._rows for at in places[1:]):
+            dated = (cells for cells, row in zip(self._rows, rows, strict=True) if row)
+            if not any(undecided(cells[at]) for cells in dated for at in places):
                 return places
         if all(_is_its_calendar_week(row) for row in rows):
             return [at for column, at in found if column == "date"]
         raise self._which_date(found)
+
+    def _numbers_the_rows(self, column: str, at: int) -> bool:
+        """As under "Delivery": 1, 2, 3."""
+        return column == "date" and self._column(at) == [str(n + 1) for n in range(len(self._rows))]
 
     def _which_date(self, found: list[tuple[str, int]]) -> InputError:
         more = ""
@@ -139,7 +147,7 @@ class Chooser:
             return found[0]
         nodes = [each for each in found if each[0] == "nodes"]
         (column, at), *others = [each for each in found if each not in nodes] or nodes
-        if not all(self._same_counts(at, other) for other in others):
+        if not all(self._same_counts(at, o) or self._is_a_price(at, o[1]) for o in others):
             raise self._error(which_of("the count", self._header, [*found]))
         if column == "nodes":
             return column, at
@@ -148,6 +156,11 @@ class Chooser:
         if not schedule_columns.names_gpus(self._header[at]) and not self._has_units(at):
             self._check_unit(column, at, per_node)
         return column, at
+
+    def _is_a_price(self, at: int, other: int) -> bool:
+        pairs = zip(self._numbers(at), self._numbers(other), strict=True)
+        is_total = headers.folded(self._header[other]) == "total"
+        return is_total and all(theirs >= _LEAST_PRICE * count for count, theirs in pairs)
 
     def _same_counts(self, at: int, other: tuple[str, int]) -> bool:
         counts, theirs = self._numbers(at), self._numbers(other[1])

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 from gputui.core import config
 from gputui.core.errors import InputError
 from gputui.core.tables.cells import CellError, is_blank, text_of
-from gputui.core.tables.headers import Row, label, map_flag, vocabulary
+from gputui.core.tables.headers import Row, folded, label, map_flag, vocabulary
 from gputui.core.tables.reading import Reading, some
 from gputui.core.tables.source import Source
 from gputui.core.tables.table import TOTAL_WORDS, Table, read_table
@@ -256,7 +256,7 @@ class _ScheduleReader(TableReader):
         self, gpus: int, stages: Mapping[str, When], taken: Mapping[str, config.Tranche]
     ) -> config.Tranche:
         name = self._text("name") or f"t{len(taken) + 1}"
-        if self._text("name") and name in taken and taken[name].gpus == gpus:
+        if name in taken and taken[name].gpus == gpus and self._names_one_delivery():
             why = (
                 "is in an earlier row too, with the same count. If it is one delivery, give "
                 "--skip-row with the row to leave out. If it is two, give --map name=none."
@@ -276,6 +276,12 @@ class _ScheduleReader(TableReader):
             region=self._text("region"),
             speed=self.read("speed", schedule_cells.speed_of) if self._text("speed") else 1.0,
         )
+
+    def _names_one_delivery(self) -> bool:
+        """A phase may well have two deliveries of one size."""
+        if not self._text("name"):
+            return False
+        return folded(self.table.header[self.places["name"]]) not in ("phase", "wave")
 
     def _note_doubts(self, same_name: bool, undated: list[str]) -> None:
         status = self._text("status")

@@ -59,6 +59,8 @@ SAME = {
     "a running total too": table("date,gpus,cumulative", DATES, GPUS, "128 384 896"),
     "the model under GPU": table("date,GPU,qty", DATES, "H100 H100 H100", GPUS),
     "prices": table("date,qty,price per GPU,Power (kW)", DATES, GPUS, "45000 45000 45000", "9 9 9"),
+    "a total price": table("date,qty,total", DATES, GPUS, "3200000 6400000 12800000"),
+    "numbered deliveries": table("Delivery,Date,GPUs", "1 2 3", DATES, GPUS),
     "an order date": table("PO date,ETA,gpus", EARLIER, DATES, GPUS),
     "week and date agree": table("week,date,gpus", "4 10 16", DATES, GPUS),
     "calendar week and date": table("week,date,gpus", "41 47 53", DATES, GPUS),
@@ -157,6 +159,10 @@ def test_a_count_may_come_from_the_first_column_that_has_one(plan):
 )
 def test_a_row_in_doubt_is_pointed_out(plan, header, cell):
     assert "Row 2 " in plan(f"date,gpus,{header}\n2026-10-05,256,{cell}").err
+
+
+def test_a_phase_may_have_two_deliveries_of_one_size(plan):
+    assert deliveries(plan("phase,week,gpus\n1,4,256\n1,5,256")) == [(256, 4), (256, 5)]
 
 
 def test_thousands(plan):

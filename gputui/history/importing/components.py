@@ -25,7 +25,7 @@ _WORDS = {
     Component.CPU: "cpu\\d*|processor|mce",
     Component.SOFTWARE: "software|sw|os|operating system|kernel|nccl|application|file ?system|oom",
     Component.GPU: "gpu\\d*|gpus|graphics|accelerator|xid|gsp|[abhv][12]00",
-    Component.CONNECTION: "connection|ssh|unreachable|not responding",
+    Component.CONNECTION: "connection|ssh|unreachable",
 }
 _PATTERNS = {component: re.compile(rf"\b(?:{words})\b") for component, words in _WORDS.items()}
 

@@ -39,7 +39,7 @@ COLUMNS: Synonyms = {
     "component": (
         *("component type", "failed component", "failed part", "part", "part type", "subsystem"),
         *("category", "class", "failure type", "fault type", "type", "device", "hardware"),
-        *("komponente", "bauteil", "composant", "componente", "部件", "组件", "部品"),
+        *("components", "komponente", "bauteil", "composant", "componente", "部件", "组件", "部品"),
     ),
     "end": (
         *("end time", "end date", "ended", "ended at", "resolved", "resolved at", "repaired"),
@@ -59,7 +59,7 @@ COLUMNS: Synonyms = {
 # The columns by which `history list --csv` and `history list --json` are known.
 _OUR_CSV = {"incident", "source", "rule", "severity", "evidence", "notes"}
 _OUR_JSON = {"id", "started_at", "open", "dismissed", "faults", "notes"}
-_CLOCK_ALONE = re.compile(r"\d\d?:\d\d(?!.*\d{4}$)")
+_CLOCK_ALONE = re.compile(r"\d\d?(?::\d\d(?!.*\d{4}$)| ?[ap]\.?m\b)", re.IGNORECASE)
 _STATUS = ("status", "state", "resolution")
 _NO_FAILURE = re.compile(
     r"cancell?ed|void|duplicate|invalid|false (?:alarm|positive)|storniert", re.IGNORECASE

@@ -14,6 +14,7 @@ from gputui.core.tables.headers import HEADER_WITHIN_ROWS, Header, Row, Synonyms
 from gputui.core.tables.source import Source
 from gputui.core.tables.table import Table
 from gputui.core.text import counted
+from gputui.history.importing import failures
 from gputui.history.importing.components import component_called
 from gputui.history.importing.names import Spellings
 from gputui.history.importing.table_reader import NODE, Hints, TableReader
@@ -39,14 +40,16 @@ _SACCT = "sacct -a -X -D -P -S 2026-01-01 -o JobID,State,End,NodeList,FailedNode
 # As sinfo abbreviates them. A state that ends in * is that of a node that does not answer.
 _OUT_OF_SERVICE = re.compile(r"DOWN|DRAIN|DRNG|FAIL|INVAL|\*$", re.IGNORECASE)
 _OF_A_SITES_OWN_LOG = {"component", "node", *map(folded, NODE)}
+_SLURMS_OWN_REASON = "Not responding"
+_NAMES_A_COMPONENT = {"component", *map(folded, failures.COLUMNS["component"])}
 _LOST_A_NODE = ("NODE_FAIL", "BOOT_FAIL")
 # Slurm quotes nothing, and only these may hold the separator.
 _FREE_TEXT = ("Reason", "JobName", "Comment")
 
 
 def is_events(header: Sequence[str]) -> bool:
-    names = {cell.replace(" ", "") for cell in header}
-    return {"NodeName", "TimeStart"} <= names and "component" not in map(folded, header)
+    names = set(map(folded, header))
+    return {"nodename", "timestart"} <= names and names.isdisjoint(_NAMES_A_COMPONENT)
 
 
 def is_jobs(header: Sequence[str]) -> bool:
@@ -72,6 +75,10 @@ def _rows(source: Source, header: list[str]) -> Iterator[Row]:
         if free is not None and (extra := len(cells) - len(header)) > 0:
             cells[free : free + extra + 1] = ["|".join(cells[free : free + extra + 1])]
         yield number, [cell.strip() for cell in cells]
+
+
+def _component_in(reason: str) -> Component | None:
+    return Component.CONNECTION if reason == _SLURMS_OWN_REASON else component_called(reason)
 
 
 class _SlurmTable(TableReader):
@@ -117,7 +124,7 @@ class NodeEvents(_SlurmTable):
             elif state and not _OUT_OF_SERVICE.search(state):
                 self.leave_out("not down, drained or failing, such as maintenance or power saving")
             else:
-                component = self.hints.component or component_called(reason)
+                component = self.hints.component or _component_in(reason)
                 cut, unnamed = cut + reason.endswith("+"), unnamed + (component is None)
                 started_at = self.date("time")
                 for node in self._whole_nodes("node"):
