@@ -193,7 +193,9 @@ def _lookup_script(command: Sequence[str]) -> str:
 
     def find(program: str, path: str = "$PATH") -> str:
         name = shlex.quote(program)
-        found = f'test -x "$(PATH="{path}"; command -v -- {name})"'
+        # For a program that the shell also has built in, `command -v` gives the bare name.
+        runs = '{ test -x "$p" || test "${p##*/}" = "$p"; }'
+        found = f'p=$(PATH="{path}"; command -v -- {name}) && {runs}'
         return f"{found} || {{ echo {name}; exit {_MISSING}; }}"
 
     first, *rest = command

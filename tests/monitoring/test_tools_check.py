@@ -37,6 +37,7 @@ def commands(tmp_path):
     ("command", "expected"),
     [
         ("{allowed} -r", "found"),
+        ("true", "found"),
         ("{sudo} -n {allowed} -r", "sudo allows"),
         ("{sudo} -n -u root {forbidden}", "sudo does not allow it"),
         ("{sudo} -u root no-such-program", "no-such-program is missing"),
