@@ -8,7 +8,10 @@ import tempfile
 import time
 from pathlib import Path
 
+from gputui.burnin.check import Limit, PeerRule, against_peers
 from gputui.core.check_results import CheckResult, CheckVerdict, Pair, Run, RunPlan, StepProgress
+from gputui.core.model import Component
+from gputui.core.telemetry import GpuIdentity
 from gputui.store.store import Store
 
 SIZES = (64, 512)
@@ -35,6 +38,9 @@ def store_run(path: Path, size: int) -> None:
     run_id = store.runs.create(
         run, RunPlan(token="", hosts={}, config={}, hold=False, on_busy=False)
     )
+    store.runs.set_gpus(
+        run_id, {n: tuple(GpuIdentity(serial=f"SIM-{n}-{gpu}") for gpu in range(8)) for n in nodes}
+    )
     for step in steps:
         results = [
             CheckResult(
@@ -47,6 +53,13 @@ def store_run(path: Path, size: int) -> None:
                 step=step.name,
             )
             for node in nodes
+        ]
+        least = Limit.share_of(0.4, 989, "datasheet", "H100 SXM")
+        results = [
+            each.judged_by(
+                *(least.floor("tflops", m["tflops"], g) for g, m in each.gpu_metrics.items())
+            )
+            for each in against_peers(results, (), [PeerRule("tflops", "TFLOP/s", Component.GPU)])
         ]
         store.runs.add_results(run_id, step.name, results, ends_step=True)
     pairs = [Pair(*pair, chance.gauss(365, 5)) for pair in itertools.combinations(nodes, 2)]

@@ -2,6 +2,7 @@
 
 from typing import NamedTuple
 
+from gputui.burnin.check import Limit
 from gputui.core.datasheet import Datasheet
 from gputui.core.model import Component
 from gputui.core.text import figure
@@ -21,6 +22,14 @@ class Floor(NamedTuple):
     share: float
     #: The floor for a model that has no datasheet figure.
     implausible_under: float
+    #: The datasheet's name for the model.
+    model: str = ""
+
+    @property
+    def limit(self) -> Limit | None:
+        return (
+            Limit.share_of(self.share, self.rated, "datasheet", self.model) if self.rated else None
+        )
 
     @property
     def least(self) -> float | None:
@@ -38,9 +47,10 @@ class Floor(NamedTuple):
 
 def compute_floor(sheet: Datasheet | None, metric: str, share: float, when: str = "") -> Floor:
     rated, share = (sheet.tflops, sheet.tflops_share(share)) if sheet else (None, share)
-    return Floor(metric, f"TFLOP/s{when}", Component.GPU, rated, share, _IMPLAUSIBLE_TFLOPS)
+    model = sheet.name if sheet else ""
+    return Floor(metric, f"TFLOP/s{when}", Component.GPU, rated, share, _IMPLAUSIBLE_TFLOPS, model)
 
 
 def memory_floor(sheet: Datasheet | None, metric: str, share: float, when: str = "") -> Floor:
-    rated = sheet.memory_gbs if sheet else None
-    return Floor(metric, f"GB/s{when}", Component.HBM, rated, share, _IMPLAUSIBLE_GBS)
+    rated, model = (sheet.memory_gbs, sheet.name) if sheet else (None, "")
+    return Floor(metric, f"GB/s{when}", Component.HBM, rated, share, _IMPLAUSIBLE_GBS, model)

@@ -8,7 +8,7 @@ from gputui.core.text import figure
 from gputui.diagnosis.readers import nccl_tests
 
 from ._allreduce import LARGE_MB, Broken, Measured, NcclSettings, Reading, all_reduce, ranks_on
-from ._nccl_paths import ANY_PCIE_GBS, inside_floor_gbs, joined_by_nvlink
+from ._nccl_paths import ANY_PCIE_GBS, inside_floor, joined_by_nvlink
 
 _OVER_NVLINK = PeerRule("nvlink_busbw_gbs", "GB/s inside the node", Component.NVLINK, 0.15)
 _OVER_PCIE = PeerRule("pcie_busbw_gbs", "GB/s inside the node", Component.PCIE, 0.25)
@@ -63,7 +63,8 @@ def _judge(
     if isinstance(reading, Broken):
         return reading.cause.result(node, probe.device)
     rule = _OVER_NVLINK if joined_by_nvlink(probe, ranks_on(probe, settings)) else _OVER_PCIE
-    floor = inside_floor_gbs(probe, settings)
+    least = inside_floor(probe, settings)
+    floor = least.amount if least else None
     rate = f"{figure(reading.busbw_gbs)} GB/s inside the node ({tool})"
     result = CheckResult(
         node=node,
@@ -73,6 +74,8 @@ def _judge(
         metrics={rule.metric if probe.cuda_devices else "inside_busbw_gbs": reading.busbw_gbs},
         floors={rule.metric: floor} if floor else {},
     )
+    if least:
+        result = result.judged_by(least.floor(rule.metric, reading.busbw_gbs))
     if reading.wrong_on:
         part = rule.component if probe.cuda_devices else Component.RAM
         return result.failing(

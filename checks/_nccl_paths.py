@@ -2,7 +2,8 @@
 
 from collections.abc import Collection, Mapping
 
-from gputui.burnin.check import Probe
+from gputui.burnin.check import Limit, Probe
+from gputui.core.check_results import ThresholdSource
 from gputui.core.datasheet import PINNED_COPY_GBS, datasheet_of
 from gputui.core.telemetry import Port
 
@@ -33,40 +34,48 @@ def joined_by_nvlink(probe: Probe, ranks: int) -> bool:
     return any(gpu.gpu_links_up for gpu in health) and (sheet is None or ranks <= sheet.nvlink_gpus)
 
 
-def inside_floor_gbs(probe: Probe, settings: NcclSettings) -> float | None:
+def inside_floor(probe: Probe, settings: NcclSettings) -> Limit | None:
     sheet, ranks = datasheet_of(probe.device), ranks_on(probe, settings)
     if sheet is None or settings.size_mb < LARGE_MB:
         return None
     if not joined_by_nvlink(probe, ranks):
-        return ANY_PCIE_GBS
+        return Limit(ANY_PCIE_GBS, "check", "any GPUs over PCIe")
     if sheet.allreduce_busbw_gbs is None:
-        return _ANY_NVLINK_GBS
-    whole = ranks == sheet.nvlink_gpus
-    return sheet.allreduce_busbw_gbs * (_BASEBOARD_SHARE if whole else _PART_OF_BASEBOARD_SHARE)
+        return Limit(_ANY_NVLINK_GBS, "check", "any GPUs over NVLink")
+    share = _BASEBOARD_SHARE if ranks == sheet.nvlink_gpus else _PART_OF_BASEBOARD_SHARE
+    return Limit.share_of(share, sheet.allreduce_busbw_gbs, "datasheet", sheet.name)
 
 
-def pair_floor_gbs(
+def pair_floor(
     probe: Probe, settings: NcclSettings, inside_gbs: float | None, carrying: Collection[str]
-) -> float:
+) -> Limit:
     """A pair's minimum rate, or 0 for none. Peers cannot show that all are slow, as on TCP.
 
     `carrying` are the ports that NCCL was seen to use, if any were.
     """
     if settings.min_pair_gbs is not None:
-        return settings.min_pair_gbs
+        return Limit.setting(settings, "min_pair_gbs")
     if not probe.cuda_devices or settings.size_mb < LARGE_MB:
-        return 0.0
+        return Limit(0.0, "check")
     sheet, ranks = datasheet_of(probe.device), ranks_on(probe, settings)
     ports = [port for port in probe.hardware.ports if port.name in carrying] or fabric_ports(probe)
     rates = sorted((port.rate_gbps or 0.0 for port in ports), reverse=True)
-    limits = [sum(rates[:ranks]) / 8, inside_gbs]
+    limits: list[tuple[float | None, ThresholdSource, str]] = [
+        (sum(rates[:ranks]) / 8, "link", "the ports' line rate"),
+        (inside_gbs, "link", "the rate inside the node"),
+    ]
     if joined_by_nvlink(probe, ranks) and ranks > 1:
-        share, own_gbs = _PAIR_SHARE_WITH_NVLINK, sheet.allreduce_busbw_gbs if sheet else None
-        limits.append(own_gbs or _pcie_gbs(probe, ranks))
+        share = _PAIR_SHARE_WITH_NVLINK
+        if sheet and sheet.allreduce_busbw_gbs:
+            limits.append((sheet.allreduce_busbw_gbs, "datasheet", sheet.name))
+        else:
+            limits.append((_pcie_gbs(probe, ranks), "link", "the GPUs' PCIe links"))
     else:
         share = _PAIR_SHARE_WITH_PCIE
-        limits.append(_pcie_gbs(probe, 1))
-    return share * min(limit for limit in limits if limit is not None)
+        limits.append((_pcie_gbs(probe, 1), "link", "one GPU's PCIe link"))
+    return min(
+        Limit.share_of(share, gbs, source, of) for gbs, source, of in limits if gbs is not None
+    )
 
 
 def _pcie_gbs(probe: Probe, gpus: int) -> float | None:

@@ -113,6 +113,7 @@ async def each_rail_alone(
             )
             await rail.run()
             for found in after_pairs([by_node[node] for node in nodes], rail):
+                by_node[found.node] = by_node[found.node].but(thresholds=found.thresholds)
                 if found.verdict is not CheckVerdict.PASS:
                     by_node[found.node] = _on_rail(by_node[found.node], found, port)
                     nodes.remove(found.node)

@@ -7,13 +7,13 @@ from collections.abc import Collection, Mapping, Sequence
 from itertools import islice
 
 from gputui.burnin import pairs
-from gputui.burnin.check import Lab, Probe
+from gputui.burnin.check import Lab, Limit, Probe
 from gputui.burnin.judging import NoVerdictError
 from gputui.burnin.pairs import Link, PairOutcome
-from gputui.core.check_results import Pair
+from gputui.core.check_results import Pair, Threshold
 
 from ._allreduce import Broken, Measured, NcclSettings, Reading, all_reduce, ranks_on
-from ._nccl_paths import bypassed_ports, carrying_ports, pair_floor_gbs
+from ._nccl_paths import bypassed_ports, carrying_ports, pair_floor
 
 _MAX_RETRY_ROUNDS = 32
 # A node that hangs costs each round its whole timeout, so it is dropped after this many.
@@ -41,6 +41,8 @@ class PairRounds:
         self.inside_gbs = inside_gbs
         #: Each node's floor in a pair. 0 is none.
         self.floor_gbs: dict[str, float] = {}
+        self._floors: dict[str, Limit] = {}
+        self._beside_peers: dict[Link, Limit] = {}
         #: The links that NVLink carried, and no port.
         self.over_nvlink: set[Link] = set()
         self._carrying: dict[str, frozenset[str]] = {}
@@ -86,6 +88,19 @@ class PairRounds:
     def carrying(self) -> dict[str, frozenset[str]]:
         """The largest set of ports that each node used at once, where its counters can be read."""
         return {node: ports for node, ports in self._carrying.items() if node not in self.absent}
+
+    def thresholds(self, node: str, links: Sequence[Link]) -> list[Threshold]:
+        """The slowest of these links of a node, against the limits that it was graded by."""
+        rates = {pair: gbs for pair in links if (gbs := best_gbs(self.readings[pair]))}
+        if not rates:
+            return []
+        pair = min(rates, key=rates.__getitem__)
+        limits = [min(self._floors[end] for end in pair)]
+        if len(self.readings) > 1:  # a lone pair is its own peer
+            limits.append(self._beside_peers[pair])
+        metric = "slowest_rail_gbs" if self._port else "slowest_pair_gbs"
+        device = self._port or pairs.other_end(pair, node)
+        return [each.floor(metric, rates[pair], device=device) for each in limits if each.amount]
 
     async def _run_round(self, key: str, links: Sequence[Link]) -> None:
         links = [pair for pair in links if self.absent.keys().isdisjoint(pair)]
@@ -141,8 +156,8 @@ class PairRounds:
 
     def _assess(self) -> None:
         probes = self._lab.probes
-        self.floor_gbs = {
-            node: pair_floor_gbs(
+        self._floors = {
+            node: pair_floor(
                 probes[node],
                 self._settings,
                 self.inside_gbs.get(node),
@@ -150,7 +165,8 @@ class PairRounds:
             )
             for node in (*self._nodes, *self._spares)
         }
-        self.trials, self.expected_gbs = grade(
+        self.floor_gbs = {node: floor.amount for node, floor in self._floors.items()}
+        self.trials, self.expected_gbs, self._beside_peers = grade(
             self.readings, probes, self._settings, self.floor_gbs, self.over_nvlink
         )
         self.blame = pairs.isolate(self.trials, self._spares)
@@ -182,22 +198,26 @@ def grade(
     settings: NcclSettings,
     least: Mapping[str, float],
     over_nvlink: Collection[Link],
-) -> tuple[pairs.Trials, dict[Link, float]]:
-    """Each try's outcome, and the rate that was expected of each link."""
+) -> tuple[pairs.Trials, dict[Link, float], dict[Link, Limit]]:
+    """Each try's outcome, the rate that was expected of each link, and its peers' floor."""
     kind = {node: (probe.device, ranks_on(probe, settings)) for node, probe in probes.items()}
     alike: dict[tuple[frozenset[tuple[str, int]], bool], list[Link]] = defaultdict(list)
     for pair in readings:
         alike[frozenset((kind[pair[0]], kind[pair[1]])), pair in over_nvlink].append(pair)
     trials, expected_gbs = {}, {}
+    floors: dict[Link, Limit] = {}
     for links in alike.values():
         usual = _usual_gbs({pair: best_gbs(readings[pair]) or 0.0 for pair in links})
         on_cpu = not probes[links[0][0]].cuda_devices
-        beside_peers = usual * (1 - max(settings.tolerance, CPU_TOLERANCE if on_cpu else 0))
+        share = 1 - max(settings.tolerance, CPU_TOLERANCE if on_cpu else 0)
+        beside_peers = Limit.share_of(share, usual, "peers", "the median of nodes' best pairs")
+        floors |= dict.fromkeys(links, beside_peers)
         for pair in links:
             allowed = min(least[pair[0]], least[pair[1]])
-            trials[pair] = [_outcome(one, max(beside_peers, allowed)) for one in readings[pair]]
+            floor = max(beside_peers.amount, allowed)
+            trials[pair] = [_outcome(one, floor) for one in readings[pair]]
             expected_gbs[pair] = max(usual, allowed)
-    return trials, expected_gbs
+    return trials, expected_gbs, floors
 
 
 def _usual_gbs(rates: Mapping[Link, float]) -> float:

@@ -4,7 +4,7 @@ import statistics
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 
-from gputui.burnin.check import PeerRule
+from gputui.burnin.check import Limit, PeerRule
 from gputui.burnin.pairs import Link, PairOutcome, other_end, outcome_of
 from gputui.core import hostlist
 from gputui.core.check_results import BlamedPart, CheckResult, CheckVerdict
@@ -39,15 +39,18 @@ def _of_node(
 ) -> CheckResult:
     node, blame = result.node, survey.blame
     if node in blame.culprits:
+        result = result.judged_by(*survey.thresholds(node, blame.culprits[node]))
         return _culprit(_rated(result, links, survey), blame.culprits[node], survey)
     if node in survey.absent:
         return result.but(verdict=survey.absent[node].verdict, summary=str(survey.absent[node]))
     if node not in blame.cleared:
-        return _undecided(result, [pair for pair in links if pair in blame.bad], survey)
+        bad = [pair for pair in links if pair in blame.bad]
+        return _undecided(result.judged_by(*survey.thresholds(node, bad)), bad, survey)
     good = [pair for pair in links if outcome_of(survey.trials[pair]) is PairOutcome.GOOD]
     result = _rated(result, good, survey)
     # Results with a partner that has its own problem do not count against it.
     links = [p for p in links if blame.cleared.issuperset(p) and survey.absent.keys().isdisjoint(p)]
+    result = result.judged_by(*survey.thresholds(node, links or good))
     if bad := [pair for pair in links if pair in blame.bad]:
         return _bad_links(result, bad, survey)
     if unsettled := [pair for pair in links if pair in doubtful]:
@@ -170,6 +173,10 @@ def after_full_set(
         cause = crash_cause(reading, where)
         return result.but(verdict=cause.verdict, summary=str(cause))
     result = result.but(metrics=result.metrics | {"full_set_busbw_gbs": reading.busbw_gbs})
+    if floor_gbs:
+        usual_gbs = floor_gbs / _FULL_SET_SHARE
+        least = Limit.share_of(_FULL_SET_SHARE, usual_gbs, "peers", "the slowest node in pairs")
+        result = result.judged_by(least.floor("full_set_busbw_gbs", reading.busbw_gbs))
     rate = f"{figure(reading.busbw_gbs)} GB/s {where} (torch)"
     if result.node in reading.wrong_on and len(reading.wrong_on) == 1:
         return result.failing(BlamedPart(Component.NIC, f"it alone received wrong values {where}"))

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Annotated, NamedTuple, TypeVar
 
 from msgspec import Meta, Struct
+from msgspec.structs import replace
 
 from gputui.burnin.check import Probe
 from gputui.burnin.judging import WITHOUT_A_GPU, NoVerdictError, records_of
@@ -15,6 +16,7 @@ from gputui.core.check_results import (
     Execution,
     GpuLoad,
     Hardware,
+    Threshold,
 )
 from gputui.core.datasheet import Datasheet, datasheet_of
 from gputui.core.model import Component
@@ -74,6 +76,8 @@ class Judgement(NamedTuple):
     gap: str | None = None
     #: The floors that `judge_node` applies to the metrics that they name.
     floors: Sequence[Floor] = ()
+    #: The other limits that the check applied. `judge_node` fills in their GPU.
+    thresholds: Sequence[Threshold] = ()
 
 
 def records_by_gpu(probe: Probe, execution: Execution, kind: type[R]) -> list[R]:
@@ -113,7 +117,12 @@ def judge_node(
     floors = [floor for each in judged for floor in each.floors]
     if without_floor := dict.fromkeys(floor.unit for floor in floors if floor.least is None):
         scope += f"; no floor is known for {' or '.join(without_floor)} on this {_kind(probe)}"
-    return CheckResult(
+    thresholds = [
+        replace(threshold, gpu=gpu.index)
+        for gpu, each in zip(gpus, judged, strict=True)
+        for threshold in each.thresholds
+    ]
+    result = CheckResult(
         node=node,
         verdict=CheckVerdict.INCOMPLETE if gaps else CheckVerdict.PASS,
         summary=gaps[0] if gaps else summarise(metrics) + scope,
@@ -121,7 +130,10 @@ def judge_node(
         metrics=metrics,
         gpu_metrics=dict(enumerate(known)) if probe.cuda_devices else {},
         floors={floor.metric: floor.least for floor in floors if floor.least},
-    ).failing(*(fault for each in judged for fault in each.faults))
+    )
+    return result.judged_by(*thresholds).failing(
+        *(fault for each in judged for fault in each.faults)
+    )
 
 
 def _kind(probe: Probe) -> str:
@@ -132,12 +144,14 @@ def _apply_floors(gpu: Gpu, judged: Judgement) -> Judgement:
     """Applies the floors, unless the GPU is blamed for cooling, which explains why it is slow."""
     if gpu.index is None or any(fault.component is Component.COOLING for fault in judged.faults):
         return judged
-    faults, gap = list(judged.faults), judged.gap
+    faults, gap, thresholds = list(judged.faults), judged.gap, []
     for floor in judged.floors:
         value = judged.metrics[floor.metric] or 0.0
         faults += gpu.shortfall(floor.component, value, floor.unit, floor.rated or 0, floor.share)
         gap = gap or floor.doubt(value)
-    return judged._replace(faults=faults, gap=gap)
+        if limit := floor.limit:
+            thresholds.append(limit.floor(floor.metric, value))
+    return judged._replace(faults=faults, gap=gap, thresholds=[*thresholds, *judged.thresholds])
 
 
 def _gpu(index: int, probe: Probe, execution: Execution) -> Gpu:

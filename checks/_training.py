@@ -6,7 +6,7 @@ from typing import Annotated
 
 from pydantic import Field
 
-from gputui.burnin.check import Lab
+from gputui.burnin.check import Lab, Setup
 
 #: One loss for each step. None is NaN or infinity.
 Losses = Sequence[float | None]
@@ -44,11 +44,11 @@ def points(losses: Losses) -> list[tuple[float, float]]:
     return [(step, loss) for step, loss in enumerate(losses, 1) if loss is not None]
 
 
-def device_count(lab: Lab, node: str) -> int:
+def device_count(lab: Lab | Setup, node: str) -> int:
     return len(lab.probes[node].cuda_devices) or 1
 
 
-def by_backend(lab: Lab, nodes: Iterable[str]) -> list[list[str]]:
+def by_backend(lab: Lab | Setup, nodes: Iterable[str]) -> list[list[str]]:
     """Groups nodes with GPUs and nodes without, since NCCL and gloo cannot share one job."""
     kinds: dict[bool, list[str]] = {}
     for node in nodes:

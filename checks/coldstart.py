@@ -6,11 +6,13 @@ from typing import Annotated
 from msgspec import Meta, Struct
 from pydantic import Field
 
-from gputui.burnin.check import Check, Command, Lab, PeerRule, Settings
+from gputui.burnin.check import Check, Command, Lab, Limit, Obstacle, PeerRule, Settings, Setup
 from gputui.burnin.judging import NoVerdictError, records_of
 from gputui.core.check_results import BlamedPart, CheckResult, CheckVerdict, Execution
 from gputui.core.model import Component
 from gputui.core.text import figure
+
+from ._shared_dir import unusable_shared_dir
 
 _GPU_NODE_MB = 4096
 _CPU_NODE_MB = 64
@@ -77,7 +79,7 @@ def judge(
         late = f"{summary}; the limit is {figure(settings.max_start_s)} s"
         in_storage = BlamedPart(Component.DISK, late, device=folder)
         faults.append(in_storage if to_ram_s >= to_device_s else _in_copy(slowest, late))
-    return CheckResult(
+    result = CheckResult(
         node=node,
         verdict=CheckVerdict.PASS,
         summary=summary + "; no floor is set" * (settings.max_start_s is None),
@@ -88,7 +90,12 @@ def judge(
             "start_s": start_s,
         },
         gpu_metrics={c.gpu: {"to_gpu_gbs": c.gbs} for c in record.copies if c.gpu is not None},
-    ).failing(*faults)
+    )
+    if settings.max_start_s is not None:
+        result = result.judged_by(
+            Limit.setting(settings, "max_start_s").ceiling("start_s", start_s)
+        )
+    return result.failing(*faults)
 
 
 def _damage(record: Record, folder: str | None) -> Iterator[BlamedPart]:
@@ -104,6 +111,13 @@ def _in_copy(copy: Copy, summary: str) -> BlamedPart:
     return BlamedPart(Component.RAM if copy.gpu is None else Component.PCIE, summary, copy.gpu)
 
 
+def _obstacles(setup: Setup, settings: ColdstartSettings) -> Iterator[Obstacle]:
+    if setup.config.checks.shared_dir is None:
+        cause = "it reads from a local folder, as [checks] has no shared_dir"
+        yield Obstacle(list(setup.probes), cause, stops=False)
+    yield unusable_shared_dir(setup)
+
+
 CHECK = Check(
     name="coldstart",
     summary="Weights get from storage to RAM to GPU intact, and the time that each leg takes",
@@ -114,4 +128,5 @@ CHECK = Check(
     ),
     # A GPU on the other socket from the weights is slower, and is healthy.
     peer_rules=(PeerRule("to_gpu_gbs", "GB/s from RAM", Component.PCIE, 0.6),),
+    obstacles=_obstacles,
 )

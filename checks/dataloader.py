@@ -5,7 +5,7 @@ from typing import Annotated
 from msgspec import Meta, Struct
 from pydantic import Field
 
-from gputui.burnin.check import Check, Command, Lab, PeerRule, Probe, Settings
+from gputui.burnin.check import Check, Command, Lab, Limit, PeerRule, Probe, Settings
 from gputui.burnin.judging import NoVerdictError, against_peers, records_of
 from gputui.core.check_results import BlamedPart, CheckResult, CheckVerdict, Execution
 from gputui.core.model import Component
@@ -79,6 +79,9 @@ def judge(
         metrics=metrics,
         floors={"samples_per_core_s": least} if least else {},
     )
+    if least:
+        limit = Limit.setting(settings, "min_samples_per_core_s")
+        result = result.judged_by(limit.floor("samples_per_core_s", per_core))
     if per_core < least:
         return result.failing(
             BlamedPart(Component.CPU, f"{rate}, and should reach {figure(least)}")

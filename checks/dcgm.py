@@ -1,8 +1,10 @@
 """NVIDIA's own diagnostic, `dcgmi diag`."""
 
+from collections.abc import Iterator
+
 from pydantic import Field
 
-from gputui.burnin.check import Check, Command, Lab, Probe, Settings
+from gputui.burnin.check import NONE_ALLOWED, Check, Command, Lab, Obstacle, Probe, Settings, Setup
 from gputui.burnin.judging import NoVerdictError, failure_message, require_ok
 from gputui.core.check_results import BlamedPart, CheckResult, CheckVerdict, Execution
 from gputui.diagnosis.readers import dcgm_diag
@@ -11,6 +13,7 @@ from gputui.diagnosis.readers.dcgm_diag import DcgmOutput
 # By level, on 8 GPUs.
 _USUAL_S = {1: 10.0, 2: 300.0, 3: 1500.0, 4: 6000.0}
 _DEADLINE_S = {1: 300.0, 2: 1800.0, 3: 5400.0, 4: 18000.0}
+_NO_DCGMI = "dcgmi is not on the checks' PATH: install DCGM, or set PATH in [checks] env"
 
 
 class DcgmSettings(Settings):
@@ -57,7 +60,7 @@ def judge(node: str, probe: Probe, execution: Execution | None) -> CheckResult:
     }
     result = CheckResult(
         node=node, verdict=verdict, summary=summary[:300], device=device, metrics=metrics
-    )
+    ).judged_by(NONE_ALLOWED.ceiling("tests_failed", metrics["tests_failed"]))
     return result.failing(
         *(BlamedPart(f.component, f.summary[:300], f.gpu) for f in output.failures if f.component)
     )
@@ -65,8 +68,7 @@ def judge(node: str, probe: Probe, execution: Execution | None) -> CheckResult:
 
 def _output_of(execution: Execution | None) -> DcgmOutput:
     if execution is None:
-        cause = "dcgmi is not on the checks' PATH: install DCGM, or set PATH in [checks] env"
-        raise NoVerdictError(CheckVerdict.INCOMPLETE, cause)
+        raise NoVerdictError(CheckVerdict.INCOMPLETE, _NO_DCGMI)
     if execution.ended != "exited":
         require_ok(execution)
     # A failed test and a failed launch end with the same status, so the output decides.
@@ -78,6 +80,11 @@ def _output_of(execution: Execution | None) -> DcgmOutput:
     return output
 
 
+def _obstacles(setup: Setup, settings: DcgmSettings) -> Iterator[Obstacle]:
+    lacking = [node for node, probe in setup.probes.items() if "dcgmi" not in probe.programs]
+    yield Obstacle(lacking, _NO_DCGMI)
+
+
 CHECK = Check(
     name="dcgm",
     summary="NVIDIA's diagnostic passes, with no test skipped",
@@ -86,4 +93,5 @@ CHECK = Check(
     expected_s=lambda settings, nodes: _USUAL_S[settings.level],
     needs_torch=False,
     needs_gpus=False,
+    obstacles=_obstacles,
 )

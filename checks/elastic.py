@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from msgspec import Struct
 from pydantic import Field
 
-from gputui.burnin.check import Check, Lab, Settings
+from gputui.burnin.check import Check, Lab, Limit, Obstacle, Settings, Setup
 from gputui.burnin.judging import NoVerdictError, records_of, require_all_ok
 from gputui.core.check_results import BlamedPart, CheckResult, CheckVerdict
 from gputui.core.model import Component
@@ -27,6 +27,7 @@ _WAIT_S = 300
 # The workload waits five times, and its own timeouts give better messages than the deadline.
 _DEADLINE_S = 6 * _WAIT_S
 _GROUP_SIZE = 3
+_ONE_GPU = "NCCL cannot put two ranks on this node's one GPU: check it with a second node"
 
 #: For each node, its agents by role, and the devices that each of them takes.
 Roles = dict[str, dict[str, list[int]]]
@@ -81,8 +82,7 @@ async def _run_group(
     if len(group) > 1:
         scenario = f"{group[1]} left and {group[-1]} joined {first}"
     elif len(lab.probes[first].cuda_devices) == 1:
-        cause = "NCCL cannot put two ranks on this node's one GPU: check it with a second node"
-        return [CheckResult(node=first, verdict=CheckVerdict.INCOMPLETE, summary=cause)]
+        return [CheckResult(node=first, verdict=CheckVerdict.INCOMPLETE, summary=_ONE_GPU)]
     else:
         scenario = "agents on this one node simulate nodes: one left and one joined"
         devices[first] = devices[first] if lab.probes[first].cuda_devices else [0, 1]
@@ -130,6 +130,15 @@ def judge(
         metrics={"global_batch_samples": batch},
         curves={"loss against step": points(losses)},
     )
+    worst = max(
+        deviation
+        for phase, ranks in enumerate(phases)
+        for rank in ranks
+        for deviation in deviations(rank.losses, known[phase * steps : (phase + 1) * steps])
+    )
+    result = result.judged_by(
+        Limit.setting(settings, "tolerance").ceiling("deviation_share", worst)
+    )
     # Only the first counts: once the curve is lost, all that follows is wrong too.
     if wrong := next(_breaks(phases, known, batch, settings), None):
         return result.failing(BlamedPart(Component.SOFTWARE, f"{wrong} ({story})"))
@@ -149,12 +158,19 @@ def _breaks(
                 yield f"{when}, {words}"
 
 
+def _obstacles(setup: Setup, settings: ElasticSettings) -> Iterator[Obstacle]:
+    for pool in by_backend(setup, setup.probes):
+        if len(pool) == 1 and len(setup.probes[pool[0]].cuda_devices) == 1:
+            yield Obstacle(pool, _ONE_GPU)
+
+
 CHECK = Check(
     name="elastic",
     summary="Under torchrun a node leaves and one joins, and the batch and the loss curve hold",
     settings=ElasticSettings,
     run=run,
     expected_s=lambda settings, nodes: 90,
+    obstacles=_obstacles,
 )
 
 

@@ -1,14 +1,22 @@
 """Each node is built as its settings say, or else as most of its peers are."""
 
 from collections import Counter, defaultdict
-from collections.abc import Hashable, Iterable, Iterator, Sequence
+from collections.abc import Collection, Hashable, Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 from pydantic import Field
 
-from gputui.burnin.check import Check, Lab, Probe, Settings
+from gputui.burnin.check import Check, Lab, Obstacle, Probe, Settings, Setup
 from gputui.burnin.live_rules import live_findings
-from gputui.core.check_results import BlamedPart, CheckResult, CheckVerdict, Hardware
+from gputui.core.check_results import (
+    BlamedPart,
+    CheckResult,
+    CheckVerdict,
+    Hardware,
+    Relation,
+    Threshold,
+    ThresholdSource,
+)
 from gputui.core.model import Component, Finding
 from gputui.core.telemetry import GpuHealth, GpuIdentity
 from gputui.core.text import counted
@@ -70,6 +78,7 @@ _DRIVER_TROUBLES = {
     "hung": "the driver hung: NVML does not answer",
     "denied": "no permission to read the GPUs",
 }
+_CONFIG_KEYS = {"gpus": "[fleet] gpus_per_node", "pcie_width": "[fleet] pcie_width"}
 _LEFT_TO_PEER_VOTES = {rule.id for rule in (gpus.MISSING, ports.DOWN, ports.UNMANAGED, ports.SLOW)}
 _TREND_RULES = {trend.rule.id for rules in catalogue.shipped() for trend in rules.trends}
 
@@ -137,7 +146,54 @@ async def run(lab: Lab, settings: InventorySettings) -> list[CheckResult]:
     probes = {node: lab.probes[node] for node in (*lab.nodes, *lab.spares)}
     census = PeerVotes(probe.hardware for probe in probes.values())
     findings = live_findings(probes, wanted.pcie_width, rules=lab.config.rules)
-    return [judge(node, probes[node], wanted, census, findings[node]) for node in lab.nodes]
+    from_config = [name for name in _CONFIG_KEYS if getattr(settings, name) is None]
+    return [
+        judge(node, probes[node], wanted, census, findings[node]).judged_by(
+            *_thresholds(probes[node].hardware, wanted, from_config, census)
+        )
+        for node in lab.nodes
+    ]
+
+
+def _thresholds(
+    hardware: Hardware, wanted: InventorySettings, from_config: Collection[str], census: PeerVotes
+) -> Iterator[Threshold]:
+    for fact in _facts(hardware):
+        name, votes = fact.trait.setting, census.votes_on(fact)
+        given = getattr(wanted, name)
+        expected = _majority(votes) if given is None else given
+        if fact.value is None or expected is None or (given is None and votes.total() == 1):
+            continue
+        source: ThresholdSource = "peers"
+        relation: Relation = "exactly"
+        basis = "their majority"
+        if given is not None:
+            source, basis = (
+                ("config", _CONFIG_KEYS[name]) if name in from_config else ("suite", name)
+            )
+            if fact.trait is _MODEL:
+                relation = "contains"
+            elif fact.trait is not _GPUS and not isinstance(given, str):
+                relation = "at least"
+        yield Threshold(
+            metric=name,
+            value=fact.value,
+            relation=relation,
+            limit=expected,
+            met=_compare(fact, given, census) is None,
+            source=source,
+            basis=basis,
+            gpu=fact.gpu,
+            device=fact.port,
+        )
+
+
+def _obstacles(setup: Setup, settings: InventorySettings) -> Iterator[Obstacle]:
+    for node, probe in setup.probes.items():
+        driver = probe.hardware.driver
+        expected = settings.gpus or setup.config.fleet.gpus_per_node or probe.hardware.gpus_on_bus
+        if driver in _DRIVER_TROUBLES and (driver != "no-library" or expected):
+            yield Obstacle([node], _DRIVER_TROUBLES[driver])
 
 
 def judge(
@@ -307,6 +363,7 @@ CHECK = Check(
     needs_torch=False,
     needs_gpus=False,
     loads=False,
+    obstacles=_obstacles,
 )
 
 

@@ -11,7 +11,7 @@ from collections.abc import Iterator, Sequence
 from msgspec import Struct
 from pydantic import Field
 
-from gputui.burnin.check import Check, Lab, Settings
+from gputui.burnin.check import Check, Lab, Limit, Settings
 from gputui.burnin.judging import NoVerdictError, records_of, require_all_ok
 from gputui.core import hostlist
 from gputui.core.check_results import BlamedPart, CheckResult, CheckVerdict, Execution
@@ -71,7 +71,15 @@ async def run(lab: Lab, settings: KnownLossSettings) -> list[CheckResult]:
     voted = _median(list(references.values())) if len(references) >= _MIN_VOTERS else None
     for node, found in curves.items():
         known = voted or references[node]
-        results[node] = judge_alone(node, lab.probes[node].device, found, known, settings.tolerance)
+        result = judge_alone(node, lab.probes[node].device, found, known, settings.tolerance)
+        most = Limit.setting(settings, "tolerance")
+        results[node] = result.judged_by(
+            *(
+                most.ceiling("deviation_share", max(deviations(curve.losses, known)), curve.gpu)
+                for curve in found
+                if not curve.reference
+            )
+        )
 
     healthy = [node for node in lab.nodes if results[node].verdict is CheckVerdict.PASS]
     for group in by_backend(lab, healthy):
@@ -145,15 +153,17 @@ async def _together(
         return [r.but(verdict=error.verdict, summary=f"{across}: {error}") for r in passed]
     worst = max((curve.losses for curve in curves), key=lambda c: max(deviations(c, known)))
     words = first_deviation(worst, known, settings.tolerance)
+    metric, deviation = "together_deviation_share", max(deviations(worst, known))
+    threshold = Limit.setting(settings, "tolerance").ceiling(metric, deviation)
+    judged = [result.judged_by(threshold) for result in passed]
     if words is None:
-        measured = {"together_deviation_share": max(deviations(worst, known))}
         return [
-            r.but(summary=f"{r.summary}, and {across}", metrics=r.metrics | measured)
-            for r in passed
+            r.but(summary=f"{r.summary}, and {across}", metrics=r.metrics | {metric: deviation})
+            for r in judged
         ]
     if len(passed) == 1:
         return [
-            passed[0].failing(BlamedPart(Component.NVLINK, f"correct alone, but {across} {words}"))
+            judged[0].failing(BlamedPart(Component.NVLINK, f"correct alone, but {across} {words}"))
         ]
 
     middle = len(passed) // 2
@@ -167,8 +177,8 @@ async def _together(
         f"correct separately, but across {hostlist.compress(ranks)} {words}; run the nccl check"
     )
     if len(passed) > _SMALLEST_GROUP:
-        return [result.but(verdict=CheckVerdict.INCOMPLETE, summary=summary) for result in passed]
-    return [result.failing(BlamedPart(Component.NIC, summary)) for result in passed]
+        return [result.but(verdict=CheckVerdict.INCOMPLETE, summary=summary) for result in judged]
+    return [result.failing(BlamedPart(Component.NIC, summary)) for result in judged]
 
 
 def _options(settings: KnownLossSettings, *, together: bool) -> dict[str, int]:

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from msgspec import Struct
 from pydantic import Field
 
-from gputui.burnin.check import Check, Lab, PeerRule, Settings
+from gputui.burnin.check import NONE_ALLOWED, Check, Lab, Limit, PeerRule, Settings
 from gputui.core.check_results import CheckResult
 from gputui.core.model import Component
 from gputui.core.telemetry import Count
@@ -73,11 +73,17 @@ def _judge_gpu(gpu: Gpu, record: MemoryRecord, settings: MemorySettings) -> Judg
     if record.wrong_words:
         faults.append(gpu.fault(Component.HBM, _describe_wrong_words(record)))
     gap = None
-    if tested_gb < total_gb * settings.share * _LEAST_FREE_SHARE:
+    least = Limit.share_of(settings.share * _LEAST_FREE_SHARE, total_gb, "check", "all its memory")
+    if tested_gb < least.amount:
         gap = (
             f"only {figure(tested_gb)} of {figure(total_gb)} GB could be tested: the rest is in use"
         )
-    return Judgement(metrics, faults, gap, [memory_floor(gpu.sheet, "copy_gbs", _DATASHEET_FLOOR)])
+    floors = [memory_floor(gpu.sheet, "copy_gbs", _DATASHEET_FLOOR)]
+    thresholds = [
+        NONE_ALLOWED.ceiling("wrong_words", record.wrong_words),
+        least.floor("tested_gb", tested_gb),
+    ]
+    return Judgement(metrics, faults, gap, floors, thresholds)
 
 
 def _describe_wrong_words(record: MemoryRecord) -> str:

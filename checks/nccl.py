@@ -1,9 +1,9 @@
 """All-reduce inside each node, across every pair, and across the full set."""
 
 import asyncio
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
-from gputui.burnin.check import Check, Lab
+from gputui.burnin.check import Check, Lab, Obstacle, Setup
 from gputui.burnin.judging import against_peers
 from gputui.core.check_results import CheckResult, CheckVerdict
 
@@ -13,9 +13,11 @@ from ._nccl_rails import after_counters, each_rail_alone
 from ._nccl_survey import PairRounds, most_rounds
 from ._nccl_verdicts import PAIR_RULES, after_full_set, after_pairs, full_set_floor_gbs
 
+_NO_PARTNER = "no partner is left to test its network with: start a run with two healthy nodes"
 _JOB_S = 25
 _FULL_SET_TRIES = 3
 _USUAL_RAILS = 8
+_ONE_RANK = "one rank has nothing to all-reduce with: name more nodes, or on CPU set ranks=2"
 
 
 async def run(lab: Lab, settings: NcclSettings) -> list[CheckResult]:
@@ -55,12 +57,27 @@ def _alone(result: CheckResult, run_size: int) -> CheckResult:
     if result.verdict is not CheckVerdict.PASS:
         return result
     if run_size > 1:
-        fix = "no partner is left to test its network with: start a run with two healthy nodes"
-        return result.but(verdict=CheckVerdict.INCOMPLETE, summary=fix)
+        return result.but(verdict=CheckVerdict.INCOMPLETE, summary=_NO_PARTNER)
     if result.metrics:
         return result.but(summary=f"{result.summary}; no other node to pair it with")
-    fix = "one rank has nothing to all-reduce with: name more nodes, or on CPU set ranks=2"
-    return result.but(verdict=CheckVerdict.INCOMPLETE, summary=fix)
+    return result.but(verdict=CheckVerdict.INCOMPLETE, summary=_ONE_RANK)
+
+
+def _obstacles(setup: Setup, settings: NcclSettings) -> Iterator[Obstacle]:
+    nodes = list(setup.probes)
+    several = [node for node in nodes if ranks_on(setup.probes[node], settings) > 1]
+    if len(nodes) == 1 and setup.run_size > 1:
+        yield Obstacle(nodes, _NO_PARTNER)
+    elif len(nodes) == 1 and not several:
+        yield Obstacle(nodes, _ONE_RANK)
+    elif len(nodes) == 1:
+        yield Obstacle(nodes, "its network is not tested, with no other node to pair", stops=False)
+    on_gpus = (node for node in several if setup.probes[node].cuda_devices)
+    yield Obstacle(
+        [node for node in on_gpus if "all_reduce_perf" not in setup.probes[node].programs],
+        "nccl-tests (all_reduce_perf) is not on the checks' PATH, so torch measures instead",
+        stops=False,
+    )
 
 
 async def _full_set(
@@ -108,4 +125,5 @@ CHECK = Check(
     run=run,
     expected_s=_expected_s,
     peer_rules=(*_nccl_inside.PEER_RULES, *PAIR_RULES),
+    obstacles=_obstacles,
 )

@@ -3,16 +3,22 @@
 import contextlib
 import statistics
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from functools import partial
 
 from msgspec.structs import replace
 from pydantic import Field
 
-from gputui.burnin.check import Check, Lab, PeerRule, Settings
+from gputui.burnin.check import NONE_ALLOWED, Check, Lab, Limit, Obstacle, PeerRule, Settings, Setup
 from gputui.burnin.judging import NoVerdictError
 from gputui.burnin.live_rules import live_findings
-from gputui.core.check_results import BlamedPart, CheckResult, CheckVerdict, Execution, Hardware
+from gputui.core.check_results import (
+    CheckResult,
+    CheckVerdict,
+    Execution,
+    Hardware,
+    Threshold,
+)
 from gputui.core.datasheet import PINNED_COPY_GBS
 from gputui.core.model import Component, Finding
 from gputui.core.telemetry import Count
@@ -30,6 +36,7 @@ _ANY_BUILD_FLOOR = 0.1
 # The GPUs of a node differ in how far they sit from the host's memory.
 _PEER_TOLERANCE = 0.25
 _TO_GPU, _FROM_GPU = "GB/s to the GPU", "GB/s from the GPU"
+_NO_GPU = "it has no GPU, so there is no link to test"
 
 
 class PcieSettings(Settings):
@@ -115,8 +122,11 @@ def _rates_by_model(lab: Lab, executions: Mapping[str, Execution]) -> dict[str, 
 
 
 def _without_a_gpu(node: str) -> CheckResult:
-    summary = "it has no GPU, so there is no link to test"
-    return CheckResult(node=node, verdict=CheckVerdict.INCOMPLETE, summary=summary, device="cpu")
+    return CheckResult(node=node, verdict=CheckVerdict.INCOMPLETE, summary=_NO_GPU, device="cpu")
+
+
+def _obstacles(setup: Setup, settings: PcieSettings) -> Iterator[Obstacle]:
+    yield Obstacle([n for n, probe in setup.probes.items() if not probe.cuda_devices], _NO_GPU)
 
 
 def _judge_gpu(
@@ -137,19 +147,24 @@ def _judge_gpu(
         faults.append(gpu.fault(Component.PCIE, text))
     rate, unit = record.slower
     slow, gap = [], None
+    least = None if settings.min_gbs is None else Limit.setting(settings, "min_gbs")
     if settings.min_gbs is not None and rate < settings.min_gbs:
         text = f"{figure(rate)} {unit}, under min_gbs of {settings.min_gbs:g}"
         slow = [gpu.fault(Component.PCIE, text)]
     if not gpu.identity.copies_over_pcie:
         if settings.min_gbs is None:  # its own link is faster than any PCIe link
             slow += gpu.shortfall(Component.PCIE, rate, unit, PINNED_COPY_GBS[5], _ANY_BUILD_FLOOR)
-        return Judgement(metrics, [*faults, *slow])
+            least = Limit.share_of(_ANY_BUILD_FLOOR, PINNED_COPY_GBS[5], "check", "PCIe Gen5 x16")
+        return Judgement(metrics, [*faults, *slow], thresholds=_thresholds(record, least))
     gen, width = gpu.load.max_pcie_gen, gpu.health.pcie_width if gpu.health else None
     if not (gen and width and gpu.identity.max_pcie_gen):
         gap = "NVML did not show its link's generation and width"
     elif settings.min_gbs is None and (full_gbs := PINNED_COPY_GBS.get(gpu.identity.max_pcie_gen)):
         metrics["link_gbs"] = link_gbs = full_gbs * width / 16
-        slow, gap = _under_the_link(gpu, record, link_gbs, peers_gbs)
+        share, gap = _share_of_link(record, link_gbs, peers_gbs)
+        slow = list(gpu.shortfall(Component.PCIE, rate, unit, link_gbs, share))
+        link = f"PCIe Gen{gpu.identity.max_pcie_gen} x{width}"
+        least = Limit.share_of(share, link_gbs, "link", link)
     degraded = [
         gpu.fault(Component.PCIE, finding.summary.removeprefix(f"GPU {gpu.index} "))
         for finding in links
@@ -157,23 +172,34 @@ def _judge_gpu(
     ]
     # A degraded link explains a low rate, so only the link is reported.
     faults += degraded or slow
-    return Judgement(metrics | {"link_gen": gen, "link_lanes": width}, faults, gap)
+    metrics |= {"link_gen": gen, "link_lanes": width}
+    return Judgement(metrics, faults, gap, thresholds=_thresholds(record, least))
 
 
-def _under_the_link(
-    gpu: Gpu, record: PcieRecord, link_gbs: float, peers_gbs: Sequence[float]
-) -> tuple[list[BlamedPart], str | None]:
-    """NVML does not show the uplink, so a low rate that its peers share counts as by design."""
+def _thresholds(record: PcieRecord, least: Limit | None) -> list[Threshold]:
+    rates = {"to_gpu_gbs": record.to_gpu_gbs, "from_gpu_gbs": record.from_gpu_gbs}
+    floors = [least.floor(metric, rate) for metric, rate in rates.items()] if least else []
+    return [*floors, NONE_ALLOWED.ceiling("wrong_copies", record.wrong_copies)]
+
+
+def _share_of_link(
+    record: PcieRecord, link_gbs: float, peers_gbs: Sequence[float]
+) -> tuple[float, str | None]:
+    """The share of its link's rate that a GPU must reach, and what cannot be decided.
+
+    NVML does not show the uplink, so a low rate that its peers share counts as by design.
+    """
     rate, unit = record.slower
     as_its_peers = rate >= (1 - _PEER_TOLERANCE) * statistics.median_high(peers_gbs or [rate])
-    floor = _ANY_BUILD_FLOOR if as_its_peers else _HEALTHY_FLOOR
+    by_design = as_its_peers and rate < _HEALTHY_FLOOR * link_gbs
+    floor = _ANY_BUILD_FLOOR if by_design else _HEALTHY_FLOOR
     gap = None
     if len(peers_gbs) < 2 and rate < _HEALTHY_FLOOR * link_gbs:
         gap = (
             f"{figure(rate)} {unit} where its link carries {figure(link_gbs)}, and no peer shows "
             "whether that is by design; set min_gbs to settle it"
         )
-    return list(gpu.shortfall(Component.PCIE, rate, unit, link_gbs, floor)), gap
+    return floor, gap
 
 
 def _summarise(settings: PcieSettings, metrics: Mapping[str, float]) -> str:
@@ -198,4 +224,5 @@ CHECK = Check(
         PeerRule("to_gpu_gbs", _TO_GPU, Component.PCIE, _PEER_TOLERANCE),
         PeerRule("from_gpu_gbs", _FROM_GPU, Component.PCIE, _PEER_TOLERANCE),
     ),
+    obstacles=_obstacles,
 )

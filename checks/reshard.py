@@ -11,13 +11,14 @@ from pathlib import PurePosixPath
 from msgspec import Struct
 from pydantic import Field, field_validator
 
-from gputui.burnin.check import Check, Command, Lab, Settings
+from gputui.burnin.check import Check, Command, Lab, Limit, Obstacle, Settings, Setup
 from gputui.burnin.judging import NoVerdictError, records_of, require_all_ok
 from gputui.core import hostlist
 from gputui.core.check_results import BlamedPart, CheckResult, CheckVerdict, Execution
 from gputui.core.model import Component
 from gputui.core.text import counted, figure
 
+from ._shared_dir import unusable_shared_dir
 from ._training import Seed, by_backend, device_count, first_deviation, loss_text
 
 _DEADLINE_S = 600
@@ -78,18 +79,42 @@ async def run(lab: Lab, settings: ReshardSettings) -> list[CheckResult]:
         executions = await lab.execute("verify", dict.fromkeys(lab.nodes, command))
         return [judge_folder(node, settings.checkpoint, executions[node]) for node in lab.nodes]
 
-    pools = by_backend(lab, lab.nodes) if lab.config.checks.shared_dir else [[n] for n in lab.nodes]
+    pools = _pools(lab, lab.nodes)
     done = await asyncio.gather(*(_run_pool(lab, pool, settings) for pool in pools))
     results = {result.node: result for pool in done for result in pool}
     return [results[node] for node in lab.nodes]
 
 
-async def _run_pool(lab: Lab, pool: list[str], settings: ReshardSettings) -> list[CheckResult]:
-    """Tests nodes that can share a job. If there are more nodes than ranks, they work in groups."""
+def _pools(lab: Lab | Setup, nodes: Sequence[str]) -> list[list[str]]:
+    return by_backend(lab, nodes) if lab.config.checks.shared_dir else [[node] for node in nodes]
+
+
+def _worlds(lab: Lab | Setup, pool: Sequence[str], settings: ReshardSettings) -> tuple[int, int]:
+    """How many ranks save, and how many load."""
     most = max(device_count(lab, node) for node in pool)
     room = sum(_room(lab, node) for node in pool)
     save = settings.save_world or min(max(most, _DEFAULT_CPU_WORLD), room)
-    load = settings.load_world or max(1, save - 1)
+    return save, settings.load_world or max(1, save - 1)
+
+
+def _obstacles(setup: Setup, settings: ReshardSettings) -> Iterator[Obstacle]:
+    if settings.checkpoint is not None:
+        return
+    nodes = list(setup.probes)
+    for pool in _pools(setup, nodes):
+        room, world = {n: _room(setup, n) for n in pool}, max(_worlds(setup, pool, settings))
+        if world > sum(room.values()):
+            yield Obstacle(pool, _too_few(setup, room, world))
+    if len(nodes) > 1:
+        if not setup.config.checks.shared_dir:
+            cause = "each node works alone, as [checks] has no shared_dir"
+            yield Obstacle(nodes, cause, stops=False)
+        yield unusable_shared_dir(setup)
+
+
+async def _run_pool(lab: Lab, pool: list[str], settings: ReshardSettings) -> list[CheckResult]:
+    """Tests nodes that can share a job. If there are more nodes than ranks, they work in groups."""
+    save, load = _worlds(lab, pool, settings)
     size = min(len(pool), max(save, load))
     groups = [pool[start : start + size] for start in range(0, len(pool) - size + 1, size)]
     done = await asyncio.gather(*(_reshard(lab, g, save, load, settings.seed) for g in groups))
@@ -144,11 +169,11 @@ def spread(world: int, room: Mapping[str, int]) -> dict[str, int]:
     return dict(Counter(slots[:world]))
 
 
-def _room(lab: Lab, node: str) -> int:
+def _room(lab: Lab | Setup, node: str) -> int:
     return len(lab.probes[node].cuda_devices) or _MAX_CPU_RANKS
 
 
-def _too_few(lab: Lab, room: Mapping[str, int], world: int) -> str:
+def _too_few(lab: Lab | Setup, room: Mapping[str, int], world: int) -> str:
     total = sum(room.values())
     on_gpus = lab.probes[next(iter(room))].cuda_devices
     limit = f"{counted(total, 'GPU')} can take part" if on_gpus else f"the CPU takes {total}"
@@ -171,6 +196,8 @@ def judge(
         return result.failing(BlamedPart(Component.DISK, f"{next(iter(damage))} ({change})"))
     differences = [state.next_weights_difference for state in loaded]
     drift = max(math.inf if difference is None else difference for difference in differences)
+    most = Limit(_WEIGHT_TOLERANCE, "check")
+    result = result.judged_by(most.ceiling("next_weights_difference", drift))
     if math.isfinite(drift):
         result = result.but(metrics=result.metrics | {"next_weights_difference": drift})
     if wrong := list(_disagreements([*saved, *loaded], drift)):
@@ -217,4 +244,5 @@ CHECK = Check(
     settings=ReshardSettings,
     run=run,
     expected_s=lambda settings, nodes: 60,
+    obstacles=_obstacles,
 )

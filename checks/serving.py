@@ -1,12 +1,13 @@
 """One transformer block as a server runs it: prefill, decode from a KV cache, and what fits."""
 
+import math
 from collections.abc import Mapping
 from functools import partial
 from typing import NamedTuple
 
 from pydantic import Field
 
-from gputui.burnin.check import Check, Lab, PeerRule, Probe, Settings
+from gputui.burnin.check import Check, Lab, Limit, PeerRule, Probe, Settings
 from gputui.core.check_results import BlamedPart, CheckResult, Execution
 from gputui.core.model import Component
 from gputui.core.telemetry import Count
@@ -105,7 +106,9 @@ def _judge_gpu(gpu: Gpu, record: ServingRecord, *, saturated: bool) -> Judgement
         compute_floor(gpu.sheet, "prefill_tflops", _PREFILL_FLOOR, " in prefill"),
         memory_floor(gpu.sheet, "decode_gbs", _DECODE_FLOOR, " in decode"),
     ]
-    return Judgement(metrics, faults, floors=floors if saturated else ())
+    error = math.nan if record.decode_error is None else record.decode_error
+    thresholds = [Limit(_MAX_DECODE_ERROR, "check").ceiling("decode_error_share", error)]
+    return Judgement(metrics, faults, floors=floors if saturated else (), thresholds=thresholds)
 
 
 def _summarise(metrics: Mapping[str, float], *, saturated: bool) -> str:

@@ -6,15 +6,28 @@ from typing import Annotated, Any
 from msgspec import Meta, Struct
 from pydantic import Field
 
-from gputui.burnin.check import Check, Command, Lab, PeerRule, Settings
+from gputui.burnin.check import (
+    NONE_ALLOWED,
+    Check,
+    Command,
+    Lab,
+    Limit,
+    Obstacle,
+    PeerRule,
+    Settings,
+    Setup,
+)
 from gputui.burnin.judging import NoVerdictError, against_peers, records_of
 from gputui.core.check_results import BlamedPart, CheckResult, CheckVerdict, Execution
 from gputui.core.model import Component
 from gputui.core.text import counted, figure
 
+from ._shared_dir import unusable_shared_dir
+
 _GPU_NODE_MB = 16384
 _CPU_NODE_MB = 64
 _ALONE_TRIES = 3
+_NO_FOLDER = "set shared_dir under [checks] to a folder on the storage that takes checkpoints"
 # Storage divides its bandwidth unevenly, and a short write measures little but its fsync.
 _PEER_MIN_MB = 1024
 _PEER_RULES = (
@@ -50,9 +63,9 @@ class Record(Struct, frozen=True):
 async def run(lab: Lab, settings: StorageSettings) -> list[CheckResult]:
     folder = lab.config.checks.shared_dir
     if folder is None:
-        fix = "set shared_dir under [checks] to a folder on the storage that takes checkpoints"
         return [
-            NoVerdictError(CheckVerdict.INCOMPLETE, fix).result(node, "cpu") for node in lab.nodes
+            NoVerdictError(CheckVerdict.INCOMPLETE, _NO_FOLDER).result(node, "cpu")
+            for node in lab.nodes
         ]
     has_gpus = any(lab.probes[n].cuda_devices or lab.probes[n].hardware.gpus for n in lab.nodes)
     size_mb = settings.size_mb or (_GPU_NODE_MB if has_gpus else _CPU_NODE_MB)
@@ -103,6 +116,8 @@ def judge(
         result = broken.get(node) or _rated(node, records[node], shared, len(records), settings)
         damaged = sum(of[node].damaged_blocks for of in (alone_records, records) if node in of)
         faults = _faults(result.metrics, damaged, settings)
+        if damaged or node in records:
+            result = result.judged_by(NONE_ALLOWED.ceiling("damaged_blocks", damaged))
         results.append(
             result.failing(*(BlamedPart(Component.DISK, f, device=folder) for f in faults))
         )
@@ -151,7 +166,7 @@ def _rated(
     summary = f"{rates}; {total}" + "; no floor is set" * (not floors)
     return CheckResult(
         node=node, verdict=verdict, summary=summary, device="cpu", metrics=metrics, floors=floors
-    )
+    ).judged_by(*(Limit.setting(settings, f"min_{m}").floor(m, metrics[m]) for m in floors))
 
 
 def _faults(metrics: Mapping[str, float], damaged: int, settings: StorageSettings) -> Iterator[str]:
@@ -161,6 +176,12 @@ def _faults(metrics: Mapping[str, float], damaged: int, settings: StorageSetting
         rate = metrics.get(f"{verb}_gbs", floor)
         if rate < floor:
             yield f"{verb}s {figure(rate)} GB/s, and should reach {figure(floor)}"
+
+
+def _obstacles(setup: Setup, settings: StorageSettings) -> Iterator[Obstacle]:
+    if setup.config.checks.shared_dir is None:
+        yield Obstacle(list(setup.probes), _NO_FOLDER)
+    yield unusable_shared_dir(setup)
 
 
 CHECK = Check(
@@ -173,4 +194,5 @@ CHECK = Check(
         20 + (settings.size_mb or _GPU_NODE_MB) / 1000 * (1 + max(1, nodes / 20))
     ),
     needs_gpus=False,
+    obstacles=_obstacles,
 )

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from pydantic import Field
 
-from gputui.burnin.check import Check, Lab, PeerRule, Probe, Settings
+from gputui.burnin.check import NONE_ALLOWED, Check, Lab, Limit, PeerRule, Probe, Settings
 from gputui.burnin.judging import NoVerdictError
 from gputui.core.check_results import BlamedPart, CheckResult, Execution
 from gputui.core.model import Component
@@ -148,11 +148,18 @@ def _judge_gpu(
     mismatch = mismatches.get((node, record.gpu))
     faults = [*_wrong_results(gpu, record, mismatch), *_throttling(gpu, settings)]
     floors = [compute_floor(gpu.sheet, "tflops", _DATASHEET_FLOOR)]
+    thresholds = [
+        NONE_ALLOWED.ceiling("wrong_products", record.wrong_products),
+        NONE_ALLOWED.ceiling("nonfinite_products", record.nonfinite_products),
+    ]
+    if (share := gpu.load.throttled_share) is not None:
+        most = Limit.setting(settings, "max_throttled_share")
+        thresholds.append(most.ceiling("throttled_share", share))
     if mismatch:
-        return Judgement(metrics, faults, mismatch.text, floors)
+        return Judgement(metrics, faults, mismatch.text, floors, thresholds)
     unwatched = gpu.index is not None and gpu.load.throttled_share is None
     gap = "NVML did not show its throttling" if unwatched else None
-    return Judgement(metrics, faults, gap, floors)
+    return Judgement(metrics, faults, gap, floors, thresholds)
 
 
 def _wrong_results(

@@ -124,7 +124,21 @@ def make_site(tmp_path):
 
 
 @pytest.fixture
-def make_fleet(make_site):
+def preflight_answers(monkeypatch):
+    """What the pre-flight hears from nodes that have no SSH server. A test may fill it in."""
+    from gputui.burnin import control, readiness
+
+    answers = readiness.Answers()
+
+    async def answer(*arguments, **options):
+        return answers
+
+    monkeypatch.setattr(control, "ask_nodes", answer)
+    return answers
+
+
+@pytest.fixture
+def make_fleet(make_site, preflight_answers):
     def make(nodes="n[01-12]", **sections):
         return ScriptedFleet(make_site(**sections), hostlist.expand(nodes))
 

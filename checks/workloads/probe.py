@@ -35,6 +35,7 @@ def main() -> None:
 
         gpus = range(torch.cuda.device_count() if torch.cuda.is_available() else 0)
         found["cuda_devices"] = [torch.cuda.get_device_name(index) for index in gpus]
+        found["torch_has_cuda"] = bool(torch.version.cuda or torch.version.hip)
         found["torch"] = torch.__version__
     except Exception as error:  # a broken installation can raise anything
         found["torch_error"] = f"{type(error).__name__}: {error}"

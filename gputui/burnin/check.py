@@ -5,7 +5,7 @@ lab stores each execution by its key, and a run is resumed by calling `run` agai
 for the same keys when it gets the same results: it must not use the clock or random numbers.
 """
 
-from collections.abc import Awaitable, Callable, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Generic, Protocol, TypeVar
 
@@ -25,6 +25,7 @@ from gputui.burnin.judging import (
     with_hardware_faults,
 )
 from gputui.burnin.rendezvous import Network
+from gputui.burnin.thresholds import NONE_ALLOWED, Limit
 from gputui.core.check_results import (
     BlamedPart,
     CheckResult,
@@ -38,6 +39,7 @@ from gputui.core.config import Config
 from gputui.core.model import Baseline, Component
 
 __all__ = [
+    "NONE_ALLOWED",
     "WITHOUT_A_GPU",
     "BlamedPart",
     "Check",
@@ -50,11 +52,14 @@ __all__ = [
     "GpuLoad",
     "Hardware",
     "Lab",
+    "Limit",
     "NoVerdictError",
+    "Obstacle",
     "Pair",
     "PeerRule",
     "Probe",
     "Settings",
+    "Setup",
     "Verdict",
     "against_peers",
     "failure_message",
@@ -85,6 +90,8 @@ class Probe(Struct, frozen=True, kw_only=True):
     torch_error: str = ""
     #: The model of each GPU that torch can use. With none, workloads run on the CPU.
     cuda_devices: tuple[str, ...] = ()
+    #: Whether that torch was built for GPUs.
+    torch_has_cuda: bool = True
     cores: int = 1
     network: Network = msgspec.field(default_factory=Network)
     #: Which of dcgmi, all_reduce_perf and mpirun are on the checks' PATH.
@@ -106,6 +113,29 @@ class Command:
     env: Mapping[str, str] = field(default_factory=dict)
     #: Whether to read the node's `hardware` into the execution when the command ends.
     with_hardware: bool = False
+
+
+@dataclass(frozen=True)
+class Setup:
+    """What the pre-flight knows before a run starts."""
+
+    #: The nodes that answered, and that have torch if the check needs it.
+    probes: Mapping[str, Probe]
+    config: Config
+    #: How many nodes the run has, including those that cannot take part.
+    run_size: int
+    #: The nodes on which `shared_dir` is not a folder that this login can write to.
+    without_shared_dir: Sequence[str] = ()
+
+
+@dataclass(frozen=True)
+class Obstacle:
+    """Why a check will not complete on some nodes. With no nodes, it is ignored."""
+
+    nodes: Sequence[str]
+    cause: str
+    #: If false, the check can still pass, but tests less or in another way.
+    stops: bool = True
 
 
 class Lab(Protocol):
@@ -180,6 +210,8 @@ class Check(Generic[S]):
     needs_gpus: bool = True
     #: If true, it refuses a busy node, and its load is stopped near the shutdown temperature.
     loads: bool = True
+    #: For the pre-flight: what it needs and would not find, apart from torch and GPUs.
+    obstacles: Callable[[Setup, S], Iterable[Obstacle]] | None = None
 
 
 # Released names.

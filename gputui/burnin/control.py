@@ -17,7 +17,8 @@ from gputui.actions.drain_policy import plan_hold
 from gputui.actions.site import Site, is_unattended, operator_name
 from gputui.burnin.holds import Holds, has_job
 from gputui.burnin.process import other_owner, site_of_run
-from gputui.burnin.suites import Suite
+from gputui.burnin.readiness import Answers, Problem, ask_nodes, problems
+from gputui.burnin.suites import Suite, estimate
 from gputui.core import hostlist
 from gputui.core.check_results import (
     CheckVerdict,
@@ -50,6 +51,8 @@ class Proposal:
     notes: list[str]
     hold: bool
     on_busy: bool
+    #: The nodes on which the scheduler has a job.
+    with_jobs: frozenset[str] = frozenset()
 
     @property
     def nodes(self) -> list[str]:
@@ -58,6 +61,10 @@ class Proposal:
     @property
     def expected_s(self) -> float:
         return _PROBE_S + sum(step.expected_s for step in self.steps)
+
+    @property
+    def takes(self) -> str:
+        return estimate(self.expected_s)
 
 
 class RunControl:
@@ -91,7 +98,19 @@ class RunControl:
             notes=_notes(nodes, listed, hold, on_busy, any(s.check.loads for s in suite.steps)),
             hold=hold and bool(listed),
             on_busy=on_busy,
+            with_jobs=frozenset(n for n in nodes if n in listed and has_job(listed[n])),
         )
+
+    async def ask_nodes(self, proposal: Proposal, *, for_any_suite: bool = False) -> Answers:
+        """The pre-flight's probe. It changes nothing, and may run beside a job."""
+        site = self._site
+        torch = for_any_suite or any(step.check.needs_torch for step in proposal.suite.steps)
+        return await ask_nodes(
+            proposal.hosts, proposal.with_jobs, site.config, site.ssh, torch=torch
+        )
+
+    def problems(self, proposal: Proposal, answers: Answers) -> list[Problem]:
+        return problems(proposal.suite, answers, self._site.config)
 
     async def start(self, proposal: Proposal, *, release: bool = False) -> int:
         """The run's id. With `release`, the nodes that pass are undrained when it ends."""

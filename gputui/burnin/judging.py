@@ -3,12 +3,13 @@
 import re
 import statistics
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import TypeVar
 
 import msgspec
 
+from gputui.burnin.thresholds import Limit
 from gputui.core.check_results import BlamedPart, CheckResult, CheckVerdict, Execution
 from gputui.core.model import Component
 from gputui.core.text import figure
@@ -116,7 +117,7 @@ def against_peers(
         for rule in rules:
             readings[result.device, rule] += [value for _, value in _readings(result, rule)]
     medians = {key: statistics.median(v) for key, v in readings.items() if len(v) >= _MIN_PEERS}
-    return [result.failing(*_shortfalls(result, rules, medians)) for result in results]
+    return [_against_medians(result, rules, medians) for result in results]
 
 
 def _readings(result: CheckResult, rule: PeerRule) -> list[tuple[int | None, float]]:
@@ -125,23 +126,28 @@ def _readings(result: CheckResult, rule: PeerRule) -> list[tuple[int | None, flo
     return [*per_gpu] or [*whole]
 
 
-def _shortfalls(
+def _against_medians(
     result: CheckResult,
     rules: Sequence[PeerRule],
     medians: Mapping[tuple[str | None, PeerRule], float],
-) -> Iterator[BlamedPart]:
+) -> CheckResult:
     on_cpu = result.device == "cpu"
     # A GPU that is already blamed, as for overheating, is slow for that reason.
     blamed = {fault.gpu for fault in result.faults}
+    thresholds, faults = [], []
     for rule in rules:
-        median = medians.get((result.device, rule), 0.0)
-        floor = median * (1 - (max(_CPU_TOLERANCE, rule.tolerance) if on_cpu else rule.tolerance))
+        if (median := medians.get((result.device, rule))) is None:
+            continue
+        tolerance = max(_CPU_TOLERANCE, rule.tolerance) if on_cpu else rule.tolerance
+        least = Limit.share_of(1 - tolerance, median, "peers", "their median")
         for gpu, value in _readings(result, rule):
-            if value < floor and gpu not in blamed:
+            thresholds.append(least.floor(rule.metric, value, gpu))
+            if value < least.amount and gpu not in blamed:
                 subject = "" if gpu is None or on_cpu else f"GPU {gpu}: "
                 summary = f"{subject}{figure(value)} {rule.unit}, peers {figure(median)}"
-                substitute = WITHOUT_A_GPU.get(rule.component) if on_cpu else None
-                yield BlamedPart(substitute or rule.component, summary, None if on_cpu else gpu)
+                part = (WITHOUT_A_GPU.get(rule.component) if on_cpu else None) or rule.component
+                faults.append(BlamedPart(part, summary, None if on_cpu else gpu))
+    return (result.judged_by(*thresholds) if thresholds else result).failing(*faults)
 
 
 # Released names.

@@ -69,6 +69,7 @@ class RemoteSteps:
             "deadline_s": command.deadline_s,
             "refuse_busy": loads and not self._plan.on_busy,
             "guard_heat": loads,
+            "with_hardware": command.with_hardware,
             "ignored_adapters": self._config.fleet.ignore_adapters,
         }
         report = StepReport(None)

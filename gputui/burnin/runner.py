@@ -12,7 +12,8 @@ from gputui.burnin.lab import NodeLab
 from gputui.burnin.preflight import obstacle, probe_command, read_probe
 from gputui.burnin.remote_steps import RemoteSteps
 from gputui.burnin.suites import Step, Suite
-from gputui.core.check_results import BlamedPart, CheckResult, CheckVerdict
+from gputui.burnin.thresholds import with_floors
+from gputui.core.check_results import PROBE_STEP, BlamedPart, CheckResult, CheckVerdict
 from gputui.core.config import Config
 from gputui.core.errors import GputuiError
 from gputui.core.model import Baseline, Finding, Remedy, Severity
@@ -21,8 +22,6 @@ from gputui.store.store import Store
 
 #: Returns the nodes that must not be loaded now, with the reason for each.
 Occupied = Callable[[], Awaitable[Mapping[str, str]]]
-
-PROBE_STEP = "(probe)"
 
 
 class Runner:
@@ -144,7 +143,9 @@ class Runner:
 
     def _save(self, step: Step, results: Sequence[CheckResult], *, ends_step: bool) -> None:
         self._record_faults(step, results)
-        named = [result.but(check=step.check.name, step=step.name) for result in results]
+        named = [
+            with_floors(result).but(check=step.check.name, step=step.name) for result in results
+        ]
         self._runs.add_results(self._run_id, step.name, named, ends_step=ends_step)
 
     def _record_faults(self, step: Step, results: Sequence[CheckResult]) -> None:

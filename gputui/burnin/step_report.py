@@ -5,7 +5,7 @@ from typing import Any
 
 import msgspec
 
-from gputui.core.check_results import BlamedPart, Ending, Execution, GpuLoad, Hardware
+from gputui.core.check_results import Adapter, BlamedPart, Ending, Execution, GpuLoad, Hardware
 from gputui.core.model import Component, KernelEvent, Severity
 from gputui.core.telemetry import Health, Inventory, Xids
 from gputui.core.text import cleaned
@@ -55,6 +55,7 @@ class StepReport(msgspec.Struct, frozen=True):
     xids: tuple[tuple[int, int], ...] = ()
     port_sent_bytes: dict[str, int] = {}
     readings: tuple[tuple[float | None, ...], ...] = ()
+    adapters: tuple[Adapter, ...] | None = None
 
 
 def read_step_report(answer: bytes) -> StepReport:
@@ -81,6 +82,7 @@ def execution_of(testimony: StepReport, *, with_hardware: bool) -> Execution:
             health.services,
             health.just_booted,
             testimony.readings,
+            testimony.adapters,
         )
     return Execution(
         ended=testimony.ended or "lost",

@@ -43,6 +43,14 @@ class Suite:
         )
 
 
+def estimate(seconds: float) -> str:
+    """An expected duration, as every command and screen words it: "45s", "12m" or "2h 54m"."""
+    hours, minutes = divmod(round(seconds / 60), 60)
+    if hours:
+        return f"{hours}h {minutes:02}m"
+    return f"{minutes}m" if seconds >= 60 else f"{max(0, int(seconds))}s"
+
+
 def suite_names(config: Config) -> list[str]:
     return sorted(_files(config), key=lambda name: (name != "quick", name))
 

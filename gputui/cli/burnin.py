@@ -12,8 +12,8 @@ from gputui.cli.acting import finish
 from gputui.cli.options import Options, encoding_option, pass_options, shared_options, yes_option
 from gputui.cli.output import aligned, confirm, say, say_json, warn
 from gputui.cli.recover import conclude_recovery
-from gputui.core.errors import InputError
-from gputui.core.text import counted, duration, timestamp
+from gputui.core.errors import ExitCode, InputError
+from gputui.core.text import counted, timestamp
 
 if TYPE_CHECKING:
     from gputui.actions.site import Site
@@ -84,6 +84,8 @@ def burnin() -> None:
 @yes_option
 @_busy_option
 @click.option("--release", is_flag=True, help="Undrain the nodes that pass, when it ends.")
+@click.option("--no-preflight", is_flag=True, help="Do not ask the nodes first what they lack.")
+@click.option("--dry-run", is_flag=True, help="Show the plan and the pre-flight; start nothing.")
 @shared_options
 @pass_options
 def start(
@@ -95,15 +97,20 @@ def start(
     yes: bool,
     on_busy: bool,
     release: bool,
+    no_preflight: bool,
+    dry_run: bool,
 ) -> None:
     """Drain nodes, wait for their jobs, and run a suite.
 
-    The run is a process of its own, and goes on after you log out.
+    A pre-flight first says which steps cannot complete, and why. The run is a process of its own,
+    and goes on after you log out.
     """
     import asyncio
+    import dataclasses
 
     from gputui.burnin.control import RunControl
-    from gputui.burnin.suites import load_suite
+    from gputui.burnin.suites import estimate, load_suite
+    from gputui.cli import burnin_output
     from gputui.core import hostlist
 
     site = options.site()
@@ -112,11 +119,17 @@ def start(
     nodes = proposal.nodes
     warn(f"{chosen.name} on {counted(len(nodes), 'node')}: {hostlist.compress(nodes)}")
     for line in (
-        *aligned([(f"  {s.name}", duration(s.expected_s)) for s in proposal.steps]),
+        *aligned([(f"  {s.name}", estimate(s.expected_s)) for s in proposal.steps]),
         *proposal.notes,
     ):
         warn(line)
-    warn(f"It should take about {duration(proposal.expected_s)}.")
+    warn(f"It should take about {proposal.takes}.")
+    problems = None if no_preflight else burnin_output.preflight(control, proposal)
+    if dry_run:
+        if options.json:
+            found = None if problems is None else list(map(dataclasses.asdict, problems))
+            say_json({"nodes": nodes, "expected_s": proposal.expected_s, "preflight": found})
+        sys.exit(ExitCode.UNKNOWN if any(p.stops for p in problems or ()) else ExitCode.OK)
     if not yes:
         confirm("Start?")
     _after_launch(options, site, asyncio.run(control.start(proposal, release=release)), wait)
@@ -254,20 +267,37 @@ def show(options: Options, run_id: int, wait: bool, output: tuple[str, str] | No
     metavar="FILE",
     help="Or a folder, for all four.",
 )
+@click.option("--order", metavar="TEXT", help="The order's number. [default: the tranche's]")
+@click.option("--vendor", metavar="TEXT", help="Who delivered. [default: the tranche's]")
+@click.option("--buyer", metavar="TEXT", help="Who accepts. [default: the tranche's]")
 @shared_options
 @pass_options
-def report(options: Options, run_id: int, form: str | None, output: Path | None) -> None:
-    """Write a run's report: Markdown, CSV, JUnit XML or one HTML page."""
+def report(
+    options: Options,
+    run_id: int,
+    form: str | None,
+    output: Path | None,
+    order: str | None,
+    vendor: str | None,
+    buyer: str | None,
+) -> None:
+    """Write a run's report: Markdown, CSV, JUnit XML or one HTML page.
+
+    Markdown and HTML have each figure's threshold, the serials, and a block to sign.
+    """
     from gputui.burnin import reports
+    from gputui.burnin.reports.order import order_of
     from gputui.cli import burnin_output
 
-    runs = options.site().store.runs
+    site = options.site()
+    runs = site.store.runs
     if options.json and output is None:
         burnin_output.show(options, runs, run_id)
         return
     record = runs.record(run_id)
+    ordered = order_of(record.run, site.config.tranches, order=order, vendor=vendor, buyer=buyer)
     if output is None:
-        sys.stdout.buffer.write(reports.render(record, form or "md").encode())
+        sys.stdout.buffer.write(reports.render(record, form or "md", ordered).encode())
         return
     files = {output: form or _SUFFIXES.get(output.suffix.lower(), "md")}
     if output.is_dir():
@@ -278,7 +308,7 @@ def report(options: Options, run_id: int, form: str | None, output: Path | None)
         }
     for path, chosen in files.items():
         try:
-            path.write_bytes(reports.render(record, chosen).encode())
+            path.write_bytes(reports.render(record, chosen, ordered).encode())
         except OSError as error:
             raise InputError(
                 f"Cannot write {path}: {error.strerror}. Name another place."

@@ -1,17 +1,19 @@
 """How the commands show runs: progress, results and the list of checks."""
 
+import asyncio
 import shutil
 import sys
 import time
 from collections import Counter
 from collections.abc import Sequence
-from typing import Any, NoReturn
+from typing import TYPE_CHECKING, Any, NoReturn
 
 import click
 import msgspec
 
 from gputui.burnin.catalogue import checks
 from gputui.burnin.reports.run_summary import SIGNS
+from gputui.burnin.suites import estimate
 from gputui.cli.options import Options
 from gputui.cli.output import aligned, say, say_json, warn
 from gputui.core import hostlist
@@ -19,14 +21,28 @@ from gputui.core.check_results import CheckResult, CheckVerdict, Run, node_verdi
 from gputui.core.config import Config
 from gputui.core.errors import InputError, did_you_mean
 from gputui.core.repair_state import steps_after_failed_checks
-from gputui.core.text import clean, duration, timestamp
+from gputui.core.text import clean, timestamp
 from gputui.store.runs import RunStore
+
+if TYPE_CHECKING:
+    from gputui.burnin.control import Proposal, RunControl
+    from gputui.burnin.readiness import Problem
 
 _POLL_S = 0.25
 _BAR_WIDTH = 24
 # With more nodes than this, those that passed a step share one line.
 _NODES_IN_FULL = 8
 _TONES = dict(zip(CheckVerdict, ("critical", "warning", "unknown", "ok"), strict=True))
+
+
+def preflight(control: "RunControl", proposal: "Proposal") -> list["Problem"]:
+    from gputui.burnin.readiness import described
+
+    warn("Asking the nodes what they have…")
+    problems = control.problems(proposal, asyncio.run(control.ask_nodes(proposal)))
+    for line, _ in described(proposal.suite, problems):
+        warn(line)
+    return problems
 
 
 def follow(runs: RunStore, run_id: int) -> None:
@@ -41,7 +57,7 @@ def follow(runs: RunStore, run_id: int) -> None:
                 (s.ended_at or time.time()) - s.started_at for s in run.steps if s.started_at
             )
             filled = round(_BAR_WIDTH * spent_s / (spent_s + left_s or 1))
-            line = f"[{'#' * filled:-<{_BAR_WIDTH}}] {clean(doing)}, about {duration(left_s)} left"
+            line = f"[{'#' * filled:-<{_BAR_WIDTH}}] {clean(doing)}, about {estimate(left_s)} left"
             click.echo(
                 f"\r\x1b[K{line[: shutil.get_terminal_size().columns - 1]}", err=True, nl=False
             )

@@ -163,9 +163,9 @@ def offer_burn_in(site: "Site", nodes: Sequence[str]) -> int | None:
 
     from gputui.burnin.control import RunControl
     from gputui.burnin.suites import load_suite
+    from gputui.cli import burnin_output
     from gputui.core import hostlist
     from gputui.core.repair_state import SUITE
-    from gputui.core.text import duration
 
     names, control = hostlist.compress(nodes), RunControl(site)
     try:
@@ -174,7 +174,8 @@ def offer_burn_in(site: "Site", nodes: Sequence[str]) -> int | None:
         warn(f"The {SUITE} burn-in cannot start. {error}")
         return None
     warn(f"{names}: back from repair, with no burn-in passed.")
-    if agrees(f"Start the {SUITE} burn-in first (about {duration(proposal.expected_s)})?"):
+    burnin_output.preflight(control, proposal)
+    if agrees(f"Start the {SUITE} burn-in first (about {proposal.takes})?"):
         return asyncio.run(control.start(proposal))
     return None
 

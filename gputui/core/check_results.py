@@ -1,5 +1,6 @@
 """The stored results of checks and burn-in runs. Times are seconds since the epoch."""
 
+import math
 from enum import StrEnum
 from typing import Annotated, Any, Literal
 
@@ -41,6 +42,41 @@ class BlamedPart(Struct, frozen=True):
     device: str | None = None
 
 
+#: Where a threshold came from. `link` is the rate of the node's own links, `default` a setting that
+#: the suite left out, and `check` a limit that no setting changes.
+ThresholdSource = Literal["datasheet", "peers", "link", "suite", "config", "default", "check"]
+Relation = Literal["at least", "at most", "exactly", "contains"]
+
+
+class Threshold(Struct, frozen=True, kw_only=True, omit_defaults=True, gc=False):
+    """A limit that a check applied, and the reading that it judged by it."""
+
+    metric: str
+    #: None is NaN or infinity.
+    value: float | str | None
+    relation: Relation
+    limit: float | str
+    met: bool
+    source: ThresholdSource
+    #: How the limit follows from its source, as in "40% of 989".
+    basis: str = ""
+    gpu: int | None = None
+    #: A port, or the node at the other end of a link.
+    device: str | None = None
+    #: Readings that met one limit are stored once, with the value that came closest to it.
+    readings: int = 1
+
+    @property
+    def margin(self) -> float:
+        """By what share of the limit the value met it. The lower, the worse."""
+        if self.value is None:
+            return -math.inf
+        if isinstance(self.value, str) or isinstance(self.limit, str):
+            return 0.0 if self.met else -1.0
+        over = (self.value - self.limit) / (abs(self.limit) or 1)
+        return {"at least": over, "at most": -over}.get(self.relation, -abs(over))
+
+
 class CheckResult(Struct, frozen=True, kw_only=True):
     node: str
     verdict: CheckVerdict
@@ -58,9 +94,21 @@ class CheckResult(Struct, frozen=True, kw_only=True):
     #: The runner fills in these: the check's name, and the name of the suite's step.
     check: str = ""
     step: str = ""
+    #: What its figures were judged against. None in a stored result: they were not recorded.
+    thresholds: tuple[Threshold, ...] | None = None
 
     def but(self, **changes: object) -> "CheckResult":
         return structs.replace(self, **changes)
+
+    def judged_by(self, *thresholds: Threshold) -> "CheckResult":
+        """A copy that records these thresholds too. Its verdict is unchanged."""
+        kept: dict[object, Threshold] = {}
+        for each in (*(self.thresholds or ()), *_condensed(thresholds)):
+            # Of two limits on one reading from one source, the stricter decides.
+            reading = each.metric, each.source, each.gpu, each.device, each.value
+            if reading not in kept or each.margin < kept[reading].margin:
+                kept[reading] = each
+        return self.but(thresholds=tuple(kept.values()))
 
     def failing(self, *faults: BlamedPart) -> "CheckResult":
         """A failed copy with these faults added, or itself if there are none."""
@@ -69,6 +117,21 @@ class CheckResult(Struct, frozen=True, kw_only=True):
         every = (*self.faults, *faults)
         more = f" (+{len(every) - 1} more)" if len(every) > 1 else ""
         return self.but(verdict=CheckVerdict.FAIL, summary=every[0].summary + more, faults=every)
+
+
+def _condensed(thresholds: tuple[Threshold, ...]) -> list[Threshold]:
+    """Every reading that missed its limit, and one for all those that met the same limit."""
+    met: dict[object, list[Threshold]] = {}
+    for each in thresholds:
+        if each.met:
+            met.setdefault((each.metric, each.source, each.limit), []).append(each)
+    return [
+        *(
+            structs.replace(min(alike, key=lambda each: each.margin), readings=len(alike))
+            for alike in met.values()
+        ),
+        *(each for each in thresholds if not each.met),
+    ]
 
 
 class DatedResult(Struct, frozen=True):
@@ -93,6 +156,15 @@ class GpuLoad(Struct, frozen=True):
     throttled_share: float | None = None
 
 
+class Adapter(Struct, frozen=True):
+    """An InfiniBand, RoCE or EFA adapter. None is unknown."""
+
+    name: str
+    firmware: str | None = None
+    #: The maker's name for the board, such as NVIDIA's PSID.
+    board: str | None = None
+
+
 class Hardware(Struct, frozen=True):
     """A node as the agent's readers saw it when a command ended."""
 
@@ -107,6 +179,8 @@ class Hardware(Struct, frozen=True):
     just_booted: bool = False
     #: Each GPU's last sample, in the order of `GpuMetric`.
     readings: tuple[tuple[float | None, ...], ...] = ()
+    #: None if they were not read.
+    adapters: tuple[Adapter, ...] | None = None
 
 
 Ending = Literal["exited", "deadline", "overheated", "busy", "cancelled", "lost", "unreachable"]
@@ -144,6 +218,9 @@ class Pair(Struct, frozen=True, array_like=True):
     second: str
     busbw_gbs: float | None
 
+
+#: The step under which the probes of a run's nodes are stored.
+PROBE_STEP = "(probe)"
 
 RunState = Literal["waiting", "running", "interrupted", "finished", "cancelled"]
 
@@ -223,6 +300,8 @@ class RunRecord(Struct, frozen=True):
     pairs: dict[str, list[Pair]]
     #: Each node's GPUs by index, as the run found them: the serials for a claim.
     gpus: dict[str, tuple[GpuIdentity, ...]]
+    #: Each node that answered, as the run last probed it: its driver and its adapters.
+    hardware: dict[str, Hardware] = {}
 
 
 def node_verdicts(run: Run, results: list[CheckResult]) -> dict[str, CheckVerdict]:

@@ -3,9 +3,11 @@
 import random
 from collections.abc import Callable
 
+from gputui.burnin.judging import PeerRule, against_peers
 from gputui.core import hostlist
 from gputui.core.check_results import CheckResult, CheckVerdict, Run, RunPlan, StepProgress
 from gputui.core.config import CapacitySettings, PoolSettings
+from gputui.core.model import Component
 from gputui.core.telemetry import GpuIdentity
 from gputui.core.text import DAY_S
 from gputui.demo.hardware import HBM_LIMIT_C, MODEL
@@ -27,6 +29,12 @@ _DAYS_AGO, _RUN_S = 3, 90
 _CORE_LIMIT_C, _STORAGE_GBS = 87, 38.0
 _GPU = GpuIdentity(
     model=MODEL, temperature_limit_c=_CORE_LIMIT_C, memory_temperature_limit_c=HBM_LIMIT_C
+)
+
+_PEER_RULES = (
+    PeerRule("tflops", "TFLOP/s", Component.GPU),
+    PeerRule("peak_tflops", "TFLOP/s", Component.GPU),
+    PeerRule("bandwidth_gbs", "GB/s", Component.HBM),
 )
 
 Metrics = dict[str, float]
@@ -54,7 +62,8 @@ def record_checks(store: Store, fleet: list[NodePlan], now: float) -> None:
         "coldstart": lambda _: {"to_ram_gbs": about(5.5), "to_gpu_gbs": about(54)},
     }
     for turn, (check, measure) in enumerate(checks.items() if nodes else ()):
-        results = [_passed(check, node, measure(node)) for node in nodes]
+        passed = [_passed(check, node, measure(node)) for node in nodes]
+        results = against_peers(passed, (), _PEER_RULES)
         _record(store, check, results, now - _DAYS_AGO * DAY_S + turn * _RUN_S)
 
 
@@ -68,6 +77,7 @@ def _passed(check: str, node: NodePlan, metrics: Metrics) -> CheckResult:
         gpu_metrics=dict.fromkeys(range(GPUS), metrics) if check == "stress" else {},
         check=check,
         step=check,
+        thresholds=(),
     )
 
 

@@ -100,6 +100,8 @@ def simulated_plan(fleet: list[NodePlan], now: float) -> SimulatedPlan:
                 stages=stages,
                 terms=each.terms,
                 region=each.region,
+                order=f"SIMULATED-{each.name}",
+                vendor="Simulated Systems",
             ).model_copy(update={"nodes": [n.name for n in fleet[indexes.start : indexes.stop]]})
         )
         changes += changes_of(each)

@@ -14,7 +14,7 @@ from typing import Any
 import msgspec
 
 from gputui.demo import evidence, fixes, job_answers, measurements
-from gputui.demo.hardware import SimulatedNode
+from gputui.demo.hardware import PORTS, SimulatedNode
 from gputui.demo.nvml import simulated_agent
 from gputui.demo.scenario import Job, Load, NodePlan, place
 from gputui.node.hardware_watch import HardwareWatch
@@ -25,6 +25,10 @@ _LOAD = Job("", "", "", 0, 0, Load(power_w=680))
 # Simulated time runs fast: whatever it would take, a step lasts about this long.
 _STEP_S = {"stress": 8.0, "memory": 4.0}
 _OTHER_STEP_S = 2.0
+_ADAPTERS = [
+    {"name": f"mlx5_{number}", "firmware": "28.00.0000", "board": "SIMULATED"}
+    for number in range(PORTS)
+]
 
 
 class SimulatedSteps:
@@ -79,6 +83,7 @@ class SimulatedSteps:
             "seconds": seconds,
             "output": _output(argv[0]),
             "records": measure(run) if measure else [],
+            "adapters": _ADAPTERS,
             **await asyncio.to_thread(self._step_report, run),
         }
 

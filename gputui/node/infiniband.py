@@ -102,6 +102,17 @@ class _PortReader:
         return count
 
 
+def read_adapters(files: Files) -> List[Dict[str, Optional[str]]]:
+    return [
+        {
+            "name": name,
+            "firmware": files.text(_ROOT + name + "/fw_ver") or None,
+            "board": files.text(_ROOT + name + "/board_id") or None,
+        }
+        for name in files.names(_ROOT)
+    ]
+
+
 class Infiniband:
     """Each counter is a query to the adapter's firmware: read seldom, and off the main thread."""
 

@@ -8,6 +8,7 @@ from typing import Any, Dict, List
 from .agent import Agent
 from .files import Files
 from .hardware_watch import HardwareWatch
+from .infiniband import read_adapters
 from .sampler import Sampler
 from .subreaper import Subreaper
 
@@ -32,6 +33,8 @@ def supervise(spec: Dict[str, Any], sources: Dict[str, str]) -> None:
         result = _run_guarded(spec, subreaper, watch)
         result.update(status=subreaper.stop(), seconds=round(time.monotonic() - began, 2))
         result.update(watch.step_report(), output=_output(), records=_records())
+        if spec.get("with_hardware"):
+            result.update(adapters=read_adapters(Files.of_this_host()))
     finally:
         agent.close()
     with open(RESULT + ".new", "w") as file:

@@ -11,6 +11,7 @@ import msgspec
 
 from gputui.core import hostlist
 from gputui.core.check_results import (
+    PROBE_STEP,
     BlamedPart,
     CheckResult,
     DatedResult,
@@ -333,7 +334,12 @@ class RunStore:
         run = self.get(run_id)
         rows = self._sql.query("SELECT node, gpus FROM run_nodes WHERE run = ?", [run_id])
         gpus = {node: _decode_gpus(text) for node, text in rows}
-        return RunRecord(run, self.results(run_id), self.pairs(run_id), gpus)
+        probes = self._sql.query(
+            "SELECT node, execution FROM executions WHERE run = ? AND step = ? AND ok ORDER BY id",
+            [run_id, PROBE_STEP],
+        )
+        hardware = {node: found for node, packed in probes if (found := _unpacked(packed).hardware)}
+        return RunRecord(run, self.results(run_id), self.pairs(run_id), gpus, hardware)
 
     def output(self, run_id: int, step: str, node: str) -> str:
         """What the step's commands printed on a node. If there are very many, failures go first."""

@@ -74,7 +74,7 @@ def burn_in(site, node, *verdicts, suite="after-repair", state="finished"):
 
 
 @pytest.fixture
-def started(monkeypatch):
+def started(monkeypatch, preflight_answers):
     """The runs that were asked for. The real suite would take an hour."""
     proposals = []
 

@@ -51,7 +51,8 @@ class Hall:
         return self._gputui(*arguments, **options)
 
     def start(self, *flags):
-        return self("burnin", "start", "spring", "--suite", "two", "--yes", "--json", *flags)
+        flags = ("--yes", "--json", "--no-preflight", *flags)
+        return self("burnin", "start", "spring", "--suite", "two", *flags)
 
     def start_gated(self, step):
         (self.tmp / f"gate.{step}").touch()
@@ -276,6 +277,44 @@ def test_torch_that_is_missing_or_cannot_use_the_gpus_is_incomplete(hall, inject
     )
 
 
+def test_the_preflight_says_what_is_missing_and_shows_a_busy_node_no_gpu(hall, slurm):
+    # It stands for a Python with no torch, and notes which GPUs CUDA would have seen.
+    python = hall.tmp / "python"
+    python.write_text(
+        f'#!/bin/sh\necho "${{CUDA_VISIBLE_DEVICES-all}}" > {hall.tmp}/saw.$GPUTUI_NODE\n'
+        "echo No module named torch\n"
+    )
+    python.chmod(0o755)
+    (hall.tmp / "three.toml").write_text(
+        "".join(f'[[steps]]\ncheck = "{name}"\n' for name in ("first", "dcgm", "stress"))
+    )
+    site = hall.tmp / "site.toml"
+    site.write_text(site.read_text().replace("[fleet]", f'[fleet]\ncheck_python = "{python}"'))
+    hall.nodes["node02"].set(1, pid=4242)
+
+    ran = hall("burnin", "start", "node[01-02]", "--suite", "three")
+    before, _, _ = ran.err.partition("Start?")
+    assert "2 of 3 steps cannot complete" in before
+    assert "dcgm on node[01-02]: dcgmi is not on the checks' PATH" in before
+    assert "stress on node[01-02]: no torch (No module named torch)" in before
+    saw = [(hall.tmp / f"saw.{node}").read_text() for node in ("node01", "node02")]
+    assert saw == ["all\n", "\n"]
+    assert (ran.code, slurm.reasons(), hall.rows("SELECT * FROM runs")) == (1, {}, [])
+    assert hall.nothing_is_left()
+
+
+def test_the_report_has_the_versions_that_the_node_gave_and_the_tranches_order(hall):
+    node, site = hall.nodes["node01"], hall.tmp / "site.toml"
+    node.port("mlx5_0")
+    node.write("sys/class/infiniband/mlx5_0/fw_ver", "28.39.1002")
+    site.write_text(site.read_text().replace('"spring"', '"spring"\norder = "PO-7"\nvendor = "A"'))
+    hall("check", "inventory", "-w", "node01")
+    report = hall("burnin", "report", 1, "--vendor", "Acme").out
+    for fact in ("1 × 28.39.1002", "- Order: PO-7", "- Vendor: Acme", "- Buyer: ____"):
+        assert fact in report
+    assert "not recorded" not in report
+
+
 def test_what_is_wrong_is_refused_before_any_node_is_touched(hall, slurm):
     logins = hall.cluster.logins
     for arguments, code, message in [
@@ -286,7 +325,7 @@ def test_what_is_wrong_is_refused_before_any_node_is_touched(hall, slurm):
         ("check stress", 2, "-w"),
         ("burnin start sprang --yes", 2, "Did you mean 'spring'?"),
         ("burnin start spring --suite quik --yes", 2, "Did you mean 'quick'?"),
-        ("burnin start spring", 1, "Nothing was changed"),
+        ("burnin start spring --no-preflight", 1, "Nothing was changed"),
         ("burnin start spring --yes --read-only", 1, "--read-only"),
         ("burnin show 7", 2, "no run 7"),
     ]:
@@ -342,7 +381,7 @@ def test_an_older_run_does_not_release_a_node_that_has_failed_since(hall, slurm)
     hall.start("--wait")
     hall.exits("first", "node01", 1)
     hall.exits("first", "node03", 1)
-    hall("burnin", "start", "node01", "--suite", "two", "--yes", "--wait")
+    hall("burnin", "start", "node01", "--suite", "two", "--yes", "--wait", "--no-preflight")
     hall("check", "first", "-w", "node03")
     hall.exits("second", "node02", 0)
     hall("burnin", "resume", 1, "--retry-failed", "--wait")
@@ -354,7 +393,7 @@ def test_an_older_run_does_not_release_a_node_that_has_failed_since(hall, slurm)
 def test_passing_a_suite_that_lacks_the_failed_check_releases_nothing(hall, slurm):
     (hall.tmp / "one.toml").write_text('[[steps]]\ncheck = "first"')
     hall.exits("second", "node02", 1)
-    hall("burnin", "start", "node02", "--suite", "two", "--yes", "--wait")
+    hall("burnin", "start", "node02", "--suite", "two", "--yes", "--wait", "--no-preflight")
     hall("burnin", "start", "node02", "--suite", "one", "--yes", "--wait", "--release")
     assert slurm.reasons()["node02"].startswith("gputui: burn-in 2 failed: second: in another run")
     refused = hall("burnin", "release", 2, "--yes")

@@ -78,6 +78,15 @@ async def test_healthy_figures_pass_and_a_tenth_of_them_fails(module, model, tfl
     assert (await judged(module, model, tflops / 10, gbs / 10)).verdict == "fail"
 
 
+async def test_a_result_keeps_each_limit_and_where_it_came_from():
+    result = await judged(stress, H100, 300, 1)
+    found = {
+        each.metric: (each.limit, each.met, each.source, each.basis) for each in result.thresholds
+    }
+    assert found["tflops"] == (pytest.approx(395.6), False, "datasheet", "40% of 989 (H100 SXM)")
+    assert found["throttled_share"] == (0.1, True, "default", "max_throttled_share")
+
+
 @every_check
 @pytest.mark.parametrize("model", ["NVIDIA Z1", f"{H100} MIG 1g.10gb", None])
 async def test_a_check_with_no_floor_says_so(module, model):

@@ -9,6 +9,8 @@ from gputui.monitoring import tools_check
 
 TORCH = """
 __version__ = "2.9.0"
+class version:
+    cuda = "12.8"
 class cuda:
     is_available = staticmethod(lambda: True)
     device_count = staticmethod(lambda: 8)

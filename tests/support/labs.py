@@ -33,9 +33,12 @@ class ScriptedLab(Commands):
         self._keys = set()
 
     async def judge(self, check, **settings):
-        return against_peers(
+        results = against_peers(
             await check.run(self, check.settings(**settings)), [], check.peer_rules
         )
+        for result in results:  # a report must never show a missed threshold beside a pass
+            assert result.verdict != "pass" or all(each.met for each in result.thresholds or ())
+        return results
 
     async def endpoint(self, key, node):
         return node, 29500

@@ -1,11 +1,14 @@
 """The burn-in screens, over runs that are made up. Suites and proposals are the real ones."""
 
+import asyncio
 import contextlib
+import re
 import time
 
 import pytest
 from msgspec import structs
 
+from gputui.burnin.check import Probe
 from gputui.burnin.control import RunControl
 from gputui.core.check_results import StepProgress
 from gputui.core.errors import GputuiError
@@ -122,6 +125,25 @@ async def test_b_shows_the_plan_and_only_y_starts_it(ui, asked):
         await shows(app, "Nodes Pairs Metrics Curves")
         ((name, proposal),) = asked
         assert (name, proposal.suite.name, len(proposal.nodes)) == ("start", "acceptance", 4)
+
+
+async def test_the_dialog_and_the_command_give_one_duration_and_one_preflight(
+    ui, invoke, preflight_answers
+):
+    preflight_answers.probes |= dict.fromkeys(("n009", "n010"), Probe(torch="2.13.0"))
+    preflight_answers.failed["n011"] = "unreachable: [b]refused"
+    ran = await asyncio.to_thread(
+        invoke, "burnin", "start", "n[009-012]", "--suite", "acceptance", "--dry-run", "--json"
+    )
+    (takes,) = re.findall(r"about (\d+h \d\dm)\.", ran.err)
+    said = ("dcgm on n[009-010]: dcgmi is not", "every step on n011: unreachable: [b]refused")
+    assert (ran.code, all(line in ran.err for line in said)) == (3, True)
+    assert ["dcgm"] in [problem["steps"] for problem in ran.json["preflight"]]
+    async with ui(Shelf(made_up_run(8))) as (app, pilot):
+        await pilot.press("3", "down", "b")
+        await shows(app, "[quick]", said[1])
+        await pilot.press("right")
+        await shows(app, f"Takes about {takes}", *said)
 
 
 async def test_c_on_the_fleet_runs_one_check_on_the_marked_nodes(ui, asked):

@@ -3,10 +3,11 @@
 from collections.abc import Callable
 
 from gputui.burnin.reports import junit, markdown, page, spreadsheet
+from gputui.burnin.reports.order import NO_ORDER, Order
 from gputui.core.check_results import RunRecord
 from gputui.core.errors import InputError, did_you_mean
 
-_WRITERS: dict[str, Callable[[RunRecord], str]] = {
+_WRITERS: dict[str, Callable[[RunRecord, Order], str]] = {
     "md": markdown.render,
     "csv": spreadsheet.render,
     "junit": junit.render,
@@ -15,10 +16,10 @@ _WRITERS: dict[str, Callable[[RunRecord], str]] = {
 FORMATS = tuple(_WRITERS)
 
 
-def render(record: RunRecord, format: str) -> str:
+def render(record: RunRecord, format: str, order: Order = NO_ORDER) -> str:
     if format not in _WRITERS:
         raise InputError(
             f"There is no report format {format!r}.{did_you_mean(format, FORMATS)} "
             f"The formats are {', '.join(FORMATS)}."
         )
-    return _WRITERS[format](record)
+    return _WRITERS[format](record, order)

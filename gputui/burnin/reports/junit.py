@@ -6,6 +6,7 @@ from xml.etree import ElementTree
 from xml.etree.ElementTree import Element
 
 from gputui.burnin.reports import run_summary
+from gputui.burnin.reports.order import NO_ORDER, Order
 from gputui.core import hostlist
 from gputui.core.check_results import CheckResult, CheckVerdict, RunRecord
 from gputui.core.text import clean
@@ -18,10 +19,11 @@ _ELEMENTS = {
 }
 
 
-def render(record: RunRecord) -> str:
+def render(record: RunRecord, order: Order = NO_ORDER) -> str:
     results = run_summary.every_result(record)
     root = _element("testsuites", name=run_summary.title(record), **_counts(results))
     about = [
+        *((name, value) for name, value in order.fields if value),
         *run_summary.facts(record),
         *(("Caveat", caveat) for caveat in run_summary.caveats(record)),
         *((group.title, hostlist.compress(group.nodes)) for group in run_summary.groups(record)),

@@ -1,36 +1,50 @@
-"""The report for a ticket or a chat."""
+"""The report for a ticket or a chat. It holds all that the HTML page does, except the plots."""
 
 import re
-from collections.abc import Iterator
 
 from gputui.burnin.reports import run_summary
-from gputui.burnin.reports.distributions import distributions
-from gputui.burnin.reports.matrix import SLOW_SHARE, matrices
+from gputui.burnin.reports.contents import contents
+from gputui.burnin.reports.order import DECISIONS, NO_ORDER, SIGNED_FIELDS, Order
 from gputui.burnin.reports.run_summary import Table
 from gputui.core import hostlist
 from gputui.core.check_results import RunRecord
-from gputui.core.text import clean, counted, figure
+from gputui.core.text import clean, counted
 
 # Brackets alone, as in gpu[001-004], and underscores inside a word mean nothing to Markdown.
 _MARKUP = re.compile(r"[\\`*|<>&~$]|(?<=\])[(\[]|(?<![^\W_])_|_(?![^\W_])")
-_OUTLIERS_NAMED = 3
+_BLANK = "_" * 24
 
 
-def render(record: RunRecord) -> str:
+def render(record: RunRecord, order: Order = NO_ORDER) -> str:
+    body = contents(record)
     suite = run_summary.printable_lines(record.run.suite_text)
     fence = "`" * max([3, *(len(ticks) + 1 for ticks in re.findall("`+", suite))])
+    caveats = [f"> **{escaped(caveat).strip()}**" for caveat in run_summary.caveats(record)]
     blocks = [
         f"# {escaped(run_summary.title(record))}",
-        *(f"> **{escaped(caveat).strip()}**" for caveat in run_summary.caveats(record)),
+        *caveats,
         "\n".join(
             f"- **{group.title}** ({counted(len(group.nodes), 'node')}): "
             + (escaped(hostlist.compress(group.nodes)) or "none")
             for group in run_summary.groups(record)
         ),
-        *map(tabulated, run_summary.tables(record)),
-        *(tabulated(table) for table in _measurements(record) if table.rows),
+        "## The order",
+        _listed(order.fields),
         "## The run",
-        "\n".join(f"- {name}: {escaped(value)}" for name, value in run_summary.facts(record)),
+        _listed(run_summary.facts(record)),
+        *map(tabulated, body.findings),
+        "## Sign-off",
+        *caveats,
+        escaped(body.statement),
+        "\n".join(f"- [ ] {decision}" for decision in DECISIONS),
+        f"Remarks: {_BLANK}",
+        *(
+            f"**{party}**\n\n" + _listed([("Company", name), *((f, "") for f in SIGNED_FIELDS)])
+            for party, name in order.parties
+        ),
+        "# Appendix",
+        *map(tabulated, body.appendix),
+        "## The suite",
         f"{fence}toml\n{suite}\n{fence}",
     ]
     return "\n\n".join(blocks) + "\n"
@@ -43,22 +57,9 @@ def escaped(text: str) -> str:
 def tabulated(table: Table) -> str:
     rows = [table.heading, ("---",) * len(table.heading), *table.rows]
     lines = (f"| {' | '.join(map(escaped, row))} |" for row in rows)
-    return f"## {escaped(table.title)}\n\n" + "\n".join(lines)
+    note = f"{escaped(table.note)}\n\n" if table.note else ""
+    return f"## {escaped(table.title)}\n\n{note}" + "\n".join(lines)
 
 
-def _measurements(record: RunRecord) -> Iterator[Table]:
-    for matrix in matrices(record):
-        slow = [pair for pair in matrix.slowest if matrix.share(pair) < SLOW_SHARE]
-        yield Table(
-            f"{matrix.step}: {matrix.summary}",
-            ("Slowest pairs", "Bus bandwidth"),
-            [(f"{p.first} and {p.second}", matrix.reading(p)) for p in slow or matrix.slowest[:1]],
-        )
-    rows: list[tuple[str, ...]] = []
-    for spread in distributions(record.results):
-        named = [reading.label for reading in spread.outliers[:_OUTLIERS_NAMED]]
-        more = len(spread.outliers) - len(named)
-        figures = map(figure, (spread.low, spread.median, spread.high))
-        outliers = "; ".join(named + [f"{more:,} more"] * (more > 0))
-        rows.append((spread.step, spread.metric, spread.device or "", *figures, outliers))
-    yield Table("Metrics", ("Step", "Metric", "Device", "Min", "Median", "Max", "Outliers"), rows)
+def _listed(fields: list[tuple[str, str]]) -> str:
+    return "\n".join(f"- {name}: {escaped(value) or _BLANK}" for name, value in fields)

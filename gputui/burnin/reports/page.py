@@ -1,19 +1,25 @@
-"""The report as one HTML page with no scripts and no links, which can be sent to a vendor."""
+"""The report as one HTML page with no scripts and no links, to print and sign."""
 
-from collections import defaultdict
 from collections.abc import Sequence
 from typing import NamedTuple
 
 from gputui.burnin.reports import run_summary, svg
+from gputui.burnin.reports.contents import contents
 from gputui.burnin.reports.curves import Plot, plots
-from gputui.burnin.reports.distributions import Distribution, distributions
-from gputui.burnin.reports.matrix import Matrix, matrices
+from gputui.burnin.reports.distributions import Distribution
+from gputui.burnin.reports.order import DECISIONS, NO_ORDER, SIGNED_FIELDS, Order
 from gputui.core import hostlist, templating
-from gputui.core.check_results import CheckVerdict, RunRecord, node_verdicts
-from gputui.core.text import UNKNOWN, counted, figure
+from gputui.core.check_results import RunRecord
+from gputui.core.text import counted, figure
 
 _OUTLIERS_NAMED = 5
-_PAIRS_NAMED = 10
+# What fits across a printed page. A table with more columns is set in smaller type.
+_PAGE_CHARACTERS, _MORE_A_COLUMN = 60, 7
+# The short columns of a table leave some room to the others.
+_SHORT_CELL_SLACK = 2
+_TONES = {
+    start: verdict for verdict, sign in run_summary.SIGNS.items() for start in (sign, f"{sign} ")
+}
 
 
 class _Figure(NamedTuple):
@@ -21,51 +27,48 @@ class _Figure(NamedTuple):
     note: str
     picture: str
     alarms: Sequence[str] = ()
-    slowest: Sequence[tuple[str, str]] = ()
 
 
-def render(record: RunRecord) -> str:
-    results_of, figures, constant = defaultdict(list), defaultdict(list), defaultdict(list)
-    for result in run_summary.every_result(record):
-        results_of[result.node].append(result)
-    for matrix in matrices(record):
-        figures[matrix.step].append(_matrix(matrix))
-    for plot in plots(record.results):
-        figures[plot.step].append(_plot(plot))
-    for spread in distributions(record.results):
-        if spread.varies:
-            figures[spread.step].append(_histogram(spread))
-        else:
-            constant[spread.step].append(f"{spread.metric} {figure(spread.median)}")
-    verdicts = node_verdicts(record.run, record.results)
-    worst_first = sorted(verdicts, key=lambda node: verdicts[node].rank)
+def render(record: RunRecord, order: Order = NO_ORDER) -> str:
+    body = contents(record)
+    figures = [
+        *((m.step, _Figure("pair bandwidth", m.summary, svg.heat_map(m))) for m in body.matrices),
+        *((plot.step, _plot(plot)) for plot in plots(record.results)),
+        *((spread.step, _histogram(spread)) for spread in body.distributions if spread.varies),
+    ]
     page = templating.render(
         __package__,
         "page.html",
         title=run_summary.title(record),
+        run_id=record.run.id,
+        simulated=record.run.fleet == run_summary.DEMO_FLEET,
         caveats=run_summary.caveats(record),
         groups=run_summary.groups(record),
         facts=run_summary.facts(record),
-        tables=run_summary.tables(record),
+        order=order,
+        body=body,
+        decisions=DECISIONS,
+        signed_fields=SIGNED_FIELDS,
         signs=run_summary.SIGNS,
-        steps=[step.name for step in record.run.steps],
-        results_of=results_of,
-        passed=[node for node in worst_first if verdicts[node] is CheckVerdict.PASS],
-        not_passed=[node for node in worst_first if verdicts[node] is not CheckVerdict.PASS],
+        rows_of=_rows,
         figures=figures,
-        constant=constant,
-        serials=_serials(record),
         suite_lines=run_summary.printable_lines(record.run.suite_text).splitlines(),
     )
     return str(page)
 
 
-def _matrix(matrix: Matrix) -> _Figure:
-    slowest = [
-        (f"{pair.first} and {pair.second}", matrix.reading(pair))
-        for pair in matrix.slowest[:_PAIRS_NAMED]
+def _rows(table: run_summary.Table) -> list[list[tuple[str, str]]]:
+    """Each cell with its CSS classes. A cell may wrap only if its row could not fit otherwise."""
+    widths = [max(map(len, column)) for column in zip(*table.rows, strict=True)]
+    room = _PAGE_CHARACTERS + _MORE_A_COLUMN * len(widths)
+    longest = room if sum(widths) <= room else room // len(widths) + _SHORT_CELL_SLACK
+    return [
+        [
+            (cell, f"{'long ' * (len(cell) > longest)}{_TONES.get(cell[:2], '')}".strip())
+            for cell in row
+        ]
+        for row in table.rows
     ]
-    return _Figure("Pair bandwidth", matrix.summary, svg.heat_map(matrix), slowest=slowest)
 
 
 def _plot(plot: Plot) -> _Figure:
@@ -81,11 +84,3 @@ def _histogram(spread: Distribution) -> _Figure:
     note = f"median {figure(spread.median)} · {counted(len(spread.values), 'reading')}"
     device = f" on {spread.device}" if spread.device else ""
     return _Figure(spread.metric, note + device, svg.histogram(spread), alarms)
-
-
-def _serials(record: RunRecord) -> list[tuple[str, ...]]:
-    return [
-        (node, str(index), *(v or UNKNOWN for v in (gpu.model, gpu.serial, gpu.firmware, gpu.uuid)))
-        for node, gpus in record.gpus.items()
-        for index, gpu in enumerate(gpus)
-    ]

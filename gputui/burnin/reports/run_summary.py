@@ -24,6 +24,8 @@ SIGNS = {
 NOT_RUN = "it has not run"
 
 DEMO_FLEET = "SIMULATED"
+#: On paper a dash could be read as "none".
+NOT_KNOWN = "unknown"
 
 
 @dataclass(frozen=True)
@@ -31,6 +33,8 @@ class Table:
     title: str
     heading: tuple[str, ...]
     rows: list[tuple[str, ...]]
+    #: How to read it.
+    note: str = ""
 
 
 @dataclass(frozen=True)
@@ -61,6 +65,11 @@ def caveats(record: RunRecord) -> list[str]:
         found.append(
             f"Only {run.steps[0].check} was checked. A pass says nothing about other checks."
         )
+    if steps := dict.fromkeys(r.step for r in record.results if r.thresholds is None):
+        which = "this run" if len(steps) == len(run.steps) else ", ".join(steps)
+        found.append(
+            f"The thresholds of {which} were not recorded. Each verdict is as it was given then."
+        )
     if run.state != "finished":
         found.append(f"This run is {run.state}" + (f": {run.note}" if run.note else "."))
     return found
@@ -73,7 +82,7 @@ def facts(record: RunRecord) -> list[tuple[str, str]]:
     return [
         ("Fleet", run.fleet or UNKNOWN),
         ("Nodes", f"{hostlist.compress(run.nodes)} ({len(run.nodes):,})"),
-        ("Device", ", ".join(devices) or UNKNOWN),
+        ("Device", ", ".join(devices) or NOT_KNOWN),
         ("Suite", run.suite),
         ("State", run.state),
         ("Operator", run.operator),
@@ -149,7 +158,7 @@ def _blamed_parts(record: RunRecord) -> Table:
     for result in sorted(record.results, key=lambda result: hostlist.natural_key(result.node)):
         for fault in result.faults:
             gpu = identity(record, result.node, fault.gpu)
-            serial = gpu.serial or gpu.uuid or UNKNOWN
+            serial = gpu.serial or gpu.uuid or (UNKNOWN if fault.gpu is None else NOT_KNOWN)
             rows.append(
                 (
                     result.node,

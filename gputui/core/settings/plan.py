@@ -104,6 +104,11 @@ class Tranche(Section):
         default="owned",
         description="How it is held. `capacity commit` counts the idle hours of `reserved` ones.",
     )
+    order: Text | None = Field(
+        default=None, description="The purchase order's number, for the acceptance report"
+    )
+    vendor: Text | None = Field(default=None, description="Who delivers it, for that report")
+    buyer: Text | None = Field(default=None, description="Who accepts it, for that report")
     region: Text | None = Field(default=None, description="Where it is. This is only shown.")
     model: Text | None = Field(
         default=None, description="Its GPU model. Left out: the one that gputui sees."

@@ -10,6 +10,7 @@ from textual.app import App
 
 from gputui.burnin import catalogue, reports, suites
 from gputui.burnin.control import Proposal, RunControl
+from gputui.burnin.reports.order import Order, order_of
 from gputui.core import hostlist
 from gputui.core.check_results import RunRecord
 from gputui.core.errors import GputuiError
@@ -102,7 +103,8 @@ class BurninActions:
 
     def save_report(self, digest: Digest) -> None:
         async def save() -> None:
-            path = await asyncio.to_thread(_write_report, digest.record)
+            order = order_of(digest.run, self._config.tranches)
+            path = await asyncio.to_thread(_write_report, digest.record, order)
             self._app.notify(f"Wrote {path}", timeout=PATH_SHOWN_S, markup=False)
 
         self._work(save())
@@ -157,6 +159,6 @@ class BurninActions:
         self._app.run_worker(guarded(), group=OPERATIONS_GROUP)
 
 
-def _write_report(record: RunRecord) -> Path:
-    page, run_id = reports.render(record, "html"), record.run.id
+def _write_report(record: RunRecord, order: Order) -> Path:
+    page, run_id = reports.render(record, "html", order), record.run.id
     return write_new(f"burnin-{run_id}", "html", page, f"burnin report {run_id}")

@@ -1,6 +1,7 @@
 """Runs, tranches and results in words."""
 
 from gputui.burnin.reports import run_summary
+from gputui.burnin.suites import estimate
 from gputui.core import hostlist
 from gputui.core.check_results import CheckVerdict, Run, StepProgress
 from gputui.core.config import Tranche
@@ -103,9 +104,9 @@ def result_lines(digest: Digest, node: str, step: StepProgress, width: int) -> l
     result = digest.results.get((node, step.name))
     if result is None:
         if not under_way(digest.run, step):
-            return [[(f"Not run. It takes about {duration(step.expected_s)}.", "muted")]]
+            return [[(f"Not run. It takes about {estimate(step.expected_s)}.", "muted")]]
         share = "" if step.fraction is None else f", {step.fraction:.0%} done"
-        return [[RUNNING, (f" Running{share}. It takes about {duration(step.expected_s)}.", "")]]
+        return [[RUNNING, (f" Running{share}. It takes about {estimate(step.expected_s)}.", "")]]
     mark, ink = sign(result.verdict)
     lines = wrapped(clean(result.summary), "text bold", width, (f"{mark} ", ink))
     for fault in result.faults:
@@ -130,7 +131,7 @@ def _progress(run: Run, now: float) -> Line:
     return [
         ("█" * filled, "accent"),
         ("░" * (_BAR_WIDTH - filled), "faint"),
-        (f" {duration(left_s)} left" if left_s >= 1 else " overdue", ""),
+        (f" {estimate(left_s)} left" if left_s >= 1 else " overdue", ""),
     ]
 
 

@@ -1,4 +1,4 @@
-"""Before a run starts: choose the suite or the check, and see its nodes, steps and time."""
+"""Before a run starts: choose the suite or the check, and see its nodes, steps and pre-flight."""
 
 import asyncio
 from collections.abc import Callable, Sequence
@@ -8,9 +8,10 @@ from textual.binding import Binding, BindingType
 from textual.widget import Widget
 
 from gputui.burnin.control import Proposal, RunControl
-from gputui.burnin.suites import Suite
+from gputui.burnin.readiness import Answers, described
+from gputui.burnin.suites import Suite, estimate
 from gputui.core.errors import GputuiError
-from gputui.core.text import clean, duration
+from gputui.core.text import clean
 from gputui.ui.node_actions.drain_dialogs import named
 from gputui.ui.widgets.canvas import Canvas
 from gputui.ui.widgets.dialogs import Dialog, Paragraph
@@ -41,6 +42,9 @@ class StartDialog(Dialog[Proposal]):
         self._chosen = 0
         self._proposal: Proposal | None = None
         self._error = ""
+        self._asked = False
+        self._answers: Answers | None = None
+        self._preflight: list[Paragraph] = []
 
     def choosers(self) -> Sequence[Widget]:
         return [Canvas(self._draw_names, id="names")]
@@ -55,12 +59,15 @@ class StartDialog(Dialog[Proposal]):
     def paragraphs(self) -> Sequence[Paragraph]:
         if (proposal := self._proposal) is None:
             return [_GAP, (self._error, "critical") if self._error else ("Planning…", "muted")]
-        steps = " · ".join(f"{step.name} {duration(step.expected_s)}" for step in proposal.steps)
+        steps = " · ".join(f"{step.name} {estimate(step.expected_s)}" for step in proposal.steps)
         return [
             (clean(proposal.suite.description), "muted"),
             _GAP,
-            (f"Takes about {_hours_and_minutes(proposal.expected_s)}", "text bold"),
+            (f"Takes about {proposal.takes}", "text bold"),
             (f"On {named(proposal.nodes)}", ""),
+            _GAP,
+            *self._preflight,
+            *[_GAP] * (len(proposal.steps) > 1),
             *[(f"Steps: {clean(steps, len(steps))}", "")] * (len(proposal.steps) > 1),
             *[_GAP] * bool(proposal.notes),
             *((clean(note), "warning") for note in proposal.notes),
@@ -87,7 +94,21 @@ class StartDialog(Dialog[Proposal]):
             refusal = str(error)
         if chosen == self._chosen:  # or `y` would start a suite that is no longer the one shown
             self._proposal, self._error = proposal, refusal
-            self.redraw()
+            self._show_preflight()
+        if proposal and not self._asked:
+            self._asked = True
+            self._answers = await self._control.ask_nodes(proposal, for_any_suite=True)
+            self._show_preflight()
+
+    def _show_preflight(self) -> None:
+        self._preflight = [("Pre-flight: asking the nodes what they have…", "muted")]
+        if self._proposal and self._answers is not None:
+            problems = self._control.problems(self._proposal, self._answers)
+            self._preflight = [
+                (clean(line), "critical" if stops else "")
+                for line, stops in described(self._proposal.suite, problems)
+            ]
+        self.redraw()
 
     def _draw_names(self, width: int, height: int) -> list[Line]:
         lines: list[Line] = [[]]
@@ -97,8 +118,3 @@ class StartDialog(Dialog[Proposal]):
             chosen = place == self._chosen
             lines[-1].append((f"[{name}]", "accent bold reverse") if chosen else (f" {name} ", ""))
         return lines
-
-
-def _hours_and_minutes(seconds: float) -> str:
-    hours, minutes = divmod(round(seconds / 60), 60)
-    return f"{hours}h {minutes:02}m" if hours else duration(seconds)
