@@ -1,5 +1,6 @@
 """Times `history import` and `history` on simulated failure logs of two sizes."""
 
+import json
 import os
 import random
 import subprocess
@@ -72,7 +73,7 @@ def measure(folder: Path, size: int) -> dict[str, Cost]:
             out.writelines(lines)
         first = cost_of(database, "import", file)
     answers = [cost_of(database) for _ in range(5)]
-    if f"{size:,} incidents".encode() not in answers[0].output:
+    if json.loads(cost_of(database, "--json").output)["total"] != size:
         sys.exit(f"history did not count {size:,} incidents.")
     return {"import": first, "history": sorted(answers)[2]}
 
