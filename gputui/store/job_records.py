@@ -52,9 +52,10 @@ class JobRecords:
         return self._newest("status != ?", [JobStatus.RUNNING], most)
 
     def hit_by_no_fault(self, since: float, until: float) -> list[JobRecord]:
-        """The jobs that ended in this period, and under which no rule fired."""
+        """The jobs that ended in this period in a known way, and under which no rule fired."""
         rows = self._sql.query(
-            "SELECT record FROM jobs WHERE status != 'running' AND seen_at >= ? AND seen_at < ?"
+            "SELECT record FROM jobs WHERE status NOT IN ('running', 'ended')"
+            " AND seen_at >= ? AND seen_at < ?"
             " AND (id, user) NOT IN (SELECT job_id, user FROM fault_jobs)",
             [since, until],
         )

@@ -42,6 +42,7 @@ class Report(NamedTuple):
     lemons: list[LemonNode]
     jobs_ended: int
     projection: Projection | None
+    recording_began_at: float | None
 
 
 def period(store: Store, since: str | None, until: str | None, now: float) -> tuple[float, float]:
@@ -54,7 +55,9 @@ def period(store: Store, since: str | None, until: str | None, now: float) -> tu
         start = first_at if first_at and end - WEEK_S < first_at < end else end - WEEK_S
     if start >= now:
         raise InputError(f"The period starts in the future, at {minute(start)} UTC. Try 7d.")
-    if end <= start:
+    if end == start:
+        raise InputError("The period is empty: a day means its midnight. Give a later --until.")
+    if end < start:
         raise InputError(
             f"The period ends ({minute(end)} UTC) before it starts ({minute(start)}). "
             "Swap --since and --until."
@@ -83,6 +86,7 @@ def read_report(
         find_lemons(jobs),
         len(jobs),
         projection,
+        store.usage.first_at(),
     )
 
 

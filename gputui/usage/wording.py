@@ -116,7 +116,10 @@ def failures(report: Report) -> Table:
         ["repairs finished", *(UNKNOWN if each is None else f"{each.repairs:,}" for each in both)],
         ["median time to repair", *map(_repair_time, both)],
     ]
-    return Table("Failures", ["", "This period", "The one before"], rows)
+    note, began_at = "", report.recording_began_at
+    if began_at and 2 * report.since - report.until < began_at < report.since:
+        note = f"Recording began partway through the period before, at {minute(began_at)} UTC."
+    return Table("Failures", ["", "This period", "The one before"], rows, note)
 
 
 def lemons(report: Report) -> Table:
@@ -127,6 +130,8 @@ def lemons(report: Report) -> Table:
     days = max(LEMON_DAYS, round((report.until - report.since) / DAY_S))
     jobs = f"{counted(report.jobs_ended, 'job')} that ended in {days} days with no fault on record"
     note = f"No node stands out among the {jobs}."
+    if not report.jobs_ended:
+        note = f"Not known: there is no record of how any job ended in {days} days."
     if rows:
         nodes = hostlist.compress(sorted(each.node for each in report.lemons))
         note = (

@@ -8,10 +8,12 @@ from html.parser import HTMLParser
 import pytest
 
 from gputui.core.job_records import JobRecord, JobStatus
-from gputui.core.text import DAY_S
+from gputui.core.text import DAY_S, to_ascii
 from gputui.core.usage_records import Entry, Label, Observed, Use
 from gputui.store.records import JobInterval
 from gputui.ui.app import GputuiApp
+from gputui.ui.report.lines import report_lines
+from gputui.usage.report import read_report
 from tests.support.screens import settle, text, type_keys
 
 HOSTILE = "=<script>[b]|*x*`"
@@ -80,6 +82,27 @@ def test_failures_and_repairs_are_set_against_the_period_before(site, invoke, tm
     assert found["failures_before"] == {"incidents": 1, "repairs": 1, "median_repair_s": 36_000}
 
 
+def test_a_period_before_that_was_recorded_in_part_says_so(site, invoke):
+    record(site.store, time.time())
+    assert "Recording began partway" in invoke("report", "--since", "90m").out
+    assert "Recording began partway" not in invoke("report", "--since", "45m").out
+
+
+def test_jobs_whose_end_is_unknown_clear_no_node(site, invoke):
+    now = time.time()
+    job = JobRecord("1", "bo", "a", ("n01",), JobStatus.ENDED, now - DAY_S, now - 60)
+    with site.store.audited([]):
+        site.store.job_records.insert([job], now)
+    assert "no record of how any job ended" in invoke("report").out
+
+
+def test_in_ascii_each_use_has_its_own_sign(site):
+    record(site.store, now := time.time())
+    lines = report_lines(read_report(site, now - DAY_S, now, now), "user", 80, 4)
+    [key] = [line for line in lines if ("free  ", "muted") in line]
+    assert len({to_ascii(sign) for sign, _ in key[::2]}) == len(Use)
+
+
 def test_names_stay_text(site, invoke):
     record(site.store, time.time())
     rows = list(csv.reader(io.StringIO(invoke("report", "--format", "csv").out)))
@@ -110,6 +133,7 @@ def test_a_period_with_no_recording_is_never_available(site, invoke, recorded):
     ("arguments", "words"),
     [
         (["--since", "1d", "--until", "2d"], "Swap"),
+        (["--since", "today", "--until", "today"], "later --until"),
         (["--since", "tomorrow"], "in the future"),
         (["--since", "soon"], "not a clear date"),
         (["--json", "--format", "md"], "not both"),
