@@ -46,6 +46,7 @@ class Observed(NamedTuple):
 
     began_at: float
     ended_at: float
+    #: 0 for a node that is in the fleet, but whose GPUs are not known yet.
     gpus: dict[str, int]
     entries: Sequence[Entry]
 

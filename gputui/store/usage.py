@@ -52,7 +52,7 @@ class Usage:
             f" ORDER BY began_at, id LIMIT {_READ_AT_ONCE}",
             values,
         ):
-            yield from (Slice(began, ended, _unpacked(packed)) for _, began, ended, packed in rows)
+            yield from _readable(row[1:] for row in rows)
             values["id"], values["at"] = rows[-1][:2]
 
     def has_any(self, since: float, until: float) -> bool:
@@ -92,7 +92,7 @@ class Usage:
         db.execute(
             "INSERT INTO usage_nodes (name, gpus, first_at, last_at)"
             " SELECT key, value, ?2, ?3 FROM json_each(?1) WHERE true"
-            " ON CONFLICT (name) DO UPDATE SET gpus = excluded.gpus,"
+            " ON CONFLICT (name) DO UPDATE SET gpus = coalesce(nullif(excluded.gpus, 0), gpus),"
             " first_at = min(first_at, ?2), last_at = max(last_at, ?3)",
             [json.dumps(observed.gpus), observed.began_at, observed.ended_at],
         )
@@ -114,7 +114,7 @@ class Usage:
             return
         those, values = "FROM usage WHERE grain_s = ? AND began_at < ?", [finer_s, end]
         rows = db.execute(f"SELECT began_at, ended_at, entries {those} ORDER BY began_at", values)
-        parts = [Slice(began, ended, _unpacked(packed)) for began, ended, packed in rows]
+        parts = list(_readable(rows))
         db.execute(f"DELETE {those}", values)
         for part in _joined(parts):
             self.insert(part, grain_s)
@@ -154,6 +154,16 @@ def _packed(entries: NDArray[np.void]) -> bytes:
     """With the bytes grouped by their place in an entry, which compresses far better."""
     table = np.frombuffer(entries.tobytes(), np.uint8).reshape(-1, ENTRIES.itemsize)
     return zlib.compress(table.tobytes(order="F"))
+
+
+def _readable(rows: Iterable[tuple[float, float, bytes]]) -> Iterator[Slice]:
+    """A damaged row is left out, so its time is unrecorded."""
+    for began_at, ended_at, packed in rows:
+        try:
+            entries = _unpacked(packed)
+        except (zlib.error, TypeError, ValueError):
+            continue
+        yield Slice(began_at, ended_at, entries)
 
 
 def _unpacked(packed: bytes) -> NDArray[np.void]:

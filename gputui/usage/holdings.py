@@ -38,12 +38,13 @@ def holding_of(node: Node, has_scheduler: bool, known_cause: str = "") -> Holdin
     gpus, scheduled = max(node.expected_gpus[0], len(node.gpus)), node.scheduled
     if scheduled is None:
         if has_scheduler or not (node.live and node.health and node.health.driver == "ok"):
-            return Holding(gpus, (), Use.UNRECORDED)
+            return Holding(gpus, (), Use.UNRECORDED, known_cause)
         users = Counter(gpu.processes[0].user for gpu in node.health.gpus if gpu.processes)
         own = (Holder(Label(user) if user else _UNKNOWN_USER, n, n) for user, n in users.items())
         return Holding(gpus, tuple(own), Use.FREE)
-    withheld = min(gpus, scheduled.gpus_withheld)
-    holders = _holders(node, min(gpus - withheld, _allocated(scheduled, gpus)))
+    offers_none = scheduled.had_gpus and not (scheduled.gpus or scheduled.busy)
+    withheld = gpus if offers_none else min(gpus, scheduled.gpus_withheld)
+    holders = _holders(node, _allocated(scheduled, gpus - withheld))
     if not scheduled.in_service:
         return Holding(gpus, holders, Use.OUT_OF_SERVICE, _cause(node, scheduled, known_cause))
     return Holding(gpus, holders, Use.FREE, "withheld as unhealthy" * bool(withheld), withheld)
@@ -87,7 +88,9 @@ def _allocated(scheduled: SchedulerNode, gpus: int) -> float:
     """With every CPU taken, no other job can have a node's GPUs, so they are all allocated."""
     if not scheduled.busy:
         return 0
-    if scheduled.state == "allocated" or scheduled.allocated_share is None:
+    # A job that is completing has given its GPUs back, but no other starts until it has gone.
+    is_blocked = scheduled.state == "idle" and scheduled.in_service
+    if scheduled.state == "allocated" or is_blocked or scheduled.allocated_share is None:
         return gpus
     return gpus * scheduled.allocated_share
 
@@ -105,7 +108,9 @@ def _holders(node: Node, allocated: float) -> tuple[Holder, ...]:
         for job_id in {process.job for process in gpu.processes}
     )
     weights = [max(job.gpus_per_node, running[job.id]) for job in jobs]
-    weights = weights if any(weights) else [1] * len(jobs)
+    # GPUs that no job asked for go to the jobs that asked for none, and took the CPUs.
+    spare = max(0.0, allocated - sum(weights)) / max(1, weights.count(0))
+    weights = [weight or spare for weight in weights]
     return tuple(
         Holder(Label(job.user, job.account), allocated * weight / sum(weights), running[job.id])
         for job, weight in zip(jobs, weights, strict=True)

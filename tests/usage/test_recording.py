@@ -8,6 +8,8 @@ import pytest
 from gputui.core.model import Job, SchedulerNode
 from gputui.core.telemetry import Process
 from gputui.core.text import timestamp
+from gputui.diagnosis.node import Node
+from gputui.usage.holdings import holding_of
 from gputui.usage.report import read_report
 from tests.recovery.conftest import rigged
 from tests.support.scripted import ScriptedFleet
@@ -72,6 +74,49 @@ async def test_on_a_shared_node_the_idle_gpus_are_those_of_the_job_that_holds_th
         fleet["a"].read(gpu, util_pct=90 * (gpu < 2))
     accounts, _ = await gpus_by(fleet, "account")
     assert accounts == {"sleeps-lab": (0, 4, 0, 0, 0), "works-lab": (2, 0, 0, 0, 0)}
+
+
+async def test_gpus_that_no_job_can_have_are_not_free(make_site):
+    fleet = ScriptedFleet(make_site(), list("abcd"), unattended=True)
+    schedule(fleet, "a", "mixed", job("1", "bo", 3), gpus_withheld=2, allocated_share=3 / 6)
+    fleet.by_name["b"].scheduled = SchedulerNode(name="b", state="idle", had_gpus=True)
+    for name, flags in (("c", ["completing"]), ("d", ["completing", "drain"])):
+        schedule(fleet, name, "idle", job("2", "bo"), flags=frozenset(flags), allocated_share=0)
+        fleet[name].read(util_pct=0)
+    assert (await gpus_by(fleet, "node"))[0] == {
+        "a": (3, 0, 3, 2, 0),
+        "b": (0, 0, 0, 8, 0),
+        "c": (0, 8, 0, 0, 0),
+        "d": (0, 0, 0, 8, 0),
+    }
+
+
+async def test_gpus_that_a_cpu_job_blocks_are_its_waste(make_site):
+    fleet = ScriptedFleet(make_site(), ["a"], unattended=True)
+    schedule(fleet, "a", "allocated", job("1", "works", 1), job("2", "cpu"), allocated_share=1 / 8)
+    fleet["a"].read(util_pct=0)
+    fleet["a"].read(0, util_pct=90)
+    fleet["a"].set_health(0, processes=(Process(7, job="1"),))
+    users, _ = await gpus_by(fleet, "user")
+    assert users == {"cpu": (0, 7, 0, 0, 0), "works": (1, 0, 0, 0, 0)}
+
+
+def test_a_fault_stays_the_cause_across_a_silent_scheduler():
+    node = Node("a", 0)
+    cause = holding_of(node, True, "pcie fault").cause
+    node.scheduled = SchedulerNode(name="a", state="down", gpus=8, reason="rebooted")
+    assert holding_of(node, True, cause).cause == "pcie fault"
+
+
+async def test_a_node_that_answers_late_is_unrecorded_for_as_long_as_the_rest(make_site):
+    fleet = ScriptedFleet(make_site(), ["a", "b"], unattended=True)
+    since, fleet["b"].reachable = fleet.now - 3600, False
+    await fleet.run_for(12)
+    fleet["b"].reachable = True
+    await fleet.run_for(20)
+    await fleet.store_now()
+    nodes = read_report(fleet.site, since, since + 3620, fleet.now).totals.groups["node"]
+    assert nodes["b"].total == pytest.approx(nodes["a"].total)
 
 
 async def test_with_no_scheduler_a_gpu_with_a_process_is_allocated(make_site):

@@ -1,7 +1,10 @@
 """The parts add up to the whole, whatever was recorded and by however many recorders."""
 
+import contextlib
 import math
+import sqlite3
 import tempfile
+import zlib
 from pathlib import Path
 
 import pytest
@@ -75,6 +78,18 @@ def test_old_slices_are_joined_but_not_across_a_gap(make_site):
     assert edges == [(0, 300), (310, 600)]
     assert summed(store, 0, 600).hours == pytest.approx(before.hours)
     assert summed(store, 300, 310).hours.availability is None
+
+
+@pytest.mark.parametrize("damage", [b"x", "text", zlib.compress(b"short")])
+def test_a_damaged_row_is_unrecorded_and_does_not_stop_the_recorder(make_site, damage):
+    site = make_site()
+    site.store.usage.add([observed(s, s + 10, "a") for s in (0, 10, 20)], START)
+    with contextlib.closing(sqlite3.connect(site.database_path)) as db, db:
+        db.execute("UPDATE usage SET entries = ? WHERE began_at = ?", [damage, START + 10])
+    for _ in range(2):
+        hours = summed(site.store, 0, 30).hours
+        assert (hours.busy * 450, hours.unrecorded * 450) == pytest.approx((20, 10))
+        site.store.usage.add([], START + 3600)
 
 
 @given(st.data())

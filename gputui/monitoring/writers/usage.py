@@ -69,13 +69,13 @@ class UsageWriter:
 
     def _begin_slice(self) -> Iterator[None]:
         self._is_outdated, holdings = False, {}
-        for node in self._nodes:
+        members = [node for node in self._nodes if node.live or not node.undelivered]
+        for node in members:
             yield
             before = self._holdings.get(node.name)
-            holding = holding_of(node, self._has_scheduler, before.cause if before else "")
-            is_awaited = node.undelivered and not node.live
-            holdings[node.name] = Holding(0, (), holding.rest) if is_awaited else holding
-        self._members, self._holdings = list(self._nodes), holdings
+            cause = before.cause if before else ""
+            holdings[node.name] = holding_of(node, self._has_scheduler, cause)
+        self._members, self._holdings = members, holdings
         self._gpus = np.array([holding.gpus for holding in holdings.values()])
         self._allocated = np.array([holding.allocated for holding in holdings.values()])
         self._busy_s = self._unread_s = np.zeros(len(holdings))
@@ -90,5 +90,6 @@ class UsageWriter:
         ):
             yield
             entries += entries_of(name, holding, ended_at - began_at, busy_s, unread_s)
-        if gpus := {name: each.gpus for name, each in self._holdings.items() if each.gpus}:
+        if entries:
+            gpus = {name: each.gpus for name, each in self._holdings.items()}
             self._pending.append(Observed(began_at, ended_at, gpus, entries))
