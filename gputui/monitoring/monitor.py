@@ -141,6 +141,7 @@ class Monitor:
         self._unattended = unattended
         self._has_read_store = False
         self._exchange_due = asyncio.Event()
+        self._exchanging = asyncio.Lock()
         self._scheduler_due = asyncio.Event()
         self._scheduler_reader = SchedulerReader(site, self.nodes)
         self._scheduler_was_read = site.scheduler is None
@@ -374,7 +375,7 @@ class Monitor:
         if self.is_all_mirrored:
             return
         await self._review_jobs(now)
-        await self._writer.exchange(self.nodes, now)
+        await self._exchange(now)
         await self._review_jobs(now)
 
     def _new_nodes(self, names: Iterable[str], now: float) -> list[Node]:
@@ -618,7 +619,11 @@ class Monitor:
     async def _keep_recording(self) -> None:
         while await self._exchange_due.wait():
             self._exchange_due.clear()
-            if state := await self._writer.exchange(self.nodes, time.time()):
+            await self._exchange(time.time())
+
+    async def _exchange(self, now: float) -> None:
+        async with self._exchanging:  # or an older reading could replace a newer one
+            if state := await self._writer.exchange(self.nodes, now):
                 self._apply_operator_state(state)
 
     def _apply_operator_state(self, state: OperatorState) -> None:

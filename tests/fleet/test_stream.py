@@ -21,7 +21,10 @@ def started():
     return decoder
 
 
-@given(st.lists(st.integers(0, 200), max_size=12), st.binary(max_size=40))
+NOISE = st.binary(max_size=40).filter(lambda noise: MARKER not in noise + b"\n")
+
+
+@given(st.lists(st.integers(0, 200), max_size=12), NOISE)
 def test_how_the_bytes_are_cut_and_what_comes_ahead_make_no_difference(cuts, noise):
     stream = noise + b"\n" + MARKER + HEALTH + SAMPLE + SAMPLE
     edges = [0, *sorted(cuts), len(stream)]

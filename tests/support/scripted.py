@@ -161,7 +161,8 @@ class ScriptedFleet(Monitor):
         await self.run_for(1)
 
     async def store_now(self):
-        self._apply_operator_state(await self._writer.exchange(self.nodes, self.now))
+        await self.open_store()
+        await self._exchange(self.now)
 
     def rules(self, name):
         return [finding.rule for finding in self.by_name[name].findings]
