@@ -61,6 +61,41 @@ def test_it_asks_and_its_flag_settles_it(bring_in, text, flags):
     assert faults(bring_in(text, flags)) == CLEAN
 
 
+@pytest.mark.parametrize(
+    ("header", "cells", "end"),
+    [
+        ("end date,end time", "2024-03-07,10:00", "2024-03-07T10:00:00Z"),
+        ("Time resolved,Date resolved", "1:30 PM,7 Mar 2024", "2024-03-07T13:30:00Z"),
+        ("end,end date", "10:00,2024-03-07", "2024-03-07T10:00:00Z"),
+        ("end time", "12:00", "2024-03-04T12:00:00Z"),
+        ("end date,end time", "2024-03-07,\nn2,gpu,2024-03-05,1:00,,2:00", "2024-03-07T00:00:00Z"),
+        ("end date,end time", "open,\nn2,gpu,2024-03-05,1:00,,2:00", None),
+    ],
+)
+def test_an_end_in_two_columns(bring_in, header, cells, end):
+    text = f"node,part,start date,start time,{header}\nn1,gpu,2024-03-04,10:15,{cells}"
+    assert faults(bring_in(text), "ended_at")[0] == (*CLEAN[0], end)
+
+
+@pytest.mark.parametrize("closing", ['swap 2.5" drive', 'drive of 2.5"', '"quoted"'])
+def test_a_stray_quote_swallows_no_rows(bring_in, closing):
+    details = ['"DBE on boot', "lost", closing, "lost"]
+    rows = [f"2024-03-0{day},n{day},gpu,{detail}" for day, detail in enumerate(details, 1)]
+    ran = bring_in("\n".join(["time,node,part,detail", *rows]))
+    assert (ran.code, "row 2: a quote" in ran.err) == (2, True), ran.err
+
+
+def test_a_cell_may_have_several_lines(bring_in):
+    text = 'time,node,part,detail\n2024-03-04 10:15,n1,gpu,"lost\nthen, later, ""back"", hot" \n'
+    assert faults(bring_in(text)) == CLEAN
+
+
+def test_a_number_that_was_saved_as_a_float_names_the_same_part(bring_in):
+    ran = bring_in("serial,node,start,batch,rack\n1650123000001.0,n1,2024-03-05,7.0,1.10")
+    [part] = ran.json["preview"]
+    assert (part["serial"], part["batch"], part["rack"]) == ("1650123000001", "7", "1.10")
+
+
 def test_an_inventory_with_two_starts_asks(bring_in):
     text = "node,Installed,Commissioned\nn1,2024-01-01,2024-02-01"
     assert "--map start=Installed or --map start=Commissioned" in bring_in(text).err

@@ -45,6 +45,7 @@ COLUMNS: Synonyms = {
         *("end time", "end date", "ended", "ended at", "resolved", "resolved at", "repaired"),
         *("repaired at", "fixed", "fixed at", "closed", "closed at", "recovered", "until"),
         *(form.format(word) for word in _ENDED for form in ("date {}", "{} date", "{} on")),
+        *(form.format(word) for word in _ENDED for form in ("time {}", "{} time")),
         *("ende", "behoben", "fin", "结束时间", "恢复时间"),
     ),
     "serial": SERIAL,
@@ -67,24 +68,43 @@ _NO_FAILURE = re.compile(
 _MOST_UNKNOWN_WORDS = 1000
 
 
-def _has_clocks(table: Table, places: Mapping[str, int]) -> bool:
-    """Whether its time column holds times of day, which need a date column."""
-    cells = (row[places["time"]] for _, row in table.rows()) if "time" in places else ()
+def _has_clocks(table: Table, at: int | None) -> bool:
+    """Whether this column holds times of day, which need a date column."""
+    cells = () if at is None else (row[at] for _, row in table.rows())
     return _CLOCK_ALONE.match(next(filter(None, cells), "")) is not None
+
+
+def _split_end(table: Table, places: Mapping[str, int], is_mapped: bool) -> dict[str, int]:
+    """The places of `end` and `end date`, where one column has the time of day and one the date."""
+    if "end" not in places:
+        return {}
+    words = {folded(word) for word in ("end", *COLUMNS["end"])}
+    others = [
+        at
+        for at, header in enumerate(table.header)
+        if folded(header) in words and at not in places.values()
+    ]
+    clocks = [at for at in (places["end"], *others) if _has_clocks(table, at)]
+    if len(others) != 1 or len(clocks) != 1 or (is_mapped and clocks != [places["end"]]):
+        return {}
+    [date] = {places["end"], *others} - set(clocks)
+    return {"end": clocks[0], "end date": date}
 
 
 class FailureLog(TableReader):
     def __init__(self, table: Table, hints: Hints, spellings: Mapping[str, Spellings]) -> None:
         places = locate(table.header, COLUMNS, hints.mapped)
-        if "time" in hints.mapped and "date" not in hints.mapped and not _has_clocks(table, places):
+        is_whole = not _has_clocks(table, places.get("time"))
+        if "time" in hints.mapped and "date" not in hints.mapped and is_whole:
             places.pop("date", None)
         if hints.component:
             places.pop("component", None)
-        if "date" in hints.mapped and "time" not in hints.mapped and not _has_clocks(table, places):
+        if "date" in hints.mapped and "time" not in hints.mapped and is_whole:
             places.pop("time", None)
         if "time" not in places and "date" in places:
             places = {"time": places.pop("date"), **places}
-        super().__init__(table, places, ("time", "date", "end"), hints, spellings)
+        places |= _split_end(table, places, "end" in hints.mapped)
+        super().__init__(table, places, ("time", "date", "end", "end date"), hints, spellings)
         self.require("time")
         self.require("node")
         if not hints.component:
@@ -156,6 +176,17 @@ class FailureLog(TableReader):
             self._refuse_another_day(at := self.dates.read(cell))
             return at
         return self.dates.read(cell)
+
+    def date_if_any(self, column: str) -> float | None:
+        """An end that is a time of day is on its `end date`, or else on the day of the start."""
+        if column != "end":
+            return super().date_if_any(column)
+        if "end date" in self.places and is_blank(self.cell("end")):
+            return super().date_if_any("end date")
+        if not _CLOCK_ALONE.match(self.cell("end")):
+            return super().date_if_any("end")
+        day = (self.cell("end date") or self.cell("date")).removesuffix("T00:00:00")
+        return self.date("end", lambda clock: self.dates.read(f"{day} {clock}".strip()))
 
     def _refuse_another_day(self, at: float) -> None:
         day = self.date_if_any("date")

@@ -8,6 +8,8 @@ from gputui.core.tables.cells import CellError, is_blank, text_of
 MAX_NAME = 253
 _MOST_REMEMBERED = 200_000
 _ROUNDED = re.compile(r"\d[.,]\d+E\+\d+", re.IGNORECASE)
+# pandas writes a column of whole numbers so if one of its cells is empty.
+_WHOLE_AS_FLOAT = re.compile(r"(\d+)[.,]0")
 _LIKE_AN_OPTION = re.compile(r"(?:^|,)\s*-")
 
 
@@ -21,6 +23,8 @@ class Spellings:
         if known := self._of.get(cell.lower()):
             return known
         name = text_of(cell)
+        if whole := _WHOLE_AS_FLOAT.fullmatch(name):
+            name = whole[1]
         if is_blank(name):
             return ""
         if len(name) > MAX_NAME:

@@ -116,7 +116,7 @@ class NodeEvents(_SlurmTable):
         self.require("node")
 
     def faults(self) -> Iterator[NewFault]:
-        cut = unnamed = 0
+        cut = unnamed = still_open = 0
         for _ in self.each_row():
             state, reason = self.cell("state"), text_of(self.cell("detail"))
             if not self.cell("node"):
@@ -127,15 +127,22 @@ class NodeEvents(_SlurmTable):
                 component = self.hints.component or _component_in(reason)
                 cut, unnamed = cut + reason.endswith("+"), unnamed + (component is None)
                 started_at = self.date("time")
+                ended_at = self.end(started_at)
+                still_open += ended_at is None
                 for node in self._whole_nodes("node"):
                     yield NewFault(
                         node,
                         component or Component.OTHER,
                         started_at,
-                        self.end(started_at),
+                        ended_at,
                         summary=reason,
                         evidence=self._evidence("state", "user"),
                     )
+        if still_open:
+            self.table.notes.append(
+                f"Still open, so stored with no end: {counted(still_open, 'event')}. "
+                "A later import adds the end."
+            )
         if cut:
             self.table.notes.append(
                 f"Slurm cut {counted(cut, 'reason')} short. -P gives them whole."
