@@ -685,7 +685,8 @@ class Monitor:
         if self._writer.usage:
             self._writer.usage.outdate()
         if jobs is not None:
-            await self._writer.job_records.saw_listing(scheduler, jobs, time.time())
+            nodes = reading.nodes if reading else None
+            await self._writer.job_records.saw_listing(scheduler, jobs, time.time(), nodes)
 
     async def _follow_listing(self) -> None:
         """A listing that failed, or is empty, removes nobody."""

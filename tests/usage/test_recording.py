@@ -5,10 +5,12 @@ import time
 
 import pytest
 
+from gputui.core.job_records import JobStatus
 from gputui.core.model import Job, SchedulerNode
 from gputui.core.telemetry import Process
 from gputui.core.text import timestamp
 from gputui.diagnosis.node import Node
+from gputui.monitoring.writers.job_records import JobRecordWriter
 from gputui.usage.holdings import holding_of
 from gputui.usage.report import read_report
 from tests.recovery.conftest import rigged
@@ -174,3 +176,17 @@ def test_on_real_slurm_four_nodes_in_four_states_are_a_quarter_each(
     assert list(hours.values()) == pytest.approx([8 * (until_at - since) / 3600] * 4)
     assert found["availability"] == pytest.approx(0.75)
     assert [each["cause"] for each in found["lost"] if "fans" in each["cause"]]
+
+
+@pytest.mark.slow
+async def test_on_real_slurm_a_job_that_is_requeued_for_its_node_has_died(slurm, make_site):
+    scheduler = make_site(scheduler={"kind": "slurm"}).scheduler
+    writer = JobRecordWriter({"node01", "node02"}, has_scheduler=True)
+    lost, moved = slurm.start_job("node01"), slurm.start_job("node02")
+    await writer.saw_listing(scheduler, await scheduler.jobs(), time.time())
+    slurm.set("node01", "DOWN", "Not responding")
+    slurm.run("scontrol", "requeue", moved)
+    until(lambda: slurm.run("squeue", "-h", "-o", "%T").split() == ["PENDING"] * 2)
+    await writer.saw_listing(scheduler, [], time.time(), await scheduler.nodes())
+    ends = {record.id: record.status for record in writer.take()}
+    assert ends == {lost: JobStatus.NODE_FAILURE, moved: JobStatus.REQUEUED}

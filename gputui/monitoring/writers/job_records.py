@@ -6,7 +6,7 @@ from collections.abc import Container, Mapping, Sequence
 from msgspec.structs import replace
 
 from gputui.core.job_records import HitJob, JobRecord, JobStatus
-from gputui.core.model import Finding, Job
+from gputui.core.model import Finding, Job, SchedulerNode
 from gputui.diagnosis.jobs.model import JobReport
 from gputui.diagnosis.node import Node
 from gputui.fleet.schedulers.protocol import JobRecordSource, Scheduler, SchedulerError
@@ -23,7 +23,13 @@ class JobRecordWriter:
         self._reported: set[str] = set()
         self._pending: list[JobRecord] = []
 
-    async def saw_listing(self, scheduler: Scheduler, jobs: Sequence[Job], now: float) -> None:
+    async def saw_listing(
+        self,
+        scheduler: Scheduler,
+        jobs: Sequence[Job],
+        now: float,
+        nodes: Mapping[str, SchedulerNode] | None = None,
+    ) -> None:
         """Asks the scheduler once about all the jobs that have left its list."""
         running = {
             job.id: job
@@ -41,7 +47,7 @@ class JobRecordWriter:
             with contextlib.suppress(SchedulerError):
                 for record in await scheduler.job_records(list(ended)):
                     if (seen := ended.get(record.id)) and record.status.has_ended:
-                        self._pending.append(_with_what_was_seen(record, seen))
+                        self._pending.append(_with_what_was_seen(record, seen, nodes or {}))
 
     def saw_reports(self, reports: Sequence[JobReport], now: float) -> None:
         """Follows the jobs that no scheduler lists, by their timings or their GPUs' processes."""
@@ -86,10 +92,16 @@ class JobRecordWriter:
         }
 
 
-def _with_what_was_seen(record: JobRecord, seen: JobRecord) -> JobRecord:
-    """A job that was requeued has lost its nodes and its times."""
+def _with_what_was_seen(
+    record: JobRecord, seen: JobRecord, nodes: Mapping[str, SchedulerNode]
+) -> JobRecord:
+    """A job that was requeued has lost its nodes, its times and why it stopped."""
+    lost_a_node = record.status is JobStatus.REQUEUED and any(
+        nodes[name].state == "down" for name in seen.nodes if name in nodes
+    )
     return replace(
         record,
+        status=JobStatus.NODE_FAILURE if lost_a_node else record.status,
         nodes=seen.nodes,
         started_at=record.started_at or seen.started_at,
         ended_at=record.ended_at or seen.ended_at,
