@@ -70,7 +70,7 @@ def read_report(
 ) -> Report:
     """It blocks. `drained` are the nodes that are out of service now, for the projected finish."""
     store, queries = site.store, HistoryQueries(site)
-    members = store.usage.members() or _installed(store)
+    members = store.usage.members() or _installed(site)
     jobs = store.job_records.hit_by_no_fault(min(since, until - LEMON_DAYS * DAY_S), until)
     projection = None
     if site.config.plan.gpu_hours is not None:
@@ -90,9 +90,11 @@ def read_report(
     )
 
 
-def _installed(store: Store) -> list[Member]:
-    """Until a recorder has run, the fleet is the GPUs that monitors have seen."""
-    gpus = Counter(each.node for each in store.inventory.seen() if each.ended_at is None)
+def _installed(site: Site) -> list[Member]:
+    """Until a recorder has run, the fleet is the GPUs that monitors have seen, or the config's."""
+    fleet = site.config.fleet
+    seen = Counter(each.node for each in site.store.inventory.seen() if each.ended_at is None)
+    gpus = dict.fromkeys(fleet.nodes or (), fleet.gpus_per_node or 0) | seen
     return [
         Member(n, name, count, -math.inf, math.inf) for n, (name, count) in enumerate(gpus.items())
     ]

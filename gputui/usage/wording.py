@@ -11,6 +11,8 @@ from gputui.usage.report import LEMON_DAYS, Failures, Report
 from gputui.usage.totals import By, Hours
 
 _MOST_CAUSES = 8
+#: Among fewer, a lemon could hardly show, so they do not show that there is none.
+_LEAST_JOBS = 30
 
 
 class Table(NamedTuple):
@@ -130,13 +132,15 @@ def lemons(report: Report) -> Table:
     days = max(LEMON_DAYS, round((report.until - report.since) / DAY_S))
     jobs = f"{counted(report.jobs_ended, 'job')} that ended in {days} days with no fault on record"
     note = f"No node stands out among the {jobs}."
+    if report.jobs_ended < _LEAST_JOBS:
+        note = f"Not enough data yet: {jobs}, and it takes at least {_LEAST_JOBS}."
     if not report.jobs_ended:
         note = f"Not known: there is no record of how any job ended in {days} days."
     if rows:
         nodes = hostlist.compress(sorted(each.node for each in report.lemons))
         note = (
-            f"Jobs die there more than its share explains, among {jobs}. A fleet with no lemon has "
-            f"one named at most {ERROR_RATE:.0%} of the time. "
+            f"More jobs died there than the share of work explains, among {jobs}. "
+            f"A fleet with no lemon has one named at most {ERROR_RATE:.0%} of the time. "
             f"Test with `gputui burnin start '{nodes}'`."
         )
     return Table("Lemon nodes", ["Node", "Jobs", "Died", "Expected"], rows, note)

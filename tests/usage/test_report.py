@@ -96,6 +96,25 @@ def test_jobs_whose_end_is_unknown_clear_no_node(site, invoke):
     assert "no record of how any job ended" in invoke("report").out
 
 
+def test_a_few_jobs_clear_no_node(site, invoke):
+    now = time.time()
+    jobs = [
+        JobRecord(str(n), "bo", "a", ("n01",), JobStatus.COMPLETED, now - DAY_S, now - 60)
+        for n in range(30)
+    ]
+    for some, words in ((jobs[:3], "Not enough data yet: 3 jobs"), (jobs, "No node stands out")):
+        with site.store.audited([]):
+            site.store.job_records.insert(some, now)
+        assert words in invoke("report").out
+
+
+def test_before_any_recording_the_configs_fleet_is_unrecorded(make_site):
+    site = make_site(fleet={"nodes": "n[1-3]", "gpus_per_node": 4})
+    now = time.time()
+    hours = read_report(site, now - 3600, now, now).totals.hours
+    assert (hours.unrecorded, hours.recorded, hours.availability) == (pytest.approx(12), 0, None)
+
+
 def test_in_ascii_each_use_has_its_own_sign(site):
     record(site.store, now := time.time())
     lines = report_lines(read_report(site, now - DAY_S, now, now), "user", 80, 4)

@@ -11,7 +11,7 @@ from gputui.usage.report import Report
 from gputui.usage.totals import By
 
 #: In the order of `Use`. The signs tell the uses apart without colour.
-_LOOKS = (("█", "ok"), ("▒", "warning"), ("░", "accent"), ("×", "critical"), ("?", "faint"))
+_LOOKS = (("█", "ok"), ("▒", "warning"), ("░", "accent"), ("×", "critical"), ("╌", "faint"))
 _MOST_ROWS = 10
 _TWO_COLUMNS_FROM, _GAP = 130, 6
 
