@@ -174,7 +174,9 @@ def _entry(entry: AuditEntry) -> Item:
     went_wrong = entry.outcome in (Outcome.REFUSED, Outcome.FAILED, Outcome.UNKNOWN)
     if entry.outcome is Outcome.RECORDED:
         words = entry.action
-    elif went_wrong or entry.outcome in (Outcome.STARTED, Outcome.UNCHANGED):
+    elif went_wrong or (
+        entry.outcome in (Outcome.STARTED, Outcome.UNCHANGED) and entry.action != "start"
+    ):
         words = f"{entry.action} ({entry.outcome})"
     why = entry.detail if went_wrong and entry.detail else entry.reason
     text = " ".join((words, *entry.overrides)) + f": {why}" * bool(why)

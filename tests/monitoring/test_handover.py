@@ -221,3 +221,10 @@ async def test_the_next_ui_shows_the_note_and_so_does_an_open_one(fleet, make_si
         await pilot.press("i")
         await shows(app, "Mind r07", "the end")
         assert "read long ago" not in text(app)
+
+
+def test_a_run_that_one_started_is_said_once(shift, invoke):
+    shift.site.store.add_audit(
+        [AuditEntry(time.time() - 60, ME, "start", "node01", "run 1: quick", Outcome.STARTED)]
+    )
+    assert "node01: started: run 1: quick" in part(invoke("handover").out, "Done by")
