@@ -32,7 +32,10 @@ def live_findings(
 
 
 def _reports(hardware: Hardware) -> tuple[Inventory, Health]:
-    inventory = Inventory(gpus=hardware.gpus, nvswitches_on_bus=hardware.nvswitches_on_bus)
+    vendor = next((gpu.vendor for gpu in hardware.gpus), Inventory().vendor)
+    inventory = Inventory(
+        gpus=hardware.gpus, nvswitches_on_bus=hardware.nvswitches_on_bus, vendor=vendor
+    )
     return inventory, Health(
         "ok",
         gpus=hardware.health,

@@ -31,6 +31,7 @@ class Component(StrEnum):
     HBM = "hbm"
     NVLINK = "nvlink"
     NVSWITCH = "nvswitch"
+    XGMI = "xgmi"
     PCIE = "pcie"
     NIC = "nic"
     CABLE = "cable"
@@ -164,6 +165,7 @@ EventKind = Literal[
     "lockup",
     "filesystem",
     "raid",
+    "gpu",
 ]
 
 
@@ -297,10 +299,6 @@ class SchedulerNode(Struct, frozen=True, kw_only=True):
     @property
     def in_maintenance(self) -> bool:
         return "maintenance" in self.flags
-
-    @property
-    def has_only_amd_gpus(self) -> bool:
-        return "amd" in self.flags
 
     @property
     def tainted(self) -> bool:

@@ -8,7 +8,9 @@ from msgspec.structs import replace
 from gputui.node.wire import MAX_GPUS, MAX_INVALID_FILES, MAX_RANKS, MAX_RAS_PORTS
 
 Count = Annotated[int, Meta(ge=0, le=2**63 - 1)]
-GpuState = Literal["ok", "slow", "hung", "lost", "reset-required", "denied", "unreadable"]
+GpuState = Literal[
+    "ok", "slow", "hung", "lost", "reset-required", "resetting", "denied", "unreadable"
+]
 DriverState = Literal[
     "ok",
     "starting",
@@ -52,6 +54,10 @@ class GpuIdentity(Struct, frozen=True, gc=False):
     default_power_limit_w: Count | None = None
     ecc_enabled: bool | None = None
     persistence: bool | None = None
+    #: A name in `gputui.core.vendors`.
+    vendor: str = "nvidia"
+    #: How its cores and its memory are divided, such as CPX/NPS4.
+    partition_mode: str | None = None
 
     @property
     def copies_over_pcie(self) -> bool:
@@ -87,11 +93,15 @@ class GpuHealth(Struct, frozen=True, gc=False):
     processes: tuple[Process, ...] = ()
     fabric_faults: tuple[FabricFault, ...] = ()
     fabric_clique: Count | None = None
-    #: The part of `gpu_link_errors` that got past NVLink 5's error correction.
+    #: The part of `gpu_link_errors` that got past the links' error correction.
     gpu_link_uncorrected: Count | None = None
     #: A spare memory channel or TPC takes over at the next reset.
     repair_pending: bool | None = None
     memory_unrepairable: bool | None = None
+    #: Uncorrectable errors in values that no program has read yet.
+    ecc_deferred: Count | None = None
+    #: It is idle and has no process, yet much of its memory is in use.
+    memory_held: bool = False
 
 
 class Port(Struct, frozen=True, gc=False):
@@ -143,6 +153,8 @@ class Inventory(Struct, frozen=True, tag="inventory"):
     nvswitches_on_bus: Count = 0
     #: The login is inside a container, which may be given only some of the GPUs on the bus.
     in_container: bool = False
+    #: Of the GPUs on its bus, even if their driver is down.
+    vendor: str = "nvidia"
 
 
 class Health(Struct, frozen=True, tag="health"):

@@ -23,10 +23,11 @@ from gputui.core.text import cleaned
 from gputui.diagnosis.node import Node
 from gputui.diagnosis.single_reading import NOW, GpuValues, judge_together, node_of
 from gputui.node.agent import Agent
+from gputui.node.backend import GpuReading
 from gputui.node.capture import query_of
 from gputui.node.driver import Report, bare_report, gpu_report
 from gputui.node.files import Files
-from gputui.node.gpu import Gpu, GpuReading
+from gputui.node.gpu import Gpu
 from gputui.node.nvml_device import Device
 from gputui.node.wire import MAX_GPUS, GpuMetric
 

@@ -10,6 +10,7 @@ _REMEMBER_S = 3600
 _GPU_COUNTERS = (
     "ecc_corrected",
     "ecc_uncorrected",
+    "ecc_deferred",
     "pcie_replays",
     "gpu_link_errors",
     "gpu_link_uncorrected",

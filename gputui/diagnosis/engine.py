@@ -246,7 +246,7 @@ class RuleEngine:
                 rack = self._racks[node.rack]
                 lasting = [notices.blamed_on_rack(f, node, rack, self.snapshot) for f in lasting]
             findings = [*self._current_findings(node, peer_build, now), *lasting]
-            findings = self._boots.excuse(findings, node, now)
+            findings = self._boots.excuse(node.vendor.applied(findings), node, now)
         findings = self._settings.applied(findings)
         # Keep a finding that can no longer be checked: nothing says that it was fixed.
         findings += [

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, NamedTuple, cast
 
 from gputui.core.model import EventKind, KernelMessage
+from gputui.core.vendors import VENDORS
 from gputui.node import kernel_messages
 from gputui.node.kernel_messages import ADDRESS, KEYWORDS
 
@@ -63,10 +64,10 @@ def _split(text: str) -> "Line":
 def behind_unknown_prefix(line: "Line") -> KernelMessage | None:
     """The message that `line` would be, if the text before it were a known prefix."""
     text = line.text
-    is_drivers_own = text.startswith("NVRM: ") and "Xid (" not in text[7:]
+    is_drivers_own = text.startswith(("NVRM: ", "amdgpu")) and "Xid (" not in text[7:]
     if line.writer == "program" or is_drivers_own or _QUOTES_A_PROGRAM.match(text):
         return None
-    if kernel_messages.recognise(text) or kernel_messages.begins_with_a_programs_name(text):
+    if _recognise(text) or kernel_messages.begins_with_a_programs_name(text):
         return None
     rests = (text[start.start() :] for start in itertools.islice(_STARTS.finditer(text), 4))
     # Whoever cut the line may have cut its `NVRM:` too.
@@ -139,8 +140,23 @@ def _finished(message: _Unfinished) -> Iterator[tuple[LogEntry, "Line"]]:
         yield LogEntry(message.line, message.last_line, found), message.first
 
 
+@functools.cache
+def _vendors_lines() -> list[tuple[str, re.Pattern[str]]]:
+    lines = (line for vendor in VENDORS.values() for line in vendor.kernel_lines)
+    return [(code, re.compile(pattern)) for code, pattern in lines]
+
+
+def _recognise(text: str) -> kernel_messages.Message | None:
+    if message := kernel_messages.recognise(text):
+        return message
+    for code, pattern in _vendors_lines():
+        if (found := pattern.match(text)) and not kernel_messages.begins_with_a_programs_name(text):
+            return kernel_messages.Message("gpu", code, found.groupdict().get("pci"))
+    return None
+
+
 def _message(text: str, shown: str) -> KernelMessage | None:
-    if (found := kernel_messages.recognise(text)) is None:
+    if (found := _recognise(text)) is None:
         return None
     shown = shown.replace("\\x0a", " ").strip()
     return KernelMessage(cast(EventKind, found.kind), found.code, found.pci, shown)

@@ -15,7 +15,7 @@ _FACILITY = r"kern|user|mail|daemon|auth|authpriv|syslog|cron|local\d"
 # The kernel begins messages with these, so they name no host and no file.
 _KERNEL_TAG = (
     r"kernel|NVRM|nvidia-nv\w+|mlx5_\w+|nvme\d+|mce|AER|DPC|BERT|INFO|BUG|rcu|watchdog|md/\w+|traps"
-    r"|audit|task|note|warning|oom_reaper|oom-kill|blk_update_request|print_req_error"
+    r"|amdgpu|audit|task|note|warning|oom_reaper|oom-kill|blk_update_request|print_req_error"
 )
 
 # Added by whoever gathered the log: a quote, grep's file and line, and pdsh's or clush's host.
@@ -45,7 +45,7 @@ _STAMPED = re.compile(
 # A host and a program's tag, as syslog or RFC 5424 has them. A driver and its device look alike.
 # With `NVRM` for a tag, there is no telling a program from a forwarder that drops `kernel:`.
 _PROGRAM_TAG = re.compile(
-    r"(?!(?:pcieport|nvme|mlx5_core|EDAC|XFS|EXT4-fs) )"
+    r"(?!(?:pcieport|amdgpu|nvme|mlx5_core|EDAC|XFS|EXT4-fs) )"
     rf"(?:[^\s\[]+\[\d+\]: |{_HOST} (?!NVRM: )(?:\S+: |\S+ (?:-|\d+) \S+ (?:-|\[)))"
 )
 _MONOTONIC_PROGRAM = re.compile(rf"{_HOST} [^\s\[]+\[\d+\]: ")

@@ -23,6 +23,7 @@ from gputui.core.model import (
 from gputui.core.recovery_records import NodeRecovery
 from gputui.core.repair_state import RepairStatus
 from gputui.core.telemetry import GpuHealth, GpuIdentity, Health, Inventory, KernelLines, Port, Xids
+from gputui.core.vendors import Vendor, vendor_named
 from gputui.diagnosis.counters import Counters
 from gputui.diagnosis.event_log import KernelEventBuffer
 from gputui.diagnosis.kernel_lines import parse_bare_message, slot_of
@@ -107,6 +108,10 @@ class Node:
         return self.inventory.gpus if self.inventory else ()
 
     @property
+    def vendor(self) -> Vendor:
+        return vendor_named(self.inventory.vendor if self.inventory else None)
+
+    @property
     def model(self) -> str | None:
         return next((gpu.model for gpu in self.gpus if gpu.model), None)
 
@@ -149,7 +154,7 @@ class Node:
 
     @property
     def awaits_gpus(self) -> bool:
-        """NVML has not listed the GPUs yet, so the kernel log's addresses match none."""
+        """The driver has not listed the GPUs yet, so the kernel log's addresses match none."""
         return not self.gpus and (self.health is None or self.health.driver == "starting")
 
     @property

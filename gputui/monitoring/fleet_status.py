@@ -34,6 +34,8 @@ _PAST_EVENTS = frozenset(
     gpu-lost hard-lockup host-oom job-oom kernel-panic machine-check nic-dead nvlink-errors
     pcie-contained pcie-replays peer-memory port-errors port-flapping port-left-down port-retries
     raid-degraded raid-failed ram-corrected ram-note ram-uncorrected remap-failed garbled
+    bad-page-limit ecc-deferred gpu-corrected gpu-fatal-error gpu-firmware-silent gpu-reset
+    gpu-reset-failed job-oversubscribed job-page-fault ring-timeout xgmi-errors xgmi-uncorrected
     """.split()  # noqa: SIM905
 )
 

@@ -7,10 +7,10 @@ import sys
 import time
 from typing import Any, Dict, List, Optional, Sequence, Tuple
 
+from .backend import SAMPLES_PER_HEALTH
 from .background_call import BackgroundCall, run_all
 from .driver import READ_WAIT_S, Report, bare_report
 from .files import Files
-from .gpu import SAMPLES_PER_HEALTH
 from .host import Host, Values
 from .infiniband import Fabric, Infiniband
 from .kernel_log import KernelLog

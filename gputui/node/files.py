@@ -12,10 +12,14 @@ class Files:
     def of_this_host(cls) -> "Files":
         return cls(os.environ.get("GPUTUI_HOST_ROOT", ""))
 
+    def read(self, path: str) -> bytes:
+        """Raises OSError."""
+        with open(self.root + path, "rb") as file:
+            return file.read(1 << 20)
+
     def text(self, path: str) -> str:
         try:
-            with open(self.root + path, "rb") as file:
-                return file.read(1 << 20).decode("utf-8", "replace").strip()
+            return self.read(path).decode("utf-8", "replace").strip()
         except OSError:
             return ""
 
@@ -30,6 +34,13 @@ class Files:
             return sorted(os.listdir(self.root + path))
         except OSError:
             return []
+
+    def link_name(self, path: str) -> str:
+        """The last part of a symbolic link's target."""
+        try:
+            return os.path.basename(os.readlink(self.root + path))
+        except OSError:
+            return ""
 
     def exists(self, path: str) -> bool:
         return os.path.lexists(self.root + path)

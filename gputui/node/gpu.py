@@ -2,15 +2,14 @@
 
 import collections
 import itertools
-from typing import Any, Deque, Dict, List, NamedTuple, Optional, Sequence, Tuple
+from typing import Any, Deque, Dict, List, Optional, Sequence, Tuple
 
+from .backend import SAMPLES_PER_HEALTH as SAMPLES_PER_HEALTH
+from .backend import GpuReading, known
+from .backend import Values as Values
 from .nvml_device import Device
 from .rates import Rate, known_sum
 from .wire import GpuMetric, ThrottleReason
-
-Values = Dict[GpuMetric, Optional[float]]
-
-SAMPLES_PER_HEALTH = 10
 
 _NOT_SUPPORTED, _NO_PERMISSION, _GPU_LOST, _RESET_REQUIRED = 3, 4, 15, 16
 _CGROUP_BLOCK, _UNKNOWN_ERROR = 17, 999
@@ -59,13 +58,6 @@ _FABRIC_FLAGS = {
 }
 
 
-class GpuReading(NamedTuple):
-    state: str
-    identity: Dict[str, Any]
-    health: Dict[str, Any]
-    values: Values
-
-
 class Gpu:
     def __init__(self, nvml: Any, index: int, device: Optional[Device] = None) -> None:
         self.device = device or Device(nvml, index)
@@ -87,7 +79,7 @@ class Gpu:
             return GpuReading(self._state({}), {}, {}, {})
         health_is_due = self._samples % SAMPLES_PER_HEALTH == 0
         if self._collect_xids() or health_is_due:
-            self._identity.update(_known(self._read_identity()))
+            self._identity.update(known(self._read_identity()))
             self._health = self._read_health()
             self._slow_values = self._read_traffic()
         if health_is_due or self._samples < _EARLY_GPM_SAMPLES:
@@ -97,10 +89,10 @@ class Gpu:
         state = self._state(values)
         if state != "ok":
             self._samples = 0  # so that a GPU that comes back is read afresh
-            return GpuReading(state, dict(self._identity), _known(self._health), {})
+            return GpuReading(state, dict(self._identity), known(self._health), {})
         values.update(self._slow_values)
         values.update(self._activity)
-        return GpuReading(state, dict(self._identity), _known(self._health), values)
+        return GpuReading(state, dict(self._identity), known(self._health), values)
 
     def _state(self, values: Values) -> str:
         errors = self.device.errors
@@ -304,10 +296,6 @@ def _thousandths(value: Optional[int]) -> Optional[int]:
 
 def _flag(value: Optional[int]) -> Optional[bool]:
     return None if value is None else bool(value)
-
-
-def _known(fields: Dict[str, Any]) -> Dict[str, Any]:
-    return {name: value for name, value in fields.items() if value is not None}
 
 
 # Released names.

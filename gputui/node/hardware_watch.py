@@ -5,8 +5,8 @@ import time
 from typing import Any, Dict, List, Optional
 
 from .agent import Agent
+from .backend import SAMPLES_PER_HEALTH
 from .driver import STARTS_WITHIN_S, Report
-from .gpu import SAMPLES_PER_HEALTH
 from .kernel_log import thin_lines
 from .thinning import thin
 from .wire import GpuMetric, HostMetric, ThrottleReason

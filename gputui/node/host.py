@@ -4,7 +4,9 @@ import os
 import re
 from typing import Any, Dict, List, Optional
 
+from .backends import backend_of
 from .files import Files
+from .nvml_backend import nvswitches_on_bus
 from .processes import job_of_cgroup
 from .rates import Rate, known_sum
 from .wire import HostMetric
@@ -12,9 +14,6 @@ from .wire import HostMetric
 Values = Dict[HostMetric, Optional[float]]
 
 _WHOLE_DISK = re.compile(r"(nvme\d+n\d+|(sd|vd|xvd)[a-z]+)$")
-_NVIDIA = 0x10DE
-_DISPLAY_CLASS = 0x03
-_OTHER_BRIDGE_CLASS = 0x0680
 _FABRICS_ARE_UP_AFTER_S = 300
 _CONTAINER_MARKS = (
     "/.dockerenv",
@@ -34,13 +33,13 @@ class Host:
         self._disk_writes = Rate(512 / 1e6)
 
     def describe(self) -> Dict[str, Any]:
-        devices = ["/sys/bus/pci/devices/" + n for n in self._files.names("/sys/bus/pci/devices")]
-        classes = [self._nvidia_class(device) for device in devices]
+        backend = backend_of(self._files)
         cgroups = self._files.text("/proc/self/cgroup")
         return {
             "boot_id": self._files.text("/proc/sys/kernel/random/boot_id"),
-            "gpus_on_bus": sum(each >> 8 == _DISPLAY_CLASS for each in classes),
-            "nvswitches_on_bus": classes.count(_OTHER_BRIDGE_CLASS),
+            "vendor": backend.vendor,
+            "gpus_on_bus": len(backend.gpus_on_bus(self._files)),
+            "nvswitches_on_bus": nvswitches_on_bus(self._files),
             "confined_to_job": job_of_cgroup(cgroups),
             "in_container": bool(_CONTAINER_CGROUP.search(cgroups))
             or any(map(self._files.exists, _CONTAINER_MARKS)),
@@ -67,13 +66,6 @@ class Host:
             "ram_corrected": known_sum(self._files.number(c + "/ce_count") for c in controllers),
             "ram_uncorrected": known_sum(self._files.number(c + "/ue_count") for c in controllers),
         }
-
-    def _nvidia_class(self, device: str) -> int:
-        """Its PCI class and subclass. 0 if it is not NVIDIA's, or is passed through to a guest."""
-        if self._files.number(device + "/vendor") != _NVIDIA:
-            return 0
-        passed_through = "DRIVER=vfio-pci" in self._files.text(device + "/uevent")
-        return 0 if passed_through else (self._files.number(device + "/class") or 0) >> 8
 
     def _cpu(self) -> Values:
         # Only the first eight columns: guest time is counted in user and nice already.

@@ -5,13 +5,15 @@ import re
 from typing import List, NamedTuple, Optional, Pattern, Tuple, Union
 
 from . import xid_lines
+from .backends import BACKENDS
 from .thinning import Kind, LineSeverity
 
 #: Every recognised message contains one of these, and so does each of its continuation lines.
 KEYWORDS = re.compile(
-    r"NVRM|S?Xid \(|AER|PCIe Bus Error|DPC|mlx5(?!.*ACCESS_REG)|nvme|mce:|EDAC|[Oo]ut of memory"
+    "".join(backend.kernel_keywords + "|" for backend in BACKENDS)
+    + r"AER|PCIe Bus Error|DPC|mlx5(?!.*ACCESS_REG)|nvme|mce:|EDAC|[Oo]ut of memory"
     r"|\[Hardware Error|BERT:|Kernel panic|BUG: soft|Watchdog detected|INFO: rcu_|EXT[234]-fs"
-    r"|XFS \(|BTRFS|md/|nvidia-peermem|nv_mem |error status/|oom_reaper"
+    r"|XFS \(|BTRFS|md/|error status/|oom_reaper"
 )
 #: Interfaces go down and up while a node that has just booted sets up its network.
 NETWORK_SETS_UP_FOR_S = 120
@@ -20,12 +22,12 @@ LINK_LOST = ("link-down", "cable-unplugged")
 ADDRESS = r"[0-9a-fA-F]{4,8}:[0-9a-fA-F]{2}:[0-9a-fA-F]{2}(?:\.[0-7])?"
 _PCI = rf"(?P<pci>{ADDRESS})(?![\w*])"
 # People mask addresses before they post a log.
-_DEVICE = rf"(?:{_PCI}|<[^>]{{1,30}}>|[\w:.*?#<>\[\]\u2026-]{{2,40}}?)"
+DEVICE = rf"(?:{_PCI}|<[^>]{{1,30}}>|[\w:.*?#<>\[\]\u2026-]{{2,40}}?)"
 _XID = rf"Xid \((?:PCI: ?)?(?:{_PCI})?[^)]{{0,60}}\): (?P<code>\d{{1,6}})\b"
-_PORT = rf"(?:[\w()-]+ {_DEVICE}(?::pcie\d+)?: +)?"
+_PORT = rf"(?:[\w()-]+ {DEVICE}(?::pcie\d+)?: +)?"
 _AER = _PORT + r"(?:AER: |(?=PCIe Bus Error))(?:.{0,40}?(?:severity=|Multiple ))?"
-_MLX5 = rf"(?:mlx5_core {_DEVICE}:? |(?:infiniband )?mlx5_\w+:(?:\d+:| )).{{0,120}}?"
-_GPU = rf"NVRM: (?:The NVIDIA )?GPU (?:at )?(?:PCI:)?{_DEVICE}[: \\#]"
+_MLX5 = rf"(?:mlx5_core {DEVICE}:? |(?:infiniband )?mlx5_\w+:(?:\d+:| )).{{0,120}}?"
+_GPU = rf"NVRM: (?:The NVIDIA )?GPU (?:at )?(?:PCI:)?{DEVICE}[: \\#]"
 _NVME = r"(?:nvme )?nvme\d+: "
 # A file system on a loop device is a user's file, not one of the node's disks.
 _DISK = r"\((?:device )?(?!loop)[^)]{1,40}\): "
@@ -46,7 +48,7 @@ _MESSAGES: List[Tuple[str, Optional[str], LineSeverity, str]] = [
         rf"(?:{_GPU}|NVRM: installed).{{0,120}}?requires use of the NVIDIA open",
     ),
     ("driver", "probe-failed", _CRITICAL, r"NVRM: The NVIDIA probe routine failed"),
-    ("driver", "init-failed", _CRITICAL, rf"NVRM: (?:GPU {_DEVICE}: )?RmInitAdapter failed"),
+    ("driver", "init-failed", _CRITICAL, rf"NVRM: (?:GPU {DEVICE}: )?RmInitAdapter failed"),
     ("driver", "version-mismatch", _WARNING, r"NVRM: API mismatch"),
     (
         "driver",
@@ -120,7 +122,18 @@ _MESSAGES: List[Tuple[str, Optional[str], LineSeverity, str]] = [
     ("raid", "failed", _CRITICAL, r"md/(?:raid|linear).{0,200}?(?:failing array|Cannot continue)"),
     ("raid", "degraded", _WARNING, r"md/raid\S*: Disk failure on "),
 ]
+#: What a GPU's driver can say, as codes of the kind `gpu`. Each vendor's table on the bastion has
+#: its own wording for them.
+GPU_EVENTS = {
+    _CRITICAL: (
+        *("fatal-error", "memory-uncorrected", "xgmi-uncorrected", "reset", "reset-failed"),
+        *("init-failed", "lost", "bad-page-limit", "overheated"),
+    ),
+    _WARNING: ("memory-deferred", "xgmi-corrected", "ring-timeout", "firmware-silent", "throttled"),
+    _ROUTINE: ("corrected", "page-fault", "oversubscribed", "detail"),
+}
 _SEVERITIES = {(kind, label): severity for kind, label, severity, _ in _MESSAGES}
+_SEVERITIES.update({("gpu", code): level for level in GPU_EVENTS for code in GPU_EVENTS[level]})
 
 # What follows the program's name in kernel messages that begin with one. Each pattern is too long
 # to be a name, or a program could use it to hide a real Xid that names the program.
@@ -200,8 +213,15 @@ def join(message: str, line: str) -> Optional[str]:
 def kind_of_line(text: str) -> Kind:
     message = recognise(text)
     if message is None:
-        return Kind(LineSeverity.UNRECOGNISED, text[:12], text[:36])
+        return _kind_by_wording(text)
     return kind_of(message.kind, message.code, message.pci, text)
+
+
+def _kind_by_wording(text: str) -> Kind:
+    """For a line that only the bastion can read. Lines that differ only in numbers are alike."""
+    device = re.search(ADDRESS, text[:40])
+    words = re.sub(r"\w*\d\w*", "", text[device.end() if device else 0 :][:120])
+    return Kind(LineSeverity.UNRECOGNISED, words[:48], device and device.group())
 
 
 def kind_of(kind: str, code: Code, pci: Optional[str], text: str) -> Kind:

@@ -1,10 +1,10 @@
-"""The child process that holds NVML open, and the watchdog that keeps one running.
+"""The child process that reads the GPUs, and the watchdog that keeps one running.
 
-NVML can crash its caller, and its handles block a GPU reset. A child that can be ended solves both.
+A driver can crash or hang its caller, and its handles block a GPU reset. A child that can be ended
+solves both.
 """
 
 import ctypes
-import importlib
 import json
 import os
 import select
@@ -14,7 +14,8 @@ import time
 from typing import Dict, Optional
 
 from . import bootstrap
-from .driver import HUNG_AFTER_S, SLOW_AFTER_S, Driver, Report, bare_report
+from .backends import backend_of
+from .driver import HUNG_AFTER_S, SLOW_AFTER_S, GpuPoller, Report, bare_report
 from .files import Files
 
 _ANSWER_WITHIN_S = 0.8
@@ -28,7 +29,8 @@ def main(sources: Dict[str, str]) -> None:
     # A library that prints must not garble the reports.
     reports = os.fdopen(os.dup(1), "w")
     os.dup2(2, 1)
-    driver = Driver(importlib.import_module("pynvml"), Files.of_this_host())
+    files = Files.of_this_host()
+    driver = GpuPoller(backend_of(files)(files))
     _return_freed_memory()
     try:
         for polls, _ in enumerate(iter(sys.stdin.buffer.readline, b""), start=1):
@@ -80,7 +82,7 @@ class Sampler:
         return report
 
     def release(self) -> bool:
-        """Closes every NVML handle. False while the child is stuck and cannot be killed."""
+        """Lets go of the driver. False while the child is stuck and cannot be killed."""
         self._kill()
         if self._child is not None:
             try:

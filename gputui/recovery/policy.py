@@ -15,12 +15,12 @@ from gputui.core.text import counted
 from gputui.diagnosis import catalogue
 from gputui.diagnosis.node import Node
 from gputui.diagnosis.rule import Rule
-from gputui.diagnosis.rules import host_events, kernel_events, notices, repeated_xids
+from gputui.diagnosis.rules import gpu_events, host_events, kernel_events, notices, repeated_xids
 
 HOUR_S = 3600
 #: This many nodes with one fault, begun this close together, have a cause that they share.
 STORM_NODES, STORM_WITHIN_S = 5, 600
-_FROM_LOGS = (host_events, kernel_events, repeated_xids)
+_FROM_LOGS = (gpu_events, host_events, kernel_events, repeated_xids)
 _time_of = operator.itemgetter(0)
 
 

@@ -85,6 +85,14 @@ class ScriptedNode:
         )
         self.inventory = replace(self.inventory, gpus=identities)
 
+    def fit_amd(self, count=8, model="AMD Instinct MI300X"):
+        self.fit(count, model)
+        gpus = tuple(replace(gpu, vendor="amd") for gpu in self.inventory.gpus)
+        self.inventory = replace(self.inventory, vendor="amd", gpus=gpus)
+        healthy = replace(HEALTHY, gpu_links=None, gpu_links_up=7, gpu_link_recoveries=None)
+        self.health = replace(self.health, gpus=(healthy,) * count)
+        self.read(temperature_c=84, memory_temperature_c=62, power_w=748, clock_mhz=1350)
+
     def read(self, gpu=None, **values):
         for row in self.values if gpu is None else [self.values[gpu]]:
             row.update(values)

@@ -9,6 +9,7 @@ from gputui.diagnosis.rules import (
     error_counters,
     gpus,
     heat,
+    links,
     pcie_speed,
     ports,
 )
@@ -25,7 +26,9 @@ _SLOW_STEPS = (
     gpus.NARROW_LINK,
     pcie_speed.SLOW_PCIE,
     gpus.LINK_DOWN,
+    links.XGMI_DOWN,
     error_counters.NVLINK_ERRORS,
+    error_counters.XGMI_ERRORS,
     ports.SLOW,
     ports.DOWN,
     error_counters.PORT_ERRORS,

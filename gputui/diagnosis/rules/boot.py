@@ -16,6 +16,7 @@ _COMING_UP = {
         fabric.IMEX_DOWN,
         fabric.NO_PEERMEM,
         links.LINK_DOWN,
+        links.XGMI_DOWN,
         mounts.GONE,
         ports.UNMANAGED,
     )

@@ -66,7 +66,8 @@ def _slow_clock(fleet: Snapshot) -> Verdicts:
     power_w, peers_w = fleet[GpuMetric.POWER_W], fleet.peers(GpuMetric.POWER_W).median
     capped = fleet.throttled_by(ThrottleReason.POWER_CAP)
     # Capped while it draws about what its peers do, it has more work to do, and is healthy.
-    at_full_load = capped & (HARDER_WORK * power_w >= peers_w)
+    may_be_capped = capped | ~fleet.knows(GpuMetric.HOLDBACK)
+    at_full_load = may_be_capped & (HARDER_WORK * power_w >= peers_w)
     # Clocks vary widely among capped peers. That cannot explain a cap at far less power.
     noise_mhz = np.where(capped & (MAX_POWER_RATIO * power_w < peers_w), 0, _MIN_Z * sigma)
     limit_mhz = fleet.settings.threshold(SLOW_CLOCK) / 100 * median
@@ -77,8 +78,7 @@ def _slow_clock(fleet: Snapshot) -> Verdicts:
 
 def _slow_clock_rule(fleet: Snapshot, place: Place) -> Rule:
     if fleet.throttled_by(ThrottleReason.SETTING)[place]:
-        action = "Do not drain: its clocks were set. `nvidia-smi -rac` resets them."
-        return SLOW_CLOCK.advising(Remedy.TELL_SITE, action)
+        return SLOW_CLOCK.advising(Remedy.TELL_SITE, "Do not drain: its clocks were set by hand.")
     return SLOW_CLOCK
 
 

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import NamedTuple
 
 from gputui.core.model import Component, Finding, Remedy, Severity
@@ -17,6 +18,14 @@ _WATCH = "Do not drain yet. Drain it if this goes on or the job slows."
 #: A GPU has had a new uncorrectable ECC error in the last hour.
 ECC_UNCORRECTED = Rule(
     "ecc-uncorrected", _CRITICAL, Component.HBM, remedy=Remedy.RESET, certain=True
+)
+#: A GPU has found a new uncorrectable error in memory that no program has read yet.
+ECC_DEFERRED = Rule(
+    "ecc-deferred",
+    _WARNING,
+    Component.HBM,
+    "Do not drain yet: the driver retires that page. Drain it if more come.",
+    remedy=Remedy.WATCH,
 )
 #: A GPU's count of corrected ECC errors grows fast.
 ECC_CORRECTED = Rule(
@@ -47,6 +56,10 @@ NVLINK_ERRORS = Rule(
     remedy=Remedy.WATCH,
     threshold=Threshold(1000, "errors in 10 minutes"),
 )
+#: Corrected XGMI errors grow fast, or the kernel logs 1,000 at once.
+XGMI_ERRORS = replace(NVLINK_ERRORS, id="xgmi-errors", component=Component.XGMI)
+#: An XGMI link has had a new uncorrectable error in the last hour, or the kernel logs one.
+XGMI_UNCORRECTED = Rule("xgmi-uncorrected", _CRITICAL, Component.XGMI, remedy=Remedy.REBOOT)
 #: A port's symbol or receive errors grow fast, or it has 3 retrainings or 2 integrity errors in 10
 #: minutes.
 PORT_ERRORS = Rule(
@@ -108,6 +121,7 @@ class _Limit(NamedTuple):
 
 _LIMITS = {
     "ecc_uncorrected": _Limit(ECC_UNCORRECTED, "new uncorrectable ECC error", 1, 3600),
+    "ecc_deferred": _Limit(ECC_DEFERRED, "new deferred ECC error", 1, 3600),
     "ecc_corrected": _Limit(ECC_CORRECTED, "corrected ECC error"),
     "pcie_replays": _Limit(PCIE_REPLAYS, "PCIe replay"),
     "gpu_link_recoveries": _Limit(NVLINK_ERRORS, "NVLink retraining", 1),
@@ -127,7 +141,15 @@ _LIMITS = {
     "ram_uncorrected": _Limit(RAM_UNCORRECTED, "uncorrectable error", 1, 3600),
     "ram_corrected": _Limit(RAM_CORRECTED, "corrected error"),
 }
-
+#: By the kind of link between a node's GPUs.
+_LIMITS_BY_LINK = {
+    Component.NVLINK: _LIMITS,
+    Component.XGMI: _LIMITS
+    | {
+        "gpu_link_uncorrected": _Limit(XGMI_UNCORRECTED, "uncorrectable XGMI error", 1, 3600),
+        "gpu_link_errors": _Limit(XGMI_ERRORS, "corrected XGMI error"),
+    },
+}
 
 # Gigatransfers a second on a lane, by PCIe generation. PCIe allows an error in 10^12 of them.
 _LANE_RATES = (2.5, 5, 8, 16, 32, 64)
@@ -135,7 +157,7 @@ _LANE_RATES = (2.5, 5, 8, 16, 32, 64)
 
 def limit_of(node: Node, counter: str, owner: Owner) -> tuple[int, int]:
     """The least growth that raises a finding, and within how many seconds."""
-    rule, _, at_least, within_s = _LIMITS[counter]
+    rule, _, at_least, within_s = _LIMITS_BY_LINK[node.vendor.link_component][counter]
     follows_link = rule is PCIE_REPLAYS and node.rule_settings.own_threshold(rule) is None
     for index, gpu, health in node.answering_gpus if follows_link else ():
         if index == owner and gpu.copies_over_pcie and gpu.max_pcie_gen and health.pcie_width:
@@ -157,7 +179,8 @@ def _growth(node: Node, counter: str, rule: Rule, since: float) -> Iterator[tupl
 
 def growth_findings(node: Node, now: float) -> Iterator[Finding]:
     ports = (node.health and node.health.ports) or ()
-    for counter, (rule, noun, _, within_s) in _LIMITS.items():
+    limits = _LIMITS_BY_LINK[node.vendor.link_component]
+    for counter, (rule, noun, _, within_s) in limits.items():
         since = max(now - within_s, node.returned_at)
         for owner, growth in _growth(node, counter, rule, since):
             at_least, _ = limit_of(node, counter, owner)

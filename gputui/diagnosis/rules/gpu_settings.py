@@ -13,7 +13,7 @@ ECC_OFF = Rule(
     "ecc-off",
     Severity.WARNING,
     Component.SOFTWARE,
-    "Memory errors go undetected. Turn ECC on with `nvidia-smi -e 1`, and reset the GPU when idle.",
+    "Memory errors go undetected. Turn ECC on, and reset the GPU when idle.",
     remedy=Remedy.TELL_SITE,
 )
 #: A GPU's power limit is below that of its peers or of its node's other GPUs. With no peers, a
@@ -22,7 +22,7 @@ POWER_LIMIT = Rule(
     "power-limit",
     Severity.WARNING,
     Component.SOFTWARE,
-    "It will slow a job down. Ask who set it; `nvidia-smi -pl` sets it back.",
+    "It will slow a job down. Ask who set it, and have it set back.",
     remedy=Remedy.TELL_SITE,
     threshold=Threshold(5, "% below its peers' limit"),
 )

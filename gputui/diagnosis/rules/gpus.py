@@ -1,21 +1,22 @@
 """Problems that a GPU's own state shows, with no history needed."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 from gputui.core.model import Component, Finding, Remedy, Severity
 from gputui.core.telemetry import GpuHealth, GpuIdentity
 from gputui.core.text import counted, number
+from gputui.core.vendors import Vendor
 from gputui.diagnosis.node import Node
 from gputui.diagnosis.peer_builds import Build
 from gputui.diagnosis.rule import Rule
 from gputui.diagnosis.rule_set import RuleSet
 from gputui.diagnosis.rules import fabric, links
-from gputui.diagnosis.xid import Advice
 from gputui.node.driver import HUNG_AFTER_S
 
 _INFO, _WARNING, _CRITICAL = Severity.INFO, Severity.WARNING, Severity.CRITICAL
+REPLACE_IT = "Drain it, run the vendor's field diagnostic, and ask for an RMA."
 
-#: NVML says that the GPU is lost, or the kernel logs that it fell off the bus (Xid 79).
+#: The driver says that the GPU is lost, or the kernel logs that it fell off the bus (Xid 79).
 LOST = Rule("gpu-lost", _CRITICAL, Component.PCIE, remedy=Remedy.REBOOT, certain=True)
 #: The node has fewer GPUs than the config, the scheduler, the PCI bus, its past or its peers say.
 #: Half of its peers' number, or fewer, counts as a smaller build.
@@ -45,12 +46,29 @@ HUNG = Rule(
 )
 #: One GPU has not answered for 2 s.
 SLOW = Rule("gpu-slow", _INFO, Component.DRIVER, "Wait a moment.", blind=True, remedy=Remedy.NONE)
+#: The driver is resetting GPUs. After 2 minutes they count as hung.
+RESETTING = Rule(
+    "gpu-resetting",
+    _WARNING,
+    Component.DRIVER,
+    "Wait a moment. If nobody asked for this reset, the kernel log says why it began.",
+    blind=True,
+    remedy=Remedy.WATCH,
+)
+#: For three health readings, an idle GPU with no process has over a tenth of its memory in use.
+MEMORY_HELD = Rule(
+    "memory-held",
+    _WARNING,
+    Component.DRIVER,
+    "Drain it, then `gputui reboot`: jobs will run out of memory, and a reset may not free it.",
+    remedy=Remedy.REBOOT,
+)
 #: This user may not read one GPU, or it gives no readings.
 UNREADABLE = Rule(
     "gpu-unreadable",
     _WARNING,
     Component.DRIVER,
-    "Try `nvidia-smi` on the node.",
+    "Try the vendor's tool on the node.",
     blind=True,
     remedy=Remedy.TELL_SITE,
 )
@@ -58,12 +76,12 @@ UNREADABLE = Rule(
 NEEDS_RESET = Rule("needs-reset", _CRITICAL, Component.GPU, remedy=Remedy.RESET, certain=True)
 #: The driver asks for a reboot.
 NEEDS_REBOOT = Rule("needs-reboot", _CRITICAL, Component.GPU, remedy=Remedy.REBOOT, certain=True)
-#: A bad memory row could not be remapped.
+#: A bad memory row could not be remapped, or a bad page retired.
 REMAP_FAILED = Rule(
     "remap-failed",
     _CRITICAL,
     Component.HBM,
-    Advice.REPLACE.action,
+    REPLACE_IT,
     remedy=Remedy.REPAIR,
     certain=True,
 )
@@ -80,7 +98,7 @@ SRAM_WORN_OUT = Rule(
     "sram-worn-out",
     _CRITICAL,
     Component.GPU,
-    Advice.REPLACE.action,
+    REPLACE_IT,
     remedy=Remedy.REPAIR,
     certain=True,
 )
@@ -89,7 +107,7 @@ UNREPAIRABLE = Rule(
     "memory-unrepairable",
     _CRITICAL,
     Component.HBM,
-    Advice.REPLACE.action,
+    REPLACE_IT,
     remedy=Remedy.REPAIR,
     certain=True,
 )
@@ -126,12 +144,22 @@ def _findings(node: Node, peer_build: Build, now: float) -> Iterator[Finding]:
     if health is None or health.driver != "ok":
         return
     yield from _missing(node, len(health.gpus), peer_build, now)
+    # One reset takes every linked GPU, so these two are findings of the node.
+    if resetting := sum(gpu.state == "resetting" for gpu in health.gpus):
+        yield RESETTING.finding(f"the driver is resetting {counted(resetting, 'GPU')}", now)
+    if held := [n for n, gpu in enumerate(health.gpus) if gpu.memory_held and gpu.state == "ok"]:
+        yield memory_held_on(held, now)
     for index, (identity, gpu) in enumerate(zip(node.gpus, health.gpus, strict=False)):
-        if gpu.state != "ok":
+        if gpu.state == "ok":
+            for rule, summary, *evidence in (*_memory(gpu, node.vendor), *_recovery(gpu)):
+                yield rule.finding(f"GPU {index} {summary}", now, *evidence, gpu=index)
+        elif gpu.state != "resetting":
             yield _not_answering(index, identity, gpu, now)
-            continue
-        for rule, summary, *evidence in (*_memory(gpu), *_recovery(gpu)):
-            yield rule.finding(f"GPU {index} {summary}", now, *evidence, gpu=index)
+
+
+def memory_held_on(gpus: Sequence[int], now: float) -> Finding:
+    summary = f"memory is held on {counted(len(gpus), 'idle GPU')}"
+    return MEMORY_HELD.finding(summary, now, f"GPU {', '.join(map(str, gpus))}")
 
 
 def _missing(node: Node, present: int, peer_build: Build, now: float) -> Iterator[Finding]:
@@ -183,15 +211,11 @@ def _not_answering(index: int, identity: GpuIdentity, gpu: GpuHealth, now: float
 _Problem = tuple[Rule, str, *tuple[str, ...]]
 
 
-def _memory(gpu: GpuHealth) -> Iterator[_Problem]:
+def _memory(gpu: GpuHealth, vendor: Vendor) -> Iterator[_Problem]:
     if gpu.remap_failed:
-        yield (
-            REMAP_FAILED,
-            "failed to remap a memory row",
-            f"rows remapped: {number(gpu.remapped_rows)}",
-        )
+        yield REMAP_FAILED, vendor.remap_failed, f"{vendor.remapped}: {number(gpu.remapped_rows)}"
     elif gpu.remap_pending:
-        yield REMAP_PENDING, "has a memory row waiting to be remapped"
+        yield REMAP_PENDING, vendor.remap_pending
     elif errors := gpu.ecc_uncorrected_since_reset:
         yield (
             ECC_SINCE_RESET,

@@ -11,7 +11,7 @@ from gputui.diagnosis.kernel_lines import slot_of
 from gputui.diagnosis.node import Node
 from gputui.diagnosis.rule import Rule
 from gputui.diagnosis.rule_set import RuleSet
-from gputui.diagnosis.rules import host_events
+from gputui.diagnosis.rules import gpu_events, host_events
 from gputui.diagnosis.rules.error_counters import RAM_UNCORRECTED
 from gputui.diagnosis.rules.gpus import LOST
 from gputui.diagnosis.rules.link_drops import flapping
@@ -25,6 +25,8 @@ _INFO, _WARNING, _CRITICAL = Severity.INFO, Severity.WARNING, Severity.CRITICAL
 HOLD_S = {_CRITICAL: 24 * 3600, _WARNING: 3600, _INFO: 900}
 _SAME_FAILURE_WITHIN_S = 60
 _EVIDENCE_LINES = 3
+# The audit dates a reset from its start. The node's own lines are dated less exactly.
+_OWN_RESET_FROM_S, _OWN_RESET_UNTIL_S = -30, 300
 
 #: The kernel logs a fatal SXid.
 SWITCH_FATAL = Rule("sxid-fatal", _CRITICAL, Component.NVSWITCH, remedy=Remedy.REBOOT)
@@ -144,6 +146,8 @@ _MEANINGS: dict[tuple[str, object], tuple[Rule, str]] = {
     ("firmware", "fatal-memory"): (RAM_UNCORRECTED, "the firmware reports a fatal RAM error"),
     ("firmware", "recoverable-memory"): (RAM_UNCORRECTED, "uncorrectable RAM error"),
     ("firmware", "corrected-memory"): (RAM_NOTE, "corrected RAM errors"),
+    ("gpu", "init-failed"): (INIT_FAILED, "{gpu} failed to initialise"),
+    **gpu_events.MEANINGS,
     **host_events.MEANINGS,
 }
 _UNCORRECTED_PCIE = ("fatal", "non-fatal", "contained", "fatal-pcie", "recoverable-pcie")
@@ -195,7 +199,16 @@ def _not_fixed_by_reset(
         and rule.remedy.resets
         and event.at <= node.last_reset_of(node.gpu_at(event.message.pci))
     }
-    return [event for event in events if event not in fixed]
+    own = {
+        event
+        for event in events
+        if (event.message.kind, event.message.code) == ("gpu", "reset")
+        and any(
+            _OWN_RESET_FROM_S <= event.at - at <= _OWN_RESET_UNTIL_S
+            for at in node.reset_at.values()
+        )
+    }
+    return [event for event in events if event not in fixed and event not in own]
 
 
 def judge(
@@ -260,13 +273,14 @@ def _finding(judged: _Judged, gpu_at: GpuAt) -> Finding:
     event, rule, template = judged
     message, gpu = event.message, gpu_at(event.message.pci)
     subject = f"GPU {gpu}" if gpu is not None else f"GPU {message.pci}" if message.pci else "a GPU"
+    gpu = None if rule in gpu_events.OF_THE_NODE else gpu
     summary = template.replace("{gpu}", subject)
     summary = summary.replace("{pci}", message.pci or "an unnamed device")
     device = message.pci.partition(".")[0].lower() if message.pci and gpu is None else None
     if "{disk}" in template:
         device = disk_in(message.text)
         summary = summary.replace("{disk}", device or "a disk")
-    # A log line is about the past. Only NVML or sysfs can say that the problem is there now.
+    # A log line is about the past. Only the driver's state can say that it holds now.
     return rule.finding(summary, event.at, message.text, gpu=gpu, device=device).but(certain=False)
 
 
@@ -350,12 +364,16 @@ def _first_causes(events: Sequence[KernelEvent], recovery_at: RecoveryAt) -> Ite
     unsupported = {
         slot_of(e.message.pci) for e, rule, _ in everything if rule is NEEDS_OPEN_MODULES
     }
-    for judged in everything:
+    explained_at = {
+        effect: sorted(event.at for event, rule, _ in everything if rule in causes)
+        for effect, causes in gpu_events.CAUSES.items()
+    }
+    for judged in _once_for_the_node(everything):
         event, rule, _ = judged
-        causes: list[float] = []
+        causes = explained_at.get(rule, [])
         if _is_xid(event.message, xid.RECOVERY_CHANGED):
             causes = beyond_reset_at if rule.remedy is Remedy.REBOOT else critical_at
-        elif rule.component in (Component.NVLINK, Component.NVSWITCH):
+        elif rule.component in (Component.NVLINK, Component.NVSWITCH, Component.XGMI):
             causes = lost_at
         elif rule is host_events.PANIC:
             causes = fatal_at
@@ -365,6 +383,20 @@ def _first_causes(events: Sequence[KernelEvent], recovery_at: RecoveryAt) -> Ite
                 continue
         if not _any_near(causes, event.at):
             yield judged
+
+
+def _once_for_the_node(everything: Sequence[_Judged]) -> Iterator[_Judged]:
+    """Where linked GPUs all log one fault, only the first of them counts."""
+    firsts: dict[Rule, KernelEvent] = {}
+    for judged in everything:
+        event, rule, _ = judged
+        if rule in gpu_events.OF_THE_NODE:
+            first = firsts.setdefault(rule, event)
+            if abs(event.at - first.at) > _SAME_FAILURE_WITHIN_S:
+                firsts[rule] = event
+            elif event.message.pci != first.message.pci:
+                continue
+        yield judged
 
 
 def _is_xid(message: KernelMessage, code: int) -> bool:

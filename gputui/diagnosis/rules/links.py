@@ -1,10 +1,11 @@
-"""A GPU's PCIe lanes and NVLinks, judged by a setting, its peers, its past or its siblings.
+"""A GPU's PCIe lanes and GPU links, judged by a setting, its peers, its past or its siblings.
 
-NVML's maximum is not used: healthy cloud GPUs run x8 of x16, and superchips x1.
+The driver's maximum is not used: healthy cloud GPUs run x8 of x16, and superchips x1.
 """
 
 import re
 from collections.abc import Iterator
+from dataclasses import replace
 
 from gputui.core.model import Component, Finding, Remedy, Severity
 from gputui.core.telemetry import GpuHealth, GpuIdentity
@@ -14,7 +15,7 @@ from gputui.diagnosis.rule import Rule
 from gputui.diagnosis.rule_set import RuleSet
 
 #: A GPU has fewer PCIe lanes than `[fleet] pcie_width`, its peers, its past or most of its node's
-#: GPUs. NVML's maximum is not used: healthy cloud GPUs run x8 of x16, and superchips x1.
+#: GPUs. The driver's maximum is not used: healthy cloud GPUs run x8 of x16, and superchips x1.
 NARROW_LINK = Rule(
     "pcie-narrow",
     Severity.WARNING,
@@ -31,13 +32,14 @@ LINK_DOWN = Rule(
     "Drain it, then `gputui reboot`. If the link stays down, have the baseboard inspected.",
     remedy=Remedy.REBOOT,
 )
+#: A GPU has fewer XGMI links up than its peers, its node's other GPUs or its past.
+XGMI_DOWN = replace(LINK_DOWN, id="xgmi-down", component=Component.XGMI)
+_DOWN_RULES = {rule.component: rule for rule in (LINK_DOWN, XGMI_DOWN)}
 
 _AS_ITS_PEERS = "Do not drain: its peers have the same now. Ask what was changed on them all."
 _MAY_BE_BY_DESIGN = (
     "Do not drain yet: it may be built that way. Set pcie_width under [fleet] to be sure."
 )
-# Baseboard GPUs. The card versions' names end in PCIe or NVL, and a card may have no bridge.
-_BASEBOARD_MODEL = re.compile(r"SXM|HBM3|\b(H200|H800|H20|G?B[23]00)$")
 _WHOLE_BASEBOARD = 8
 
 
@@ -101,8 +103,12 @@ def _links_down(
     if up is None or (gpu.partitioned and up == 0) or _awaits_fabric(node, health):
         return None
 
-    def fewer_than(full: int, source: str, rule: Rule = LINK_DOWN) -> Finding:
-        return rule.finding(f"GPU {index} has {up} NVLinks up, {source} {full}", now, gpu=index)
+    vendor = node.vendor
+    down = _DOWN_RULES[vendor.link_component]
+
+    def fewer_than(full: int, source: str, rule: Rule = down) -> Finding:
+        summary = f"GPU {index} has {up} {vendor.link}s up, {source} {full}"
+        return rule.finding(summary, now, gpu=index)
 
     peers, on_baseboard = peer_build.gpu_links_up, _on_baseboard(node, gpu, health)
     # With none up, it may be a card with no bridge.
@@ -111,7 +117,7 @@ def _links_down(
         return fewer_than(others, "peers")
     if up < (past := node.baseline_of(gpu).links_up or 0):
         if up == peers:
-            rule = LINK_DOWN.advising(Remedy.TELL_SITE, _AS_ITS_PEERS)
+            rule = down.advising(Remedy.TELL_SITE, _AS_ITS_PEERS)
             return fewer_than(past, "earlier", rule).but(severity=Severity.WARNING)
         return fewer_than(past, "earlier")
     if peers is None and up < (health.gpu_links or 0) and _has_every_link_wired(node, gpu, health):
@@ -126,7 +132,8 @@ def _awaits_fabric(node: Node, health: GpuHealth) -> bool:
 
 
 def _on_baseboard(node: Node, gpu: GpuIdentity, health: GpuHealth) -> bool:
-    return _is_switched(node, health) or bool(_BASEBOARD_MODEL.search(gpu.model or ""))
+    is_board_model = re.search(node.vendor.baseboard_models, gpu.model or "") is not None
+    return is_board_model or _is_switched(node, health)
 
 
 def _is_switched(node: Node, health: GpuHealth) -> bool:

@@ -36,7 +36,7 @@ NO_KERNEL_LOG = Rule(
     "no-kernel-log",
     Severity.INFO,
     Component.CONNECTION,
-    "Xids still arrive through NVML. For the rest, join the group systemd-journal on the nodes.",
+    "Counters and NVML's Xids still arrive. For the rest, join the nodes' group systemd-journal.",
     remedy=Remedy.TELL_SITE,
 )
 #: On some nodes, neither the kernel log nor NVML's events can be read.

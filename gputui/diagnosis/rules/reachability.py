@@ -60,23 +60,23 @@ PAUSE_STUCK = Rule(
     blind=True,
     remedy=Remedy.WATCH,
 )
-#: NVML is starting.
+#: The GPU driver is starting.
 STARTING = Rule("driver-starting", _INFO, _DRIVER, _WAIT, blind=True, remedy=Remedy.NONE)
-#: The node has no NVML or no GPU, and nothing says that it should.
+#: The node has no GPU driver or no GPU, and nothing says that it should.
 NO_DRIVER = Rule(
     "no-driver",
     _WARNING,
     _DRIVER,
-    "Install the NVIDIA driver, or leave this node out of the fleet if it has no GPU.",
+    "Install the GPUs' driver, or leave this node out of the fleet if it has no GPU.",
     blind=True,
     remedy=Remedy.TELL_SITE,
 )
-#: This user may not use NVML, or NVML fails or crashes.
+#: This user may not read the GPU driver, or it fails or crashes.
 DRIVER_UNREADABLE = Rule(
     "driver-unreadable",
     _WARNING,
     _DRIVER,
-    "Try `nvidia-smi` on the node, and check that you may open /dev/nvidia*.",
+    "Try the vendor's tool on the node, and check that you may open its devices.",
     blind=True,
     remedy=Remedy.TELL_SITE,
 )
@@ -85,7 +85,7 @@ DRIVER_DOWN = Rule(
     "driver-down",
     _CRITICAL,
     _DRIVER,
-    "Drain it, then load the nvidia module or reinstall it.",
+    "Drain it, then load the driver's module or reinstall it.",
     remedy=Remedy.DRAIN,
 )
 #: The driver's library and its kernel module differ in version.
@@ -97,22 +97,22 @@ DRIVER_MISMATCH = Rule(
     remedy=Remedy.REBOOT,
     certain=True,
 )
-#: NVML has not started, or no GPU has answered, in 10 s. A first start without the persistence
-#: daemon is given 45 s.
+#: The driver has not started, or no GPU has answered, in 10 s. NVML's first start without the
+#: persistence daemon is given 45 s.
 DRIVER_HUNG = Rule(
     "driver-hung", _CRITICAL, _DRIVER, "Drain it, then `gputui reboot`.", remedy=Remedy.REBOOT
 )
 
 _DRIVER_ABSENT = {
-    "no-library": "no NVIDIA driver: libnvidia-ml.so.1 is missing",
-    "not-loaded": "no NVIDIA driver: its kernel module is not loaded",
+    "no-library": "no {vendor.title} driver: its {vendor.interface} library is missing",
+    "not-loaded": "no {vendor.title} driver: its kernel module is not loaded",
 }
 _DRIVER_STATES = {
     "starting": (STARTING, "waiting for the GPU driver"),
     "pausing": (PAUSE_STUCK, "paused, but the sampler is stuck in the driver"),
     "gpu-lost": (LOST, "the driver will not start: a GPU is lost or needs a reset"),
     "mismatch": (DRIVER_MISMATCH, "driver version mismatch between library and kernel module"),
-    "hung": (DRIVER_HUNG, "driver hung: NVML does not answer"),
+    "hung": (DRIVER_HUNG, "driver hung: {vendor.interface} does not answer"),
     "denied": (DRIVER_UNREADABLE, "no permission to read the GPUs"),
     "failed": (DRIVER_UNREADABLE, "the GPUs cannot be read"),
 }
@@ -141,19 +141,17 @@ def driver_findings(node: Node, now: float) -> Iterator[Finding]:
     expected, source = node.expected_gpus
     if health.driver == "paused":
         yield _paused(node, now)
-    elif health.driver in _DRIVER_ABSENT and node.scheduled and node.scheduled.has_only_amd_gpus:
-        found = NO_DRIVER.finding("its GPUs are AMD's, which gputui cannot read", now)
-        yield found.but(severity=_INFO, action="Watch its GPUs with AMD's tools.")
     elif health.driver == "ok":
         if not expected:
             yield NO_DRIVER.finding("the driver shows no GPU", now)
     elif health.driver in _DRIVER_ABSENT:
         rule = DRIVER_DOWN if expected else NO_DRIVER
         evidence = [f"{source} {counted(expected, 'GPU')}"] if expected else []
-        yield rule.finding(_DRIVER_ABSENT[health.driver], now, *evidence)
+        yield rule.finding(_DRIVER_ABSENT[health.driver].format(vendor=node.vendor), now, *evidence)
     else:
         rule, summary = _DRIVER_STATES[health.driver]
         since = now - HUNG_AFTER_S if rule is DRIVER_HUNG else now
+        summary = summary.format(vendor=node.vendor)
         yield rule.finding(summary, since, *filter(None, [health.driver_detail]))
 
 

@@ -188,11 +188,9 @@ def node_of(
     # A cordon's reason comes first: a node that we reboot is tainted as not ready meanwhile.
     if (taints := _health_taints(node, health_taints)) and reason is None:
         reason, reason_by = _taint_reason(taints)
-    sources = {*capacity, *(each.driver for each in (devices.offered if devices else ()))}
     flags = {
         "drain": node.spec.unschedulable,
         "tainted": taints,
-        "amd": sources and all("amd.com" in source for source in sources),
     }
     return SchedulerNode(
         name=node.metadata.name,

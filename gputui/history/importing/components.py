@@ -16,6 +16,7 @@ _WORDS = {
     "|fib(?:er|re)|[oq]?sfp\\d*|aoc|dac",
     Component.NVSWITCH: "nv ?switch\\d*|sxid",
     Component.NVLINK: "nv ?link\\d*",
+    Component.XGMI: "xgmi\\d*|infinity fabric",
     Component.RAM: "ram|dimms?|ddr\\d?|edac|(?:host|system|cpu|main) (?:memory|dram|ecc)|^memory$",
     Component.HBM: "hbm\\w*|(?:gpu|device|video) (?:mem|memory|dram)|vram|sram|ecc|[ds]be"
     "|double bit|row remap\\w*",
@@ -24,7 +25,7 @@ _WORDS = {
     Component.DISK: "disks?|ssd|hdd|nvme|drive|raid|storage",
     Component.CPU: "cpu\\d*|processor|mce",
     Component.SOFTWARE: "software|sw|os|operating system|kernel|nccl|application|file ?system|oom",
-    Component.GPU: "gpu\\d*|gpus|graphics|accelerator|xid|gsp|[abhv][12]00",
+    Component.GPU: "gpu\\d*|gpus|graphics|accelerator|xid|gsp|[abhv][12]00|mi[123]\\d\\d[ax]?|oam",
     Component.CONNECTION: "connection|ssh|unreachable",
 }
 _PATTERNS = {component: re.compile(rf"\b(?:{words})\b") for component, words in _WORDS.items()}

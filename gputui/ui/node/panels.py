@@ -8,6 +8,7 @@ import numpy as np
 from gputui.core.model import KernelEvent
 from gputui.core.telemetry import GpuHealth, Process
 from gputui.core.text import UNKNOWN, counted, duration, number
+from gputui.core.vendors import vendor_named
 from gputui.diagnosis import peers
 from gputui.diagnosis.node import Node
 from gputui.diagnosis.window import Window, known
@@ -55,8 +56,8 @@ _GPU_COLUMNS = (
     (Column("MHz", 5, right=True), 0),
     (Column("PCIe", 7), 64),
     (Column("REPLAYS", 7, right=True), 130),
-    (Column("NVLINK", 6, right=True), 90),
-    (Column("NVL GB/s", 8, right=True), 140),
+    (Column("LINKS", 6, right=True), 90),
+    (Column("LINK GB/s", 9, right=True), 140),
     (Column("ECC CE/UE", 9, right=True), 110),
     (Column("REMAP", 5, right=True), 120),
     (Column("SERIAL", 15), 150),
@@ -149,8 +150,8 @@ def _gpu_texts(gpu: fleet_status.Gpu, host_ram_mib: float) -> dict[str, str]:
         "MHz": value(GpuMetric.CLOCK_MHZ),
         "PCIe": f"{generation} x{number(health.pcie_width)}",
         "REPLAYS": number(health.pcie_replays),
-        "NVLINK": f"{number(health.gpu_links_up)}/{number(health.gpu_links)}",
-        "NVL GB/s": value(GpuMetric.GPU_LINK_TX_MBS, per=1000),
+        "LINKS": number(health.gpu_links_up) + (f"/{health.gpu_links}" if health.gpu_links else ""),
+        "LINK GB/s": value(GpuMetric.GPU_LINK_TX_MBS, per=1000),
         "ECC CE/UE": f"{number(health.ecc_corrected)}/{number(health.ecc_uncorrected)}",
         "REMAP": number(health.remapped_rows),
         "SERIAL": identity.serial or UNKNOWN,
@@ -166,7 +167,9 @@ def _gpu_notes(gpu: fleet_status.Gpu) -> Line:
     ]
     notes += [(f"fabric {fault.replace('-', ' ')}", "warning") for fault in faults]
     notes += [("ECC off", "warning")] * (gpu.identity.ecc_enabled is False)
-    notes += [("MIG", "muted")] * gpu.identity.partitioned
+    if gpu.identity.partitioned:
+        mode = gpu.identity.partition_mode or vendor_named(gpu.identity.vendor).partitioned
+        notes.append((mode, "muted"))
     notes += [("memory shared with the host", "muted")] * gpu.identity.shares_host_memory
     return joined(notes)
 
@@ -244,6 +247,6 @@ def event_lines(node: Node, now: float, width: int) -> list[Line]:
     if node.inventory.kernel_log is None:
         return [
             *lines,
-            *wrapped("The kernel log is unreadable: only Xids show here.", "muted", width),
+            *wrapped("The kernel log is unreadable: at most Xids show here.", "muted", width),
         ]
     return lines or [[("No hardware event.", "muted")]]

@@ -10,9 +10,6 @@ from hypothesis import strategies as st
 from gputui.actions.drain_policy import Overrides
 from gputui.actions.operations import Operations
 from gputui.core import config
-from gputui.core.telemetry import Health
-from gputui.diagnosis.node import Node
-from gputui.diagnosis.rules.reachability import driver_findings
 from gputui.fleet.schedulers import command, scheduler_for
 from gputui.fleet.schedulers.kubernetes_objects import NodeObject, PodObject, node_of, pod_of
 from gputui.fleet.schedulers.protocol import NoAnswerError, PerNodeError, SchedulerError, gpu_nodes
@@ -94,18 +91,6 @@ def test_shares_and_slices_are_not_physical_gpus(capacity, labels, gpus):
     }
     node = node_of(msgspec.convert(found, NodeObject))
     assert (node.gpus, node.gpus_withheld, node.had_gpus) == (gpus, 0, bool(gpus))
-
-
-@pytest.mark.parametrize(("vendor", "advises_drain"), [("amd", False), ("nvidia", True)])
-def test_a_node_of_amd_gpus_needs_no_nvidia_driver(vendor, advises_drain):
-    found = {
-        "metadata": {"name": "n1", "resourceVersion": "1"},
-        "status": {"capacity": {f"{vendor}.com/gpu": "8"}, "conditions": READY},
-    }
-    node = Node("n1", 0)
-    node.scheduled, node.health = node_of(msgspec.convert(found, NodeObject)), Health("no-library")
-    [finding] = driver_findings(node, 0)
-    assert (finding.advises_drain, finding.is_fault) == (advises_drain, advises_drain)
 
 
 def test_hami_offers_each_gpu_ten_times():

@@ -1,0 +1,75 @@
+"""AMD Instinct."""
+
+from gputui.core.model import Component, Remedy
+from gputui.core.vendors.vendor import Vendor
+from gputui.node.kernel_messages import DEVICE
+
+# The device, then maybe the driver's name again, a RAS event's number, and the die.
+_GPU = (
+    rf"(?:amdgpu {DEVICE}: (?:amdgpu: )?|amdgpu: |\[drm:amdgpu_\w+ \[amdgpu\]\] \*ERROR\* )"
+    r"(?:\{\d+\})?(?:socket: \d+, die: \d+,? )?(?:XCC \d+: )? *"
+)
+# Older drivers leave out "new". A line with "in total" repeats the one before it.
+_ERRORS = r"[1-9]\d* (?:new )?{} hardware errors detected in (?:{}) block"
+_LINES = (
+    ("fatal-error", r"uncorrectable hardware error ?\(ERREVENT_ATHUB_INTERRUPT\) detected"),
+    ("memory-uncorrected", _ERRORS.format("uncorrectable", "umc")),
+    ("xgmi-uncorrected", _ERRORS.format("uncorrectable", "xgmi_wafl")),
+    ("fatal-error", _ERRORS.format("uncorrectable", r"\w+")),
+    ("memory-deferred", _ERRORS.format("deferred", "umc")),
+    # From a thousand at once, which is also the limit for the counter's growth.
+    ("xgmi-corrected", r"(?=\d{4})" + _ERRORS.format("correctable", "xgmi_wafl")),
+    ("corrected", _ERRORS.format("correctable", r"\w+")),
+    ("reset-failed", r"(?:GPU reset\(\d+\)|GPU mode1 reset|ASIC reset|Ring \S+ reset) failed"),
+    ("reset", r"GPU reset begin!"),
+    ("init-failed", r"Fatal error during GPU init"),
+    ("lost", r"device lost from bus!"),
+    ("bad-page-limit", r"Saved bad pages \d+ reaches threshold value"),
+    ("overheated", r"ERROR: GPU (?:HW Critical Temperature Fault|over temperature range)"),
+    ("ring-timeout", r"ring \S+ timeout|qcm fence wait loop timeout|Queue preemption failed"),
+    ("firmware-silent", r"Failed to send message \w+, response|SMU: I'm not done with your"),
+    ("throttled", r"WARN: GPU thermal throttling temperature reached"),
+    # The other cause that it may name is PPT, the power cap.
+    ("throttled", r"WARN: GPU is throttled.{0,80}?\b(?:Prochot|SOC|VR|HBM)\b"),
+    ("page-fault", r"\[\w+\] (?:(?:no-)?retry )?page fault \("),
+    ("oversubscribed", r"Runlist is getting oversubscribed"),
+    (
+        "detail",
+        r"\[Hardware Error\]: |\d+ \w+ hardware errors detected in total|Dumping IP State"
+        r"|MODE\d reset|GPU \w+ mode1 reset|GPU reset(?:\(\d+\))? succeeded"
+        r"|in page starting at address|\w*VM_L2_PROTECTION_FAULT_STATUS",
+    ),
+)
+_ACCEPTANCE_TEST = "Drain it, run AMD's field health check (AGFHC), and ask for an RMA."
+
+AMD = Vendor(
+    name="amd",
+    title="AMD",
+    interface="amdgpu",
+    smi="amd-smi",
+    link="XGMI link",
+    link_component=Component.XGMI,
+    partitioned="divided",
+    baseboard_models=r"\bMI(250|3\d\d)",
+    remap_failed="failed to retire a memory page",
+    remap_pending="has a memory page waiting to be retired",
+    remapped="pages retired",
+    is_proven=False,
+    advice={
+        ("no-driver", Remedy.TELL_SITE): (
+            "Load the amdgpu module, or leave this node out of the fleet if it has no GPU."
+        ),
+        ("driver-down", Remedy.DRAIN): "Drain it, then load the amdgpu module or reinstall it.",
+        ("driver-unreadable", Remedy.TELL_SITE): "Try `amd-smi list` on the node.",
+        ("gpu-unreadable", Remedy.TELL_SITE): "Try `amd-smi metric` on the node.",
+        ("remap-failed", Remedy.REPAIR): _ACCEPTANCE_TEST,
+        ("bad-page-limit", Remedy.REPAIR): _ACCEPTANCE_TEST,
+        ("power-limit", Remedy.TELL_SITE): (
+            "It will slow a job down. Ask who set it; `amd-smi set --power-cap` sets it back."
+        ),
+    },
+    kernel_lines=(
+        *((code, f"{_GPU}(?:{pattern})") for code, pattern in _LINES),
+        ("detail", r"\[drm\] VRAM is lost due to GPU reset"),
+    ),
+)

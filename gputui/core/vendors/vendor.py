@@ -1,0 +1,46 @@
+"""What differs between GPU vendors on the bastion: their words, tools and kernel lines."""
+
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
+
+from gputui.core.model import Component, Finding, Remedy
+
+
+@dataclass(frozen=True, kw_only=True)
+class Vendor:
+    #: As its back end on the node gives it.
+    name: str
+    title: str
+    #: What the agent reads its GPUs through.
+    interface: str
+    #: Its tool on the node.
+    smi: str
+    #: A link between its GPUs, and the part that such a link is.
+    link: str
+    link_component: Component
+    #: What it calls a GPU that is divided, unless the GPU names its own mode.
+    partitioned: str
+    #: Finds the models whose links are wired on a board, and so are never just left unbridged.
+    baseboard_models: str
+    #: What a GPU did with bad memory: it failed to replace it, or has yet to.
+    remap_failed: str
+    remap_pending: str
+    remapped: str
+    #: Whether a real GPU has been seen to report faults as our rules expect. If not, none of its
+    #: GPUs' findings is certain, so automation does not act on them.
+    is_proven: bool
+    #: By a rule's id and remedy, advice that replaces the rule's own.
+    advice: Mapping[tuple[str, Remedy], str] = field(default_factory=dict)
+    #: Codes from `GPU_EVENTS`, each with a pattern for the start of a kernel line. The first match
+    #: wins. The group `pci` is the GPU's address.
+    kernel_lines: tuple[tuple[str, str], ...] = ()
+
+    def applied(self, findings: Iterable[Finding]) -> list[Finding]:
+        """The findings of a node that has this vendor's GPUs."""
+        adapted = []
+        for found in findings:
+            action = self.advice.get((found.rule, found.remedy), found.action)
+            certain = found.certain and (self.is_proven or found.gpu is None)
+            is_same = (action, certain) == (found.action, found.certain)
+            adapted.append(found if is_same else found.but(action=action, certain=certain))
+        return adapted
