@@ -8,13 +8,18 @@ class Datasheet(NamedTuple):
     name: str
     #: In BF16, or before Ampere in FP16, as the workloads multiply. None if none is published.
     tflops: float | None
-    memory_gbs: float
+    memory_gbs: float | None
     #: What `nvlink_gpus` healthy GPUs reach in a large all-reduce, without in-switch reduction.
     allreduce_busbw_gbs: float | None = None
-    #: The most GPUs of one node that NVLink joins: by a baseboard, or by bridges if fitted.
+    #: The most GPUs of one node that NVLink or XGMI joins: by a baseboard, or by bridges if fitted.
     nvlink_gpus: int = 0
     #: Its power limit keeps sustained matrix products far under `tflops`: a T4 reaches a third.
     power_limited: bool = False
+    #: What the vendor's own acceptance test asks of its tuned programs, if it publishes that.
+    pass_mark_tflops: float | None = None
+    pass_mark_gbs: float | None = None
+    #: Its GPUs are linked each to each, with no switch, so fewer GPUs use fewer of their links.
+    mesh: bool = False
 
     def tflops_share(self, usual: float) -> float:
         """The share of `tflops` to require of this model, when other models must reach `usual`."""
@@ -24,6 +29,29 @@ class Datasheet(NamedTuple):
 #: Healthy pinned copies over 16 lanes, in GB/s, by PCIe generation. Gen6 has no published
 #: measurement, and is given the share of its line rate that Gen5 reaches.
 PINNED_COPY_GBS = {3: 13.0, 4: 25.0, 5: 55.0, 6: 105.0}
+
+
+def _instinct(
+    name: str,
+    tflops: float | None,
+    memory_gbs: float | None,
+    allreduce_busbw_gbs: float,
+    pass_mark_tflops: float | None = None,
+    pass_mark_gbs: float | None = None,
+) -> Datasheet:
+    """The all-reduce's figure is AMD's pass mark too. One that no source confirmed is None."""
+    return Datasheet(
+        name,
+        tflops,
+        memory_gbs,
+        allreduce_busbw_gbs,
+        nvlink_gpus=8,
+        power_limited=True,
+        pass_mark_tflops=pass_mark_tflops,
+        pass_mark_gbs=pass_mark_gbs,
+        mesh=True,
+    )
+
 
 _MODELS = (
     (r"V100-SXM2", Datasheet("V100 SXM2", 125, 900, None, 8)),
@@ -60,11 +88,18 @@ _MODELS = (
     (r"RTX PRO 6000 Blackwell Server Edition$", Datasheet("RTX PRO 6000 Server", None, 1597)),
     (r"RTX PRO 6000 Blackwell Max-Q", Datasheet("RTX PRO 6000 Max-Q", None, 1792)),
     (r"RTX PRO 6000 Blackwell Workstation", Datasheet("RTX PRO 6000", 504, 1792)),
+    # One die, of a module's two. ROCm calls a device that may be either "MI250X/MI250".
+    (r"\bMI250\b", _instinct("MI250", 181, 1600, 125)),
+    (r"\bMI250X\b", _instinct("MI250X", None, 1600, 125)),
+    (r"\bMI300X\b", _instinct("MI300X", 1307, 5300, 304, 552, 4177)),
+    (r"\bMI325X\b", _instinct("MI325X", None, None, 304, 554)),
+    (r"\bMI350X\b", _instinct("MI350X", None, None, 350)),
+    (r"\bMI355X\b", _instinct("MI355X", None, None, 350, 956)),
 )
 
 
 def datasheet_of(model: str | None) -> Datasheet | None:
-    """`model` is the name that NVML or torch gives. A MIG slice has no datasheet."""
+    """`model` is the name that the agent or torch gives. A MIG slice has no datasheet."""
     if model is None or "MIG" in model:
         return None
     return next((sheet for pattern, sheet in _MODELS if re.search(pattern, model)), None)

@@ -53,6 +53,10 @@ async def judged(module, model, tflops, gbs):
         ("NVIDIA B300 SXM6 AC MIG 1g.34gb", None),
         ("NVIDIA A10-4Q", None),
         ("NVIDIA RTX A4000", None),
+        ("AMD Instinct MI300X VF", "MI300X"),
+        ("AMD Instinct MI250X/MI250", "MI250"),
+        ("AMD Instinct MI250X", "MI250X"),
+        ("AMD Instinct MI300A", None),
     ],
 )
 def test_names_that_are_alike_are_told_apart(model, name):
@@ -76,6 +80,29 @@ async def test_healthy_figures_pass_and_a_tenth_of_them_fails(module, model, tfl
     assert healthy.floors
     assert all(healthy.metrics[metric] > floor for metric, floor in healthy.floors.items())
     assert (await judged(module, model, tflops / 10, gbs / 10)).verdict == "fail"
+
+
+@every_check
+@pytest.mark.parametrize(
+    ("model", "tflops", "gbs"),
+    [("MI300X", 552, 4177), ("MI325X", 554, 4177), ("MI355X", 956, 6000)],
+)
+async def test_amds_own_pass_marks_pass_and_a_slow_gpu_fails(module, model, tflops, gbs):
+    name = f"AMD Instinct {model}"
+    assert (await judged(module, name, tflops, gbs)).verdict == "pass"
+    assert (await judged(module, name, tflops * 1.7, gbs)).verdict == "pass"
+    slower = 4 if module is serving else 2
+    slow = await judged(module, name, tflops / slower, gbs / slower)
+    if module is memory and model != "MI300X":
+        assert "no floor is known" in slow.summary
+    else:
+        assert slow.verdict == "fail"
+
+
+async def test_a_floor_says_that_it_is_from_a_pass_mark():
+    result = await judged(stress, "AMD Instinct MI355X", 470, 1)
+    [basis] = [each.basis for each in result.thresholds if each.metric == "tflops"]
+    assert (result.verdict, basis) == ("fail", "60% of 956 (the vendor's pass mark for MI355X)")
 
 
 async def test_a_result_keeps_each_limit_and_where_it_came_from():

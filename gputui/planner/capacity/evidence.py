@@ -128,7 +128,8 @@ def _named_by(words: str, models: Iterable[str]) -> list[str]:
 
 def _pool(model: str) -> Pool:
     sheet = datasheet_of(model)
-    return Pool(model, format_of(model), rated_tbs=sheet.memory_gbs / 1000 if sheet else None)
+    rated_tbs = sheet.memory_gbs / 1000 if sheet and sheet.memory_gbs else None
+    return Pool(model, format_of(model), rated_tbs=rated_tbs)
 
 
 def _of_hosts(healthy: Sequence[Measurement]) -> Iterator[tuple[str, Value]]:
