@@ -9,7 +9,8 @@ from gputui.node.amdgpu_kfd import PROCESSES, TOPOLOGY
 from gputui.node.backend import PCI_DEVICES
 
 TOTAL_MIB = 196_288
-_TABLE_BYTES = 4000
+#: Of `gpu_metrics`, by its revision.
+TABLE_BYTES = {3: 120, 4: 288, 5: 360, 6: 1664, 7: 2208, 8: 3872}
 _RAS_BLOCKS = ("umc", "gfx", "sdma", "mmhub", "xgmi_wafl")
 
 #: By path, from the node's root.
@@ -146,7 +147,8 @@ def metrics_table(revision: int, metrics: Mapping[str, Sequence[int]]) -> bytes:
                 entries.append(struct.pack(f"<Q{layout}", tag, *metrics[name]))
         body = struct.pack("<i", len(entries)) + b"".join(entries)
         return struct.pack("<HBB", 4 + len(body), 1, revision) + body
-    table = bytearray(struct.pack("<HBB", _TABLE_BYTES, 1, revision).ljust(_TABLE_BYTES, b"\xff"))
+    size = TABLE_BYTES[revision]
+    table = bytearray(struct.pack("<HBB", size, 1, revision).ljust(size, b"\xff"))
     for name, (layout, offsets, _) in fields.items():
         if offset := offsets[amdgpu_metrics.COLUMN_OF_REVISION[revision]]:
             struct.pack_into("<" + layout, table, offset, *metrics[name])

@@ -35,7 +35,7 @@ class Backend:
 
     #: The name of its table on the bastion, in `gputui.core.vendors`.
     vendor = ""
-    #: A pattern that finds its driver's lines about faults in the kernel log.
+    #: A pattern for the start of each kernel line that its table on the bastion reads.
     kernel_keywords = ""
     #: How long its first calls may take, before they count as hung.
     starts_within_s = HUNG_AFTER_S

@@ -8,12 +8,13 @@ from . import xid_lines
 from .backends import BACKENDS
 from .thinning import Kind, LineSeverity
 
+_FOR_VENDORS_TABLES = "|".join(filter(None, (backend.kernel_keywords for backend in BACKENDS)))
 #: Every recognised message contains one of these, and so does each of its continuation lines.
 KEYWORDS = re.compile(
     "".join(backend.kernel_keywords + "|" for backend in BACKENDS)
     + r"AER|PCIe Bus Error|DPC|mlx5(?!.*ACCESS_REG)|nvme|mce:|EDAC|[Oo]ut of memory"
     r"|\[Hardware Error|BERT:|Kernel panic|BUG: soft|Watchdog detected|INFO: rcu_|EXT[234]-fs"
-    r"|XFS \(|BTRFS|md/|error status/|oom_reaper"
+    r"|XFS \(|BTRFS|md/|nvidia-peermem|nv_mem |error status/|oom_reaper"
 )
 #: Interfaces go down and up while a node that has just booted sets up its network.
 NETWORK_SETS_UP_FOR_S = 120
@@ -212,16 +213,18 @@ def join(message: str, line: str) -> Optional[str]:
 
 def kind_of_line(text: str) -> Kind:
     message = recognise(text)
-    if message is None:
+    if message is not None:
+        return kind_of(message.kind, message.code, message.pci, text)
+    if _compiled(_FOR_VENDORS_TABLES).match(text) and not begins_with_a_programs_name(text):
         return _kind_by_wording(text)
-    return kind_of(message.kind, message.code, message.pci, text)
+    return Kind(LineSeverity.UNRECOGNISED, text[:12], text[:36])
 
 
 def _kind_by_wording(text: str) -> Kind:
     """For a line that only the bastion can read. Lines that differ only in numbers are alike."""
     device = re.search(ADDRESS, text[:40])
     words = re.sub(r"\w*\d\w*", "", text[device.end() if device else 0 :][:120])
-    return Kind(LineSeverity.UNRECOGNISED, words[:48], device and device.group())
+    return Kind(_WARNING, words[:48], device and device.group())
 
 
 def kind_of(kind: str, code: Code, pci: Optional[str], text: str) -> Kind:

@@ -35,7 +35,6 @@ _OPERATOR_LIBRARIES = [
 
 class NvmlBackend(Backend):
     vendor = "nvidia"
-    kernel_keywords = r"NVRM|S?Xid \(|nvidia-peermem|nv_mem "
 
     def __init__(
         self, files: Files, nvml: Any = None, device: Callable[[Any, int], Device] = Device

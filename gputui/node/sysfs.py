@@ -71,9 +71,9 @@ class DeviceFiles:
         return text if text and re.fullmatch(pattern, text) else None
 
     def number(self, name: str, unit: int = 1, most: int = 1 << 62) -> Optional[int]:
-        """In units of `unit`, rounded. None if that is over `most`, as placeholders are."""
+        """In whole units of `unit`. None if that is over `most`, as placeholders are."""
         text = self.text(name)
         if text is None or not _WHOLE_NUMBER.fullmatch(text):
             return None
-        value = (int(text) + unit // 2) // unit
+        value = int(text) // unit
         return value if value <= most else None
