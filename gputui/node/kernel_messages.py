@@ -11,8 +11,8 @@ from .thinning import Kind, LineSeverity
 _FOR_VENDORS_TABLES = "|".join(filter(None, (backend.kernel_keywords for backend in BACKENDS)))
 #: Every recognised message contains one of these, and so does each of its continuation lines.
 KEYWORDS = re.compile(
-    "".join(backend.kernel_keywords + "|" for backend in BACKENDS)
-    + r"AER|PCIe Bus Error|DPC|mlx5(?!.*ACCESS_REG)|nvme|mce:|EDAC|[Oo]ut of memory"
+    _FOR_VENDORS_TABLES
+    + r"|NVRM|S?Xid \(|AER|PCIe Bus Error|DPC|mlx5(?!.*ACCESS_REG)|nvme|mce:|EDAC|[Oo]ut of memory"
     r"|\[Hardware Error|BERT:|Kernel panic|BUG: soft|Watchdog detected|INFO: rcu_|EXT[234]-fs"
     r"|XFS \(|BTRFS|md/|nvidia-peermem|nv_mem |error status/|oom_reaper"
 )
