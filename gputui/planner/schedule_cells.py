@@ -8,7 +8,7 @@ from datetime import date
 from gputui.core.tables.cells import CellError, number_of
 
 MOST_WEEKS, MOST_GPUS, _MOST_SPEED = 5200, 10**9, 1000
-GPU_MODEL = r"(?:nvidia |amd )?(?:g?[abhlv]\d00|mi\d{3}x?|l40s?)"
+GPU_MODEL = r"(?:nvidia |amd )?(?:g?[abhlv]\d00|(?:instinct )?mi\d{3}[ax]?|l40s?)"
 NODE_WORDS = (
     r"nodes?|servers?|systems?|hosts?|machines?|chassis|trays?|racks?|[dh]gx|knoten|serveurs?"
 )

@@ -53,6 +53,7 @@ SAME = {
         "交付日期,数量", "2026年10月5日 2026年11月16日 2026年12月28日", "１２８ 256 512"
     ),
     "products": table("date,qty", DATES, "16 x 8|32 nodes × 8 GPUs|512x H100"),
+    "AMD's products": table("date,qty", DATES, "128 MI300A|32 x 8 MI325X|512x AMD Instinct MI355X"),
     "nodes and their size": table("date,servers,GPUs per server", DATES, "16 32 128", "8 8 4"),
     "nodes and GPUs": table("date,nodes,gpus", DATES, "16 32 64", GPUS),
     "a row's total": table("date,nodes,GPUs/node,total GPUs", DATES, "16 32 64", "8 8 8", GPUS),

@@ -6,6 +6,8 @@ from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
+from msgspec.structs import replace
+
 from gputui.core import config
 from gputui.core.check_results import CheckVerdict, Measurement
 from gputui.core.datasheet import datasheet_of
@@ -37,6 +39,7 @@ class Evidence(NamedTuple):
 
 def from_checks(found: Sequence[Measurement], models: Mapping[str, str]) -> Evidence:
     """`models` is what each node holds now. A result from a GPU that has gone does not count."""
+    found = [_with_drivers_name(each) for each in found]
     on_gpus = (m.result for m in found if m.result.device not in (None, "cpu"))
     model_of = {result.node: str(result.device) for result in on_gpus}
     # An inventory may say H100 for what the driver calls NVIDIA H100 80GB HBM3.
@@ -45,10 +48,12 @@ def from_checks(found: Sequence[Measurement], models: Mapping[str, str]) -> Evid
         if model_of.get(node) not in in_full[words]:
             model_of[node] = in_full[words][0] if len(in_full[words]) == 1 else words
     healthy = [m for m in found if m.result.verdict is CheckVerdict.PASS]
+    # Unlike a MIG slice, a partition goes by its GPU's name, with a share of its memory and speed.
+    of_whole = [m for m in healthy if not any(g.partitioned and g.partition_mode for g in m.gpus)]
     known, pools = dict(_of_hosts(healthy)), list[Pool]()
     for model, _ in Counter(model_of.values()).most_common():
         nodes = tuple(node for node in model_of if model_of[node] == model)
-        own = [m for m in healthy if m.result.device == model == model_of[m.result.node]]
+        own = [m for m in of_whole if m.result.device == model == model_of[m.result.node]]
         tflops = _median(own, "roofline", "peak_tflops") or _median(own, "stress", "tflops")
         values = {
             fields.POOL_BANDWIDTH: _median(own, "roofline", "bandwidth_gbs", 1e-3),
@@ -119,6 +124,15 @@ def with_example_pools(evidence: Evidence) -> Evidence:
 
 def whole_memory(mib: int) -> Value:
     return Value(mib * 2**20 / 1e9, "measured", "the driver's total")
+
+
+def _with_drivers_name(found: Measurement) -> Measurement:
+    """ROCm's torch may give different models one name, such as "AMD Radeon Graphics"."""
+    models, device = {gpu.model for gpu in found.gpus}, found.result.device
+    is_whole = not any(gpu.partitioned for gpu in found.gpus)
+    if device in (None, "cpu", *models) or not (is_whole and len(models) == 1 and all(models)):
+        return found
+    return replace(found, result=found.result.but(device=models.pop()))
 
 
 def _named_by(words: str, models: Iterable[str]) -> list[str]:

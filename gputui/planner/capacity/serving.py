@@ -24,9 +24,9 @@ PRECISIONS = {
     "fp4": (_BF16, _FP8, Precision("fp4", 0.5, 1)),
 }
 _FAMILIES = {
-    "fp4": r"G?B[123]00|Blackwell|RTX 50[5-9]0",
-    "fp8": r"G?H[128]00|H20|L4|L[24]0S?|Ada|RTX 40[5-9]0",
-    "bf16": r"A[18]00|A10G?|A16|A[34]0|A[456]000|RTX 30[5-9]0",
+    "fp4": r"G?B[123]00|Blackwell|RTX 50[5-9]0|MI35[05]X?",
+    "fp8": r"G?H[128]00|H20|L4|L[24]0S?|Ada|RTX 40[5-9]0|MI30[08][AX]?|MI325X?",
+    "bf16": r"A[18]00|A10G?|A16|A[34]0|A[456]000|RTX 30[5-9]0|MI100|MI2[15]0X?",
     "fp16": r"V100S?|T4",
 }
 #: Llama 3's sizes in billions, and their layers.

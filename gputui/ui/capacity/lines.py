@@ -30,10 +30,12 @@ def input_row(each: Input, width: int, *, chosen: bool, typed: str | None) -> Li
     pool = field.key.rpartition(".")[0]
     label = f"{_short(pool)} {field.label}".lstrip()
     value = shown(each) if typed is None else f"{typed[1 - VALUE :]}_"
+    room = min(max(LABEL, len(label)), LABEL + VALUE - len(value))
+    value = value.rjust(LABEL + VALUE - room)
     line: Line = [
         ("❯" if chosen else " ", "accent"),
-        (fit(label, LABEL + min(0, VALUE - len(value))), "" if chosen else "muted"),
-        (value.rjust(VALUE), "text bold" if typed is None else "accent bold reverse"),
+        (fit(label, room), "" if chosen else "muted"),
+        (value, "text bold" if typed is None else "accent bold reverse"),
         (f" {field.unit:{UNIT}}", "muted"),
         (f"{origin:{ORIGIN}}", _ORIGIN_INKS[origin]),
     ]
@@ -69,9 +71,9 @@ def side_by_side(columns: Sequence[Sequence[Line]], width: int) -> list[Line]:
 
 
 def _short(pool: str) -> str:
-    """H100, of NVIDIA H100 80GB HBM3."""
+    """H100, of NVIDIA H100 80GB HBM3, and MI300X, of AMD Instinct MI300X."""
     words = clean(pool).replace("-", " ").split() or [""]
-    return next((word for word in words if any(map(str.isdigit, word))), words[-1])[:5]
+    return next((word for word in words if any(map(str.isdigit, word))), words[-1])[:6]
 
 
 def _bar(share: float, room: int, ink: str) -> Line:

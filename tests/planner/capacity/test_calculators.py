@@ -6,6 +6,7 @@ import pytest
 
 from gputui.core.check_results import CheckResult, CheckVerdict, Measurement
 from gputui.core.errors import InputError
+from gputui.core.telemetry import GpuIdentity
 from gputui.planner.capacity import evidence, fields, placement
 from gputui.planner.capacity.calculators import CALCULATE
 from gputui.planner.capacity.evidence import Evidence
@@ -56,10 +57,12 @@ def test_arrows_step_to_round_values_within_limits(field, number, down, up):
 
 
 def test_formats_follow_the_models_name():
-    names = "NVIDIA A100-SXM4-80GB", "NVIDIA H100 80GB HBM3", "NVIDIA B200", "Tesla T4", "MI300X"
+    names = "NVIDIA A100-SXM4-80GB", "NVIDIA H100 80GB HBM3", "NVIDIA B200", "Tesla T4", "Gaudi 3"
     assert list(map(format_of, names)) == ["bf16", "fp8", "fp4", "fp16", None]
     names = "NVIDIA A16", *(f"NVIDIA GeForce RTX {n}090" for n in "345"), "Quadro RTX 5000"
     assert list(map(format_of, names)) == ["bf16", "bf16", "fp8", "fp4", None]
+    names = (f"AMD Instinct MI{n}" for n in ("250X/MI250", "300X VF", "325X", "355X", "60"))
+    assert list(map(format_of, names)) == ["bf16", "fp8", "fp8", "fp4", None]
 
 
 @pytest.mark.parametrize(
@@ -94,6 +97,30 @@ def test_failed_nodes_cpus_and_swapped_gpus_do_not_set_a_pools_rate():
     found = evidence.from_checks(results, {"swapped": "H100"})
     assert [(pool.name, len(pool.nodes)) for pool in found.pools] == [("H100", 3)]
     assert found.known["H100.bandwidth_tbs"].number == pytest.approx(2.8)
+
+
+def test_each_instinct_is_a_pool_of_its_own_whatever_torch_calls_it():
+    def roofline(node, model, gbs, mib, device="AMD Radeon Graphics", **identity):
+        result = CheckResult(node=node, verdict=CheckVerdict.PASS, summary="", check="roofline")
+        gpu = GpuIdentity(model=model, memory_total_mib=mib, **identity)
+        return Measurement(1, 0, result.but(device=device, metrics={"bandwidth_gbs": gbs}), (gpu,))
+
+    older, newer = "AMD Instinct MI300X", "AMD Instinct MI325X"
+    results = [
+        roofline("a", older, 4200, 196_288),
+        roofline("divided", older, 600, 24_000, older, partitioned=True, partition_mode="CPX/NPS4"),
+        roofline("b", newer, 4800, 261_824),
+        roofline("c", "H100", 2500, 81_559, "H100"),
+    ]
+    found = evidence.from_checks(results, {"a": older, "unchecked": "MI300X"})
+    sheet = CALCULATE["pools"](found, {})
+    read = [
+        (pool["name"], len(pool["nodes"]), pool["bandwidth_tbs"], round(pool["memory_gb"]))
+        for pool in sheet.figures["pools"]
+    ]
+    assert read == [(older, 3, 4.2, 206), (newer, 1, 4.8, 275), ("H100", 1, 2.5, 86)]
+    rows = [lines.input_row(each, 40, chosen=False, typed=None) for each in sheet.inputs]
+    assert any("MI325X memory" in "".join(text for text, _ in row) for row in rows)
 
 
 def test_a_job_goes_to_idle_healthy_nodes_of_one_model_in_the_coolest_racks():
