@@ -55,6 +55,8 @@ AMD = Vendor(
     remap_pending="has a memory page waiting to be retired",
     remapped="pages retired",
     is_proven=False,
+    most_gpus=8,
+    metric_labels={"vendor": "amd"},
     advice={
         ("no-driver", Remedy.TELL_SITE): (
             "Load the amdgpu module, or leave this node out of the fleet if it has no GPU."

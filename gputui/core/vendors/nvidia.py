@@ -19,6 +19,7 @@ NVIDIA = Vendor(
     remap_pending="has a memory row waiting to be remapped",
     remapped="rows remapped",
     is_proven=True,
+    metric_labels={"device": "nvidia{index}"},  # as dcgm-exporter's
     advice={
         ("no-driver", Remedy.TELL_SITE): (
             "Install the NVIDIA driver, or leave this node out of the fleet if it has no GPU."

@@ -34,6 +34,10 @@ class Vendor:
     #: Codes from `GPU_EVENTS`, each with a pattern for the start of a kernel line. The first match
     #: wins. The group `pci` is the GPU's address.
     kernel_lines: tuple[tuple[str, str], ...] = ()
+    #: A scheduler that lists more GPUs than this for a node is counting their partitions.
+    most_gpus: int | None = None
+    #: The Prometheus labels that only its GPUs have. `{index}` is the GPU's.
+    metric_labels: Mapping[str, str] = field(default_factory=dict)
 
     def applied(self, findings: Iterable[Finding]) -> list[Finding]:
         """The findings of a node that has this vendor's GPUs."""

@@ -1,4 +1,4 @@
-"""Each GPU's series, under dcgm-exporter's names.
+"""Each GPU's series, under dcgm-exporter's names whatever its vendor, so one query covers a fleet.
 
 They are written out here and not by prometheus-client, which would add `_total` to the counters'
 names, and which sorts and escapes a GPU's labels anew for each of its series.
@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 from gputui.core.telemetry import GpuHealth, GpuIdentity
 from gputui.core.text import clean
+from gputui.core.vendors import vendor_named
 from gputui.diagnosis.window import Floats
 from gputui.node.wire import GpuMetric
 
@@ -19,7 +20,7 @@ _SAMPLED = {
     GpuMetric.TEMPERATURE_C: ("GPU_TEMP", "The GPU's temperature, in C."),
     GpuMetric.MEMORY_TEMPERATURE_C: ("MEMORY_TEMP", "Its memory's temperature, in C."),
     GpuMetric.POWER_W: ("POWER_USAGE", "Power drawn, in W."),
-    GpuMetric.CLOCK_MHZ: ("SM_CLOCK", "The SM clock, in MHz."),
+    GpuMetric.CLOCK_MHZ: ("SM_CLOCK", "The core clock, in MHz."),
     GpuMetric.MEMORY_CLOCK_MHZ: ("MEM_CLOCK", "The memory clock, in MHz."),
     GpuMetric.PCIE_GEN: ("PCIE_LINK_GEN", "The PCIe link's generation now."),
 }
@@ -33,7 +34,7 @@ _REPORTED = {
         "counter",
         "Uncorrected ECC errors since the driver was loaded.",
     ),
-    "remap_failed": ("ROW_REMAP_FAILURE", "gauge", "1 if a row could not be remapped."),
+    "remap_failed": ("ROW_REMAP_FAILURE", "gauge", "1 if bad memory could not be replaced."),
 }
 _ESCAPES = str.maketrans({"\\": r"\\", '"': r"\""})
 
@@ -77,10 +78,11 @@ def _heading(name: str, kind: str, meaning: str) -> str:
 
 
 def _labels(node: str, index: int, gpu: GpuIdentity, hostname_label: str) -> str:
+    own = vendor_named(gpu.vendor).metric_labels
     known = {
         "UUID": gpu.uuid,
         "pci_bus_id": gpu.pci and gpu.pci.upper().rjust(16, "0"),
-        "device": f"nvidia{index}",
+        **{label: text.format(index=index) for label, text in own.items()},
         "modelName": gpu.model,
         hostname_label: node,
     }

@@ -37,6 +37,7 @@ class Scrape:
             if node.live and node.health and node.health.driver == "ok"
         ]
         self._nodes = [(n.name, n.rack, n.state, n.live, n.scheduled) for n in nodes]
+        self._fitted = [(n.name, n.vendor.name, n.model, len(n.gpus)) for n in nodes if n.gpus]
         self._findings = [(node.name, f) for node in nodes for f in node.findings]
         self._findings += [("", notice) for notice in monitor.notices]
         self._jobs = [job for job in monitor.jobs.reports if job.state in ("running", "hung")]
@@ -76,6 +77,14 @@ class Scrape:
             "node_up",
             "1 while its samples are fresh.",
             (({self._hostname_label: name}, live) for name, _, _, live, _ in nodes),
+        )
+        yield _family(
+            "node_gpus",
+            "The GPUs that it showed when it last answered.",
+            (
+                ({self._hostname_label: name, "vendor": vendor, "modelName": model}, count)
+                for name, vendor, model, count in self._fitted
+            ),
         )
         yield _family(
             "node_in_service",

@@ -91,6 +91,20 @@ async def test_gpus_have_dcgms_names_and_what_is_not_known_is_absent(make_fleet)
     assert len({(s.name, str(s.labels)) for s in page.samples}) == len(page.samples)
 
 
+async def test_amds_gpus_have_the_same_names_and_their_vendor(make_fleet):
+    fleet = make_fleet("n[1-2]")
+    fleet["n2"].fit_amd()
+    await fleet.run_for(2)
+    async with serving(fleet) as url:
+        page = Page(await asyncio.to_thread(fetch, url))
+    nvidia, amd = page.find("DCGM_FI_DEV_POWER_USAGE", gpu="2")
+    assert (amd.value, amd.labels["vendor"]) == (748, "amd")
+    assert nvidia.labels.keys() - {"device"} == amd.labels.keys() - {"vendor"}
+    assert page.find("DCGM_FI_DEV_ECC_DBE_VOL_TOTAL", vendor="amd") == []
+    fitted = [(s.labels["vendor"], s.value) for s in page.find("gputui_node_gpus")]
+    assert fitted == [("nvidia", 8), ("amd", 8)]
+
+
 async def test_the_label_that_names_a_node_can_be_lower_case(make_fleet):
     fleet = make_fleet("n1", metrics={"hostname_label": "hostname"})
     await fleet.run_for(2)
