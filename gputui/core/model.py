@@ -260,6 +260,10 @@ class SchedulerNode(Struct, frozen=True, kw_only=True):
     reason_by: str | None = None
     #: The share of its GPUs that jobs hold, if the scheduler says.
     allocated_share: float | None = None
+    #: It counts the partitions of divided GPUs, and `gpus` was worked out from their number.
+    counts_partitions: bool = False
+    #: The keys of its labels that call a GPU unhealthy.
+    unhealthy_labels: tuple[str, ...] = ()
 
     @property
     def drained(self) -> bool:

@@ -120,14 +120,22 @@ class Node:
         """How many GPUs it should have, and who says so."""
         if self.configured_gpus is not None:
             return self.configured_gpus, "the config's gpus_per_node is"
-        # A scheduler counts the slices of a partitioned GPU.
-        sliced = any(gpu.partitioned for gpu in self.gpus)
         counts = [
             (self.most_gpus_seen, "earlier it showed"),
-            (self.scheduled.gpus if self.scheduled and not sliced else 0, "the scheduler lists"),
+            (self._listed_gpus, "the scheduler lists"),
             (self.inventory.gpus_on_bus if self.inventory else 0, "the PCI bus shows"),
         ]
         return max(counts, key=lambda count: count[0])
+
+    @property
+    def _listed_gpus(self) -> int:
+        """0 if the scheduler counts partitions, as it may even after the GPUs are whole again."""
+        if (scheduled := self.scheduled) is None or any(gpu.partitioned for gpu in self.gpus):
+            return 0
+        most = self.vendor.most_gpus or scheduled.gpus
+        is_unsure = scheduled.counts_partitions or scheduled.gpus > most
+        is_seen = self.inventory is not None and (self.inventory.gpus_on_bus or self.gpus)
+        return 0 if is_unsure and is_seen else scheduled.gpus
 
     @property
     def set_aside(self) -> bool:

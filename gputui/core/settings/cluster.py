@@ -128,6 +128,8 @@ class SchedulerSettings(Section):
         default=[
             "sagemaker.amazonaws.com/node-health-status=Unschedulable*",
             "*node-problem*",
+            "amd-gpu-unhealthy",
+            "amd-dcm",
             "node.kubernetes.io/not-ready",
             "node.kubernetes.io/unreachable",
             "node.kubernetes.io/out-of-service",

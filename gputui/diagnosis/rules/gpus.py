@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 
-from gputui.core.model import Component, Finding, Remedy, Severity
+from gputui.core.model import Component, Finding, Remedy, SchedulerNode, Severity
 from gputui.core.telemetry import GpuHealth, GpuIdentity
 from gputui.core.text import counted, number
 from gputui.core.vendors import Vendor
@@ -15,6 +15,7 @@ from gputui.node.driver import HUNG_AFTER_S
 
 _INFO, _WARNING, _CRITICAL = Severity.INFO, Severity.WARNING, Severity.CRITICAL
 REPLACE_IT = "Drain it, run the vendor's field diagnostic, and ask for an RMA."
+_LABELS_SHOWN = 4
 
 #: The driver says that the GPU is lost, or the kernel logs that it fell off the bus (Xid 79).
 LOST = Rule("gpu-lost", _CRITICAL, Component.PCIE, remedy=Remedy.REBOOT, certain=True)
@@ -22,7 +23,8 @@ LOST = Rule("gpu-lost", _CRITICAL, Component.PCIE, remedy=Remedy.REBOOT, certain
 #: Half of its peers' number, or fewer, counts as a smaller build.
 MISSING = Rule("gpu-missing", _CRITICAL, Component.GPU, remedy=Remedy.REBOOT)
 #: Kubernetes has fewer GPUs allocatable than the node's capacity, as when the device plugin marks
-#: one unhealthy. Or the capacity is 0, as when the plugin has died.
+#: one unhealthy. Or the capacity is 0, as when the plugin has died. Or a label from AMD's
+#: metrics exporter calls a GPU unhealthy.
 WITHHELD = Rule(
     "gpu-withheld",
     _WARNING,
@@ -133,14 +135,25 @@ IMEX_DOMAIN = Rule(
 )
 
 
-def _findings(node: Node, peer_build: Build, now: float) -> Iterator[Finding]:
-    health, scheduled = node.health, node.scheduled
-    if scheduled is not None and (withheld := scheduled.gpus_withheld):
+def _withheld(scheduled: SchedulerNode, now: float) -> Iterator[Finding]:
+    labels = [f"label {key}=unhealthy" for key in scheduled.unhealthy_labels[:_LABELS_SHOWN]]
+    if withheld := scheduled.gpus_withheld:
         summary = f"the scheduler withholds {withheld} of {counted(scheduled.gpus, 'GPU')}"
-        yield WITHHELD.finding(summary, now, "its allocatable GPUs are fewer than its capacity")
-    elif scheduled and scheduled.had_gpus and not scheduled.gpus and scheduled.state != "down":
+        fewer = "its allocatable GPUs are fewer than its capacity"
+        yield WITHHELD.finding(summary, now, fewer, *labels)
+    elif scheduled.had_gpus and not scheduled.gpus and scheduled.state != "down":
         summary = "the scheduler offers none of its GPUs"
         yield WITHHELD.finding(summary, now, "its capacity is 0, as when the device plugin died")
+    elif labels:
+        rule = WITHHELD.advising(Remedy.TELL_SITE, "See why in the log of the metrics exporter.")
+        summary = "the scheduler still offers a GPU that is labelled unhealthy"
+        yield rule.finding(summary, now, *labels)
+
+
+def _findings(node: Node, peer_build: Build, now: float) -> Iterator[Finding]:
+    health = node.health
+    if node.scheduled is not None:
+        yield from _withheld(node.scheduled, now)
     if health is None or health.driver != "ok":
         return
     yield from _missing(node, len(health.gpus), peer_build, now)

@@ -8,7 +8,12 @@ from msgspec import Struct
 
 _WHOLE_GPU_TYPES = ("", "gpu", "amdgpu")
 #: The attributes by which a partition names its GPU, and those by which that GPU names itself.
-_PARENT_ATTRIBUTES, _OWN_ATTRIBUTES = ("parentUUID", "parentPciAddr"), ("uuid", "pciAddr")
+_PARENT_ATTRIBUTES = ("parentUUID", "parentPciAddr")
+_OWN_ATTRIBUTES = ("uuid", "pciAddr", "pciBusID")
+#: Newer releases of AMD's driver give a partition its GPU's address as its own.
+_AMD_PARTITION = "amdgpu-partition"
+#: On a device that is one of several ways to divide a GPU, which AMD's driver does on demand.
+_MODE_ATTRIBUTE = "computePartition"
 
 
 class _Part(Struct, frozen=True, rename="camel", gc=False):
@@ -101,6 +106,8 @@ class NodeDevices(NamedTuple):
     gpus: int = 0
     #: What can be claimed: GPUs, and partitions of them.
     offered: frozenset[DeviceId] = frozenset()
+    #: How many of those can be held at one time.
+    at_once: int = 0
 
 
 def devices_by_node(
@@ -113,6 +120,7 @@ def devices_by_node(
         newest[pool] = max(newest[pool], spec.pool.generation)
     offered: defaultdict[str, set[DeviceId]] = defaultdict(set)
     gpus: defaultdict[str, set[object]] = defaultdict(set)
+    at_once: defaultdict[str, set[object]] = defaultdict(set)
     for spec in specs:
         if spec.pool.generation < newest[spec.driver, spec.pool.name]:
             continue  # its driver has not deleted it yet
@@ -122,7 +130,11 @@ def devices_by_node(
                 offered[node].add(device_id)
                 if gpu := _physical_gpu(device, device_id):
                     gpus[node].add(gpu)
-    return {node: NodeDevices(len(gpus[node]), frozenset(ids)) for node, ids in offered.items()}
+                at_once[node].add(gpu if _MODE_ATTRIBUTE in device.attributes else device_id)
+    return {
+        node: NodeDevices(len(gpus[node]), frozenset(ids), len(at_once[node]))
+        for node, ids in offered.items()
+    }
 
 
 def _physical_gpu(device: _Device, device_id: DeviceId) -> object:
@@ -130,7 +142,8 @@ def _physical_gpu(device: _Device, device_id: DeviceId) -> object:
     stated = {name.rpartition("/")[2]: value.string for name, value in device.attributes.items()}
     if stated.get("type", "") in _WHOLE_GPU_TYPES:
         return next(filter(None, map(stated.get, _OWN_ATTRIBUTES)), device_id)
-    return next(filter(None, map(stated.get, _PARENT_ATTRIBUTES)), None)
+    names = _PARENT_ATTRIBUTES + _OWN_ATTRIBUTES * (stated["type"] == _AMD_PARTITION)
+    return next(filter(None, map(stated.get, names)), None)
 
 
 class Claims:

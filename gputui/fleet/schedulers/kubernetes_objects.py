@@ -14,7 +14,11 @@ from gputui.core.job_records import JobRecord, JobStatus
 from gputui.core.model import Job, SchedulerNode
 from gputui.core.text import clean
 from gputui.fleet.schedulers.kubernetes_devices import Claims, NodeDevices
-from gputui.fleet.schedulers.kubernetes_resources import gpu_amounts, physical_gpus
+from gputui.fleet.schedulers.kubernetes_resources import (
+    gpu_amounts,
+    physical_gpus,
+    unhealthy_labels,
+)
 from gputui.fleet.schedulers.protocol import Pod
 from gputui.node.processes import POD_ID_LENGTH
 
@@ -175,10 +179,10 @@ def node_of(
     """
     metadata, status = node.metadata, node.status
     capacity, allocatable = gpu_amounts(status.capacity), gpu_amounts(status.allocatable)
-    gpus, withheld = physical_gpus(capacity, allocatable, metadata.labels, metadata.annotations)
-    offered = sum(allocatable.values())
+    whole = physical_gpus(capacity, allocatable, metadata.labels, metadata.annotations)
+    gpus, offered = whole.gpus, sum(allocatable.values())
     if devices is not None:  # a device plugin beside the driver offers the same GPUs
-        gpus, offered = max(gpus, devices.gpus), max(offered, len(devices.offered))
+        gpus, offered = max(gpus, devices.gpus), max(offered, devices.at_once)
     addresses = {each.type: each.address for each in reversed(status.addresses)}
     hostname = addresses.get("Hostname", "")
     address = addresses.get("InternalIP") or addresses.get("ExternalIP", "")
@@ -197,7 +201,9 @@ def node_of(
         state=use if ready else "down",
         flags=frozenset(flag for flag, is_set in flags.items() if is_set),
         gpus=gpus,
-        gpus_withheld=withheld if ready else 0,
+        gpus_withheld=whole.withheld if ready else 0,
+        counts_partitions=whole.from_partitions,
+        unhealthy_labels=unhealthy_labels(metadata.labels),
         # Once its device plugin has died, the resource stays, with a capacity of 0.
         had_gpus=bool(capacity) or devices is not None,
         hostname=hostname if hostlist.is_name(hostname) else None,

@@ -10,6 +10,7 @@ from gputui.core import hostlist
 from gputui.core.errors import InputError
 from gputui.core.model import Job, SchedulerNode
 from gputui.core.text import clean
+from gputui.fleet.schedulers.partitions import WholeGpus, mode_in, whole_gpus
 from gputui.fleet.schedulers.protocol import SchedulerError
 
 # A reason, an account or a job's name may hold any text, these two included. So callers end fields
@@ -35,6 +36,10 @@ _WAITS_FOR_NODES = re.compile(
 
 _GPU_COUNT = re.compile(r"(?:^|,)(?:gres[:/])?gpu(?::([^:,]+))??(?::no_consume)?:(\d{1,9})(?=,|$)")
 _AMOUNT = re.compile(r"(?:^|,)(?:gres[:/])?(gpu|shard|mps)(:[^,=]+?)??(?:[:=](\d{1,9}))?(?=,|$)")
+# A type is the site's own word, or with AutoDetect=rsmi the product's name.
+_AMD_TYPE = re.compile(r"mi3\d\d|amd|instinct", re.IGNORECASE)
+# So many GPUs of no type are partitions: some servers do hold 16, or 20.
+_LEAST_UNTYPED_PARTITIONS = 24
 _MIG_PROFILE = re.compile(r"(?<!\d)([1-7])g\.\d+gb")
 # Before 21.08 there is no StateComplete, and one word with a suffix stands for state and flags.
 _OLD_STATES = {
@@ -85,6 +90,7 @@ def node_of(record: Sequence[str], gres_used: str = "") -> SchedulerNode:
         state=base,
         flags=frozenset(flags),
         gpus=gpu_count(gres),
+        counts_partitions=_amd_gpus(gres).from_partitions,
         hostname=hostname if hostlist.is_name(hostname) else None,
         address=address if re.fullmatch(r"[\w:][\w.:-]*", address) else None,
         reason=reason if has_reason else None,
@@ -166,19 +172,37 @@ def is_queue_id(text: str) -> bool:
 
 def gpu_count(gres: str) -> int:
     """Physical GPUs. MIG slices count as the fewest GPUs that could hold them."""
-    whole = 0
+    whole = _amd_gpus(gres).gpus
     slices: Counter[int] = Counter()
-    for kind, count in _GPU_COUNT.findall(re.sub(r"\([^)]*\)", "", gres)):
+    for kind, count in _gpu_types(gres):
         if profile := _MIG_PROFILE.search(kind):
-            slices[int(profile[1])] += int(count)
-        else:
-            whole += int(count)
+            slices[int(profile[1])] += count
+        elif not _is_amds(kind, count):
+            whole += count
     if not slices:
         return whole
     # A GPU has at most 7 compute units, and a slice of 3 or 4 takes half of its memory.
     by_compute = sum(size * count for size, count in slices.items()) / 7
     by_memory = max((slices[3] + slices[4]) / 2, slices[4]) + slices[7]
     return whole + math.ceil(max(by_compute, by_memory))
+
+
+def _gpu_types(gres: str) -> list[tuple[str, int]]:
+    return [(kind, int(n)) for kind, n in _GPU_COUNT.findall(re.sub(r"\([^)]*\)", "", gres))]
+
+
+def _is_amds(kind: str, count: int) -> bool:
+    if not kind:
+        return count >= _LEAST_UNTYPED_PARTITIONS
+    return bool(_AMD_TYPE.search(kind) or mode_in(kind))
+
+
+def _amd_gpus(gres: str) -> WholeGpus:
+    by_mode = Counter[str]()
+    for kind, count in _gpu_types(gres):
+        if _is_amds(kind, count):
+            by_mode[mode_in(kind)] += count
+    return whole_gpus(by_mode)
 
 
 def _state_words(state: str) -> list[str]:

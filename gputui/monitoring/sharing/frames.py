@@ -19,7 +19,7 @@ from gputui.diagnosis.jobs.model import JobReport
 from gputui.monitoring.scheduler_reader import SchedulerReading
 
 #: Raise it with any change to these frames, or to what they hold.
-PROTOCOL = 4
+PROTOCOL = 5
 
 
 class Hello(Struct, frozen=True):

@@ -5,7 +5,7 @@ import json
 
 import pytest
 
-from gputui.actions.drain_policy import Overrides, is_ours
+from gputui.actions.drain_policy import Overrides, capacity, is_ours
 from gputui.actions.occupancy import read_occupancy
 from gputui.actions.operations import Operations
 from gputui.core import config
@@ -285,6 +285,55 @@ async def claims_make_a_node_busy_and_unread_ones_count_as_gpus(cluster, fleet):
     cluster.run("delete", "--force", "pod/network", "pod/trainer", "pod/queued", "node/dra")
 
 
+async def amds_partitions_taint_and_labels_are_read(cluster, fleet):
+    label = "metricsexporter.amd.com.gpu.3.state"
+    taint = {"key": "amd-gpu-unhealthy", "effect": "NoSchedule"}
+    small = pod("small", "mixed", gpus=0)
+    small["spec"]["containers"][0]["resources"]["limits"] = {"amd.com/cpx_nps4": 16}
+    scheduler = fleet.site.scheduler
+    before = capacity(await scheduler.nodes(), 5).gpus
+    cluster.create(
+        bare_node("single", [taint], {"amd.com/gpu": "64"}),
+        bare_node("mixed", capacity={"amd.com/cpx_nps4": "64"}),
+        small,
+    )
+    cluster.run("label", "node", "node05", f"{label}=unhealthy")
+    nodes = await scheduler.nodes()
+    assert capacity(nodes, 5).gpus == before + 16
+    assert (nodes["single"].in_service, nodes["single"].reason) == (False, f"taint {taint['key']}")
+    assert (nodes["mixed"].state, nodes["mixed"].allocated_share) == ("mixed", 0.25)
+    assert "small" in [job.name for job in await scheduler.jobs()]
+    await fleet._read_scheduler(scheduler)
+    await fleet.run_for(1)
+    [found] = fleet.by_name["node05"].findings
+    assert (found.rule, found.evidence) == ("gpu-withheld", (f"label {label}=unhealthy",))
+    cluster.run("label", "node", "node05", f"{label}-")
+    cluster.run("delete", "--force", "pod/small", "no/single", "no/mixed")
+
+
+async def amds_dra_driver_offers_two_gpus_in_each_of_its_forms(cluster, fleet):
+    driver, bus = "gpu.amd.com", "resource.kubernetes.io/pciBusID"
+    parts = {f"gpu-{n}": f"0000:0{n // 8}:00.0" for n in range(16)}
+    older, newer = (
+        {name: {"type": "amdgpu-partition", key: pci} for name, pci in parts.items()}
+        for key in ("parentPciAddr", bus)
+    )
+    modes = {"spx": "amdgpu", "dpx": "amdgpu-partition", "cpx": "amdgpu-partition"}
+    on_demand = {
+        f"gpu-{n}-{mode}": {"type": kind, "computePartition": mode, "pciAddr": f"0000:0{n}:00.0"}
+        for n in range(2)
+        for mode, kind in modes.items()
+    }
+    cluster.create(bare_node("dra"))
+    for devices, share in ((older, 1 / 16), (newer, 1 / 16), (on_demand, 1 / 2)):
+        cluster.create(device_slice("amd", driver, devices))
+        allocate(cluster, "first", driver, next(iter(devices)))
+        node = (await fleet.site.scheduler.nodes())["dra"]
+        assert (node.gpus, node.allocated_share) == (2, share)
+        cluster.run("delete", "resourceslice/amd", "resourceclaim/first")
+    cluster.run("delete", "node/dra")
+
+
 async def labels_give_the_racks(cluster, fleet):
     label = "topology.kubernetes.io/rack"
     cluster.run("label", "node", "node01", "node02", f"{label}=a1")
@@ -308,6 +357,8 @@ CASES = (
     a_health_taint_is_anothers_hold,
     resources_count_by_whole_names_and_sidecars_add,
     claims_make_a_node_busy_and_unread_ones_count_as_gpus,
+    amds_partitions_taint_and_labels_are_read,
+    amds_dra_driver_offers_two_gpus_in_each_of_its_forms,
 )
 
 

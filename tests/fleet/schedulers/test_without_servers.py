@@ -10,12 +10,15 @@ from hypothesis import strategies as st
 from gputui.actions.drain_policy import Overrides
 from gputui.actions.operations import Operations
 from gputui.core import config
-from gputui.fleet.schedulers import command, scheduler_for
+from gputui.diagnosis import single_reading
+from gputui.fleet.schedulers import command, scheduler_for, slurm_output
 from gputui.fleet.schedulers.kubernetes_objects import NodeObject, PodObject, node_of, pod_of
 from gputui.fleet.schedulers.protocol import NoAnswerError, PerNodeError, SchedulerError, gpu_nodes
 from gputui.fleet.schedulers.runner import CommandRunner, write_each
 from gputui.node.files import Files
 from gputui.node.processes import describe_processes
+from gputui.usage.holdings import holding_of
+from tests.support.scripted import ScriptedNode
 from tests.support.waiting import eventually
 
 UID = "ef47de84-5d8d-46cf-b4de-2d5a429dc1c5"
@@ -91,6 +94,48 @@ def test_shares_and_slices_are_not_physical_gpus(capacity, labels, gpus):
     }
     node = node_of(msgspec.convert(found, NodeObject))
     assert (node.gpus, node.gpus_withheld, node.had_gpus) == (gpus, 0, bool(gpus))
+
+
+@pytest.mark.parametrize(
+    ("capacity", "allocatable", "mode", "read"),
+    [
+        ({"gpu": 8}, {"gpu": 7}, "", (8, 1, False)),
+        ({"gpu": 4}, None, "", (4, 0, False)),
+        ({"gpu": 64}, {"gpu": 63}, "", (8, 1, True)),
+        ({"gpu": 64}, {"gpu": 48}, "spx_nps1", (8, 2, True)),
+        ({"gpu": 16}, None, "cpx_nps4", (2, 0, True)),
+        ({"gpu": 0, "cpx_nps4": 64}, {"cpx_nps4": 56}, "", (8, 1, True)),
+        ({"spx_nps1": 5, "cpx_nps1": 24}, None, "", (8, 0, True)),
+        ({"spx_nps1": 8, "dpx_nps2": 16}, {"spx_nps1": 0, "dpx_nps2": 16}, "", (8, 0, True)),
+        ({"nic": 8, "vnic": 8}, None, "", (0, 0, False)),
+    ],
+)
+def test_amds_partitions_count_as_whole_gpus(capacity, allocatable, mode, read):
+    def amounts(counts):
+        return {f"amd.com/{name}": str(count) for name, count in counts.items()}
+
+    labels = {"amd.com/gpu.compute-memory-partition": mode}
+    status = {"capacity": amounts(capacity), "allocatable": amounts(allocatable or capacity)}
+    found = {
+        "metadata": {"name": "n1", "resourceVersion": "1", "labels": labels},
+        "status": status | {"conditions": READY},
+    }
+    node = node_of(msgspec.convert(found, NodeObject))
+    assert (node.gpus, node.gpus_withheld, node.counts_partitions) == read
+
+
+@pytest.mark.parametrize(
+    ("gres", "fitted", "missing"),
+    [("gpu:64", 8, 0), ("gpu:16", 8, 0), ("gpu:mi300x:16", 2, 0), ("gpu:mi300x:8", 7, 1)],
+)
+def test_partitions_in_gres_are_not_missing_once_the_gpus_are_whole(gres, fitted, missing):
+    scripted = ScriptedNode("n1")
+    scripted.fit_amd(fitted)
+    node = single_reading.node_of("n1", 0, scripted.inventory, scripted.health)
+    node.scheduled = slurm_output.node_of(("n1", "n1", "n1", "idle", gres, "", ""))
+    single_reading.judge_together([node])
+    assert sum(finding.rule == "gpu-missing" for finding in node.findings) == missing
+    assert node.gpu_count == holding_of(node, True).gpus == fitted + missing
 
 
 def test_hami_offers_each_gpu_ten_times():
