@@ -10,6 +10,7 @@ from gputui.actions.node_call import call_node
 from gputui.actions.site import Site
 from gputui.core.hostlist import THIS_HOST
 from gputui.core.text import clean
+from gputui.core.vendors import Vendor, vendor_named
 from gputui.node.boot import BOOT_ID
 from gputui.node.files import Files
 
@@ -25,12 +26,20 @@ class Boot(NamedTuple):
 class _Answer(msgspec.Struct):
     id: str
     uptime_s: float | None
+    vendor: str | None = None
+
+
+async def ask_boot_and_vendor(site: Site, host: str) -> tuple[Boot, Vendor] | str:
+    """A string says why the node does not answer."""
+    answer = await call_node(site, host, {"op": "boot"}, _Answer, _ANSWER_WITHIN_S)
+    if isinstance(answer, str):
+        return answer
+    return Boot(clean(answer.id, 100), answer.uptime_s), vendor_named(answer.vendor)
 
 
 async def ask_boot(site: Site, host: str) -> Boot | str:
-    """A string says why the node does not answer."""
-    answer = await call_node(site, host, {"op": "boot"}, _Answer, _ANSWER_WITHIN_S)
-    return answer if isinstance(answer, str) else Boot(clean(answer.id, 100), answer.uptime_s)
+    answer = await ask_boot_and_vendor(site, host)
+    return answer if isinstance(answer, str) else answer[0]
 
 
 async def read_boot(site: Site, host: str) -> Boot | None:

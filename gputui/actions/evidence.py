@@ -11,10 +11,11 @@ import msgspec
 from gputui.actions.action import Action, HowTo, Note, Preview, named
 from gputui.actions.site import Site, operator_name
 from gputui.core import hostlist
-from gputui.core.artifacts import ITEMS, Artifact
+from gputui.core.artifacts import Artifact, items_of
 from gputui.core.errors import GputuiError
 from gputui.core.model import AuditEntry, Outcome, Result
 from gputui.core.text import clean
+from gputui.core.vendors import vendor_named
 from gputui.fleet.problems import LinkError
 from gputui.fleet.rpc import StepClient
 
@@ -23,7 +24,7 @@ REPORT_WITHIN_S = 300
 MOST_REPORT_BYTES = 20 << 20
 _QUICK_S = 30
 # At most this many quick programs run, counting each check of sudo.
-_QUICK_RUNS = 11
+_QUICK_RUNS = 18
 _AT_ONCE = 8
 
 
@@ -36,6 +37,7 @@ class _Item(msgspec.Struct):
 class _Answer(msgspec.Struct):
     items: dict[str, _Item]
     simulated: bool = False
+    vendor: str | None = None
 
 
 class CollectResult(NamedTuple):
@@ -63,7 +65,7 @@ class Collect(Action):
 
     def preview(self, how_to: HowTo) -> Preview:
         text = (
-            "Stores nvidia-bug-report.sh's output, nvidia-smi -q, the chassis serial and the GPU "
+            "Stores what the GPU vendor's tools report, the chassis serial and the GPU "
             "slots, through sudo -n where that is allowed. Do it before a reboot or a reset."
         )
         return Preview([[Note(text)]], self.nodes)
@@ -82,7 +84,7 @@ async def collect(
     if paused := (await asyncio.to_thread(site.store.operator_state)).pauses.keys() & hosts.keys():
         names = hostlist.compress(paused)
         raise GputuiError(
-            f"{names}: paused, so NVML must stay closed. Run `gputui unpause {names}`."
+            f"{names}: paused, so its GPUs must be left alone. Run `gputui unpause {names}`."
         )
     request: dict[str, Any] = {
         "op": "collect",
@@ -114,7 +116,7 @@ def _store(site: Site, node: str, at: float, answer: _Answer | str) -> CollectRe
     if isinstance(answer, str):
         result = Result(node, Outcome.FAILED, answer)
     else:
-        for name in ITEMS:
+        for name in items_of(vendor_named(answer.vendor)):
             item = answer.items.get(name, _Item())
             origin, problem = clean(item.origin, 200), clean(item.problem, 400)
             artifact = Artifact(

@@ -1,4 +1,4 @@
-"""Pause and unpause: every gputui closes its NVML handles on a node, so that a GPU can be reset."""
+"""Pause and unpause: every gputui lets go of a node's GPUs, so that they can be reset."""
 
 import asyncio
 import time
@@ -23,7 +23,7 @@ class Pause(Action):
 
     def preview(self, how_to: HowTo) -> Preview:
         text = (
-            "Every operator's gputui closes its NVML handles there, so that a GPU can be "
+            "Every operator's gputui lets go of the GPUs there, so that they can be "
             "reset. Until someone resumes it, nobody sees those GPUs. Jobs are not touched."
         )
         return Preview([[Note(text)]], self.nodes)
@@ -40,7 +40,7 @@ class Unpause(Action):
         return f"Resume watching {named(nodes)}?"
 
     def preview(self, how_to: HowTo) -> Preview:
-        text = "Every operator's gputui opens NVML there again, which blocks a GPU reset."
+        text = "Every operator's gputui reads the GPUs there again, which blocks a GPU reset."
         return Preview([[Note(text)]], self.nodes)
 
     async def apply(self) -> list[Result]:

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 
 from gputui.actions import audit
 from gputui.actions.action import Action, HowTo, Note, Option, Preview, named, refusal_notes
-from gputui.actions.boot import Boot, ask_boot, is_own_host
+from gputui.actions.boot import ask_boot_and_vendor, is_own_host
 from gputui.actions.node_call import call_node
 from gputui.actions.occupancy import Occupancy, read_occupancies, read_occupancy
 from gputui.actions.reset_policy import (
@@ -15,6 +15,7 @@ from gputui.actions.reset_policy import (
     argument_for,
     gpus_named,
     judge,
+    taken_by_reset,
     why_held,
     why_not_listed,
 )
@@ -22,11 +23,12 @@ from gputui.actions.site import Site, operator_name
 from gputui.core import hostlist
 from gputui.core.errors import InputError
 from gputui.core.model import BY_RESET, GPU_FLAG, Outcome, Pause, Result
+from gputui.core.vendors import NVIDIA, Vendor
 
 if TYPE_CHECKING:
     from gputui.diagnosis.node import Node
 
-#: How long the monitors get to close NVML.
+#: How long the monitors get to let go of the GPUs.
 RELEASE_WITHIN_S = 30.0
 # A login, and one reading of GPUs that are slow to start.
 _READ_WITHIN_S = 90
@@ -45,24 +47,47 @@ class Reset(Action):
         hosts: Mapping[str, str],
         gpus: Sequence[int] | None = None,
         reason: str = "",
+        vendors: Mapping[str, Vendor] | None = None,
     ) -> None:
-        """`hosts` has each node with the name by which ssh reaches it. None is every GPU."""
+        """`hosts` has each node with the name by which ssh reaches it. None is every GPU.
+
+        For the preview, `read` asks each node that is not in `vendors` for its own.
+        """
         super().__init__(site, list(hosts))
         if gpus is not None and (not gpus or min(gpus) < 0):
             raise InputError("Name a GPU by its index, which starts at 0.")
         self._named = None if gpus is None else sorted(set(gpus))
         self._hosts, self._reason = hosts, reason
         self._shown: dict[str, Occupancy] = {}
+        self._vendors = dict(vendors or {})
 
     @property
     def gpus(self) -> list[int] | None:
         return None if EVERY_GPU in self.chosen else self._named
 
     def question(self, nodes: Sequence[str]) -> str:
-        return f"Reset {gpus_named(self.gpus)} of {named(nodes)}?"
+        alike: dict[str, list[str]] = {}
+        for node in nodes:
+            gpus = taken_by_reset(self.gpus, self._shown_vendor(node))
+            alike.setdefault(gpus_named(gpus), []).append(node)
+        parts = (f"{gpus} of {named(names)}" for gpus, names in alike.items())
+        return f"Reset {', and '.join(parts) or gpus_named(self.gpus)}?"
 
     async def read(self) -> None:
         self._shown = await read_occupancies(self.site, self.nodes)
+        slots = asyncio.Semaphore(_AT_ONCE)
+
+        async def ask(node: str) -> None:
+            async with slots:
+                answer = await ask_boot_and_vendor(self.site, self._hosts[node])
+            if not isinstance(answer, str):
+                self._vendors[node] = answer[1]
+
+        free = (name for name, each in self._shown.items() if not _why_busy(each))
+        await asyncio.gather(*(ask(name) for name in free if name not in self._vendors))
+
+    def _shown_vendor(self, node: str) -> Vendor:
+        return self._vendors.get(node, NVIDIA)
 
     def preview(self, how_to: HowTo) -> Preview:
         refused = {name: why for name, each in self._shown.items() if (why := _why_busy(each))}
@@ -74,19 +99,33 @@ class Reset(Action):
             for name, each in self._shown.items()
             if name in changes and each.node and each.node.in_service
         )
-        command = " ".join(self.site.config.recovery.reset_command)
-        steps = (
-            f"Pauses every monitor there, runs `{command} GPU` on the node, reads the GPU back, "
-            "and lifts the pause. It is refused if any other program holds a GPU."
-        )
+        alike: dict[str, list[str]] = {}
+        for name in changes:
+            alike.setdefault(self._shown_vendor(name).name, []).append(name)
         undrained = f"{serving}: not drained. A job that starts during the reset may fail."
         blocks = [
             refusal_notes(refused),
-            [Note(steps)],
+            *(self._steps(names, is_all=len(alike) == 1) for names in alike.values()),
             [Note(undrained, "warning")] * bool(serving),
             [Note("A reset destroys evidence for a warranty claim. Collect that first.", "muted")],
         ]
-        return Preview(blocks, changes, options=[EVERY_GPU] * bool(self._named))
+        some = any(taken_by_reset(self._named, self._shown_vendor(name)) for name in changes)
+        return Preview(blocks, changes, options=[EVERY_GPU] * some)
+
+    def _steps(self, nodes: Sequence[str], is_all: bool) -> list[Note]:
+        """For nodes of one vendor."""
+        vendor = self._shown_vendor(nodes[0])
+        every_gpu = vendor.reset.every_gpu
+        command = [*self.site.config.recovery.reset_command_for(vendor), every_gpu or "GPU"]
+        steps = (
+            f"{hostlist.compress(nodes)}: "
+            * (not is_all)
+            + f"Pauses every monitor there, runs `{' '.join(command)}` on the node, reads the "
+            f"GPU{'s' * bool(every_gpu)} back, and lifts the pause. It is refused if any other "
+            "program holds a GPU."
+        )
+        wider = f"A reset of one {vendor.title} GPU takes those linked to it, so all are reset."
+        return [Note(steps), *[Note(wider, "warning")] * bool(every_gpu)]
 
     async def apply(self) -> list[Result]:
         await asyncio.to_thread(lambda: self.site.store.check_writable())
@@ -104,13 +143,18 @@ class Reset(Action):
             return await self._record(node, Outcome.REFUSED, why)  # the yes did not cover it
         if why := _why_busy(occupancy):
             return await self._record(node, Outcome.REFUSED, why)
-        boot = await ask_boot(self.site, self._hosts[node])
-        if is_own_host(self._hosts[node], boot if isinstance(boot, Boot) else None):
+        answer = await ask_boot_and_vendor(self.site, self._hosts[node])
+        if is_own_host(self._hosts[node], None if isinstance(answer, str) else answer[0]):
             why = "gputui runs on this host. Reset it from another one, or by hand."
             return await self._record(node, Outcome.REFUSED, why)
-        if isinstance(boot, str):
-            return await self._record(node, Outcome.FAILED, f"it does not answer: {boot}")
-        ours = Pause(operator_name() + BY_RESET, time.time(), f"resetting {gpus_named(self.gpus)}")
+        if isinstance(answer, str):
+            return await self._record(node, Outcome.FAILED, f"it does not answer: {answer}")
+        shown, vendor = taken_by_reset(self.gpus, self._shown_vendor(node)), answer[1]
+        self._vendors[node], gpus = vendor, taken_by_reset(self.gpus, vendor)
+        if node in self._shown and shown and not gpus:  # the yes did not cover the others
+            why = f"a reset takes all of its {vendor.title} GPUs. Ask for every GPU."
+            return await self._record(node, Outcome.REFUSED, why)
+        ours = Pause(operator_name() + BY_RESET, time.time(), f"resetting {gpus_named(gpus)}")
         try:
             pause = await asyncio.to_thread(self._pause, node, ours)
             if pause != ours and pause.is_for_reset:
@@ -119,7 +163,7 @@ class Reset(Action):
                     f"reset was killed, run `gputui unpause {node}`."
                 )
                 return await self._record(node, Outcome.REFUSED, why)
-            return await self._reset(node)
+            return await self._reset(node, vendor)
         finally:
             await asyncio.to_thread(_lift, self.site, [node], lambda pause: pause == ours)
 
@@ -136,7 +180,7 @@ class Reset(Action):
             entries += audit.entries("pause", [Result(node, Outcome.PAUSED)], ours.reason)
         return ours
 
-    async def _reset(self, node: str) -> Result:
+    async def _reset(self, node: str, vendor: Vendor) -> Result:
         site, host, settings = self.site, self._hosts[node], self.site.config.recovery
         release = {"op": "await-release", "wait_s": RELEASE_WITHIN_S}
         found = await call_node(site, host, release, Answer, RELEASE_WITHIN_S + _READ_WITHIN_S)
@@ -144,10 +188,10 @@ class Reset(Action):
             return await self._record(node, Outcome.FAILED, f"it does not answer: {found}")
         if why := why_held(found.holders) or _why_busy(await read_occupancy(site, node)):
             return await self._record(node, Outcome.REFUSED, why)
-        if why := why_not_listed(found.gpus, self.gpus):
+        if why := why_not_listed(found.gpus, self.gpus, vendor):
             return await self._record(node, Outcome.FAILED, why)
-        indexes = self.gpus or range(len(found.gpus))
-        argv = [*settings.reset_command, argument_for(found.gpus, indexes)]
+        indexes = taken_by_reset(self.gpus, vendor) or range(len(found.gpus))
+        argv = [*settings.reset_command_for(vendor), argument_for(found.gpus, indexes, vendor)]
         ids = await self._audit(Result(node, Outcome.UNKNOWN, "not read back"))
         request = {"op": "reset", "argv": argv, "within_s": settings.command_timeout_s}
         within_s = settings.command_timeout_s + _READ_WITHIN_S
@@ -155,7 +199,7 @@ class Reset(Action):
         if isinstance(answer, str):
             result = Result(node, Outcome.UNKNOWN, f"it stopped answering in the reset: {answer}")
         else:
-            result = judge(node, answer, indexes, argv[0])
+            result = judge(node, answer, indexes, argv[0], vendor)
         return (await audit.finish(site.store, ids, [result]))[0]
 
     async def _record(self, node: str, outcome: Outcome, why: str) -> Result:
@@ -163,7 +207,8 @@ class Reset(Action):
         return result
 
     async def _audit(self, result: Result) -> list[int]:
-        flags = tuple(f"{GPU_FLAG}{index}" for index in self.gpus or ())
+        gpus = taken_by_reset(self.gpus, self._shown_vendor(result.name))
+        flags = tuple(f"{GPU_FLAG}{index}" for index in gpus or ())
         reasons = {result.name: self._reason}
         return await audit.begin(self.site.store, self.verb, [result], reasons, flags)
 

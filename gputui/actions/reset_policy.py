@@ -1,33 +1,17 @@
 """What a node answers about a GPU reset, and what that means. Pure decisions."""
 
+import re
 from collections.abc import Sequence
 
 import msgspec
 
 from gputui.core.model import Outcome, Result
 from gputui.core.text import clean
+from gputui.core.vendors import NVIDIA, Vendor
 
 _HOLDERS_NAMED = 3
 _REBOOT = "Reboot the node."
-_CHECK_COMMAND = "Check reset_command under [recovery]."
-_NEEDS_ROOT = "Let your login run it through sudo with no password, or set reset_command."
-_FIX_DRIVER = "Check the driver's installation."
-#: nvidia-smi's exit statuses, from its manual. 1 is sudo's.
-_STATUSES = {
-    1: ("sudo refused it, or the command failed", _NEEDS_ROOT),
-    2: ("nvidia-smi does not accept its arguments", _CHECK_COMMAND),
-    3: ("this GPU cannot be reset, or not alone", "Reset every GPU, or reboot the node."),
-    4: ("a reset needs root", _NEEDS_ROOT),
-    6: ("nvidia-smi did not find the GPU", _REBOOT),
-    8: ("a GPU's power cable is loose", "Have the hardware inspected."),
-    9: ("the driver is not loaded", _REBOOT),
-    10: ("the driver found an interrupt fault", _REBOOT),
-    12: ("nvidia-smi cannot load NVML", _FIX_DRIVER),
-    13: ("this driver has no reset", _REBOOT),
-    14: ("the GPU's infoROM is corrupt", "Have the GPU inspected."),
-    15: ("the GPU has fallen off the bus", _REBOOT),
-    255: ("the driver refused it", "Stop any program that it names, or else reboot the node."),
-}
+_CHECK_COMMAND = "Check reset_command or reset_commands under [recovery]."
 
 
 class Holder(msgspec.Struct):
@@ -49,8 +33,9 @@ class Gpu(msgspec.Struct):
     name: str | None
     state: str
     recovery: str | None = None
-    #: A row or a part is waiting for a reset to replace it.
+    #: A row, a page or a part is waiting for a reset to replace it.
     awaits_reset: bool = False
+    memory_held: bool = False
 
 
 class Answer(msgspec.Struct):
@@ -83,20 +68,29 @@ def why_held(holders: Sequence[Holder]) -> str:
     )
 
 
-def why_not_listed(listed: Sequence[Gpu], wanted: Sequence[int] | None) -> str:
+def taken_by_reset(wanted: Sequence[int] | None, vendor: Vendor) -> list[int] | None:
+    """None is every GPU."""
+    return None if wanted is None or vendor.reset.every_gpu else list(wanted)
+
+
+def why_not_listed(
+    listed: Sequence[Gpu], wanted: Sequence[int] | None, vendor: Vendor = NVIDIA
+) -> str:
     if not listed:
-        return "NVML lists no GPU there, so there is none to reset. Reboot the node."
+        return f"{vendor.interface} lists no GPU there, so there is none to reset. Reboot the node."
     if wanted and max(wanted) >= len(listed):
-        return f"it has no GPU {max(wanted)}: NVML lists 0 to {len(listed) - 1}."
+        return f"it has no GPU {max(wanted)}: {vendor.interface} lists 0 to {len(listed) - 1}."
     return ""
 
 
-def argument_for(listed: Sequence[Gpu], indexes: Sequence[int]) -> str:
+def argument_for(listed: Sequence[Gpu], indexes: Sequence[int], vendor: Vendor = NVIDIA) -> str:
     """One list for one command, since GPUs that share NVLinks may have to be reset together."""
-    return ",".join(listed[index].name or str(index) for index in indexes)
+    return vendor.reset.every_gpu or ",".join(listed[index].name or str(index) for index in indexes)
 
 
-def judge(node: str, answer: Answer, indexes: Sequence[int], program: str) -> Result:
+def judge(
+    node: str, answer: Answer, indexes: Sequence[int], program: str, vendor: Vendor = NVIDIA
+) -> Result:
     if answer.holders:
         return Result(node, Outcome.REFUSED, why_held(answer.holders))
     if answer.hung:
@@ -106,9 +100,15 @@ def judge(node: str, answer: Answer, indexes: Sequence[int], program: str) -> Re
     if answer.status is None:
         return Result(node, Outcome.FAILED, f"cannot run {program} there: {said}. {_CHECK_COMMAND}")
     if answer.status:
-        cause, fix = _STATUSES.get(answer.status, ("reset_command failed", "Run it by hand."))
+        cause, fix = vendor.reset.statuses.get(
+            answer.status, ("reset_command failed", "Run it by hand.")
+        )
         detail = f"{cause} (status {answer.status}{f': {said}' * bool(said)}). {fix}"
         return Result(node, Outcome.FAILED, detail)
+    if vendor.reset.failure and (found := re.search(vendor.reset.failure, answer.output)):
+        start = answer.output.rfind("\n", 0, found.start()) + 1
+        line = clean(answer.output[start:].partition("\n")[0].strip(), 300)
+        return Result(node, Outcome.FAILED, f"{vendor.smi} failed ({line}). {_REBOOT}")
     for index in indexes:
         if problem := _problem(answer.gpus[index] if index < len(answer.gpus) else None):
             why = f"the command succeeded, but GPU {index} {problem}. {_REBOOT}"
@@ -123,4 +123,6 @@ def _problem(gpu: Gpu | None) -> str:
         return "asks for a reboot"
     if gpu.recovery == "reset" or gpu.state == "reset-required" or gpu.awaits_reset:
         return "still needs a reset"
+    if gpu.state == "ok" and gpu.memory_held:
+        return "still has memory held, with no process on it"
     return "" if gpu.state == "ok" else f"is {clean(gpu.state, 20)}"

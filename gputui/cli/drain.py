@@ -95,9 +95,9 @@ def undrain(options: Options, targets: Sequence[str], reason: str, yes: bool, fo
 @shared_options
 @pass_options
 def pause(options: Options, targets: Sequence[str], reason: str, yes: bool) -> None:
-    """Free nodes' NVML handles, so that a GPU can be reset.
+    """Let go of nodes' GPUs, so that they can be reset.
 
-    Every gputui that shares this database closes them within a few seconds, until you run
+    Every gputui that shares this database stops reading them within a few seconds, until you run
     `gputui unpause`.
     """
     from gputui.actions.pause import Pause

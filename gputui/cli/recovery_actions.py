@@ -42,7 +42,7 @@ def requeue(options: Options, jobs: Sequence[str], yes: bool) -> None:
     metavar="N",
     type=click.IntRange(0, 63),
     multiple=True,
-    help="Reset only this GPU. It can be repeated.",
+    help="Reset only this GPU. It can be repeated. An AMD node resets all of its GPUs.",
 )
 @yes_option
 @shared_options

@@ -24,7 +24,7 @@ _COMMANDS = {
     "hook": ("timing", "Write the timing hook to a folder, for jobs without gputui."),
     "init": ("setup", "Write a commented config to start from."),
     "jobs": ("jobs", "Say what slows each job down, and whether a node is to blame."),
-    "pause": ("drain", "Free nodes' NVML handles, so that a GPU can be reset."),
+    "pause": ("drain", "Let go of nodes' GPUs, so that they can be reset."),
     "plan": ("plan", "Project the run's finish from its tranches."),
     "reboot": ("recovery_actions", "Reboot drained, empty nodes, and wait for them."),
     "record": ("record", "Keep recording the fleet, with no screen."),

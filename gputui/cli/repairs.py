@@ -105,7 +105,7 @@ def list_(options: Options, everything: bool) -> None:
     type=click.IntRange(1, 3600),
     default=300,
     show_default=True,
-    help="How long nvidia-bug-report.sh may take.",
+    help="How long NVIDIA's nvidia-bug-report.sh may take.",
 )
 @_ignored_yes_option
 @shared_options
@@ -113,7 +113,8 @@ def list_(options: Options, everything: bool) -> None:
 def collect(options: Options, targets: Sequence[str], timeout: int) -> None:
     """Store a node's evidence for a warranty claim, before a reboot destroys it.
 
-    That is nvidia-bug-report.sh's output, nvidia-smi -q, the chassis serial and the GPU slots.
+    That is the chassis serial, the GPU slots, and the vendor's own: nvidia-bug-report.sh's output
+    and nvidia-smi -q, or amd-smi's output and the RAS files in sysfs.
     """
     import msgspec
 

@@ -6,7 +6,9 @@ from collections.abc import Mapping
 from typing import NamedTuple
 
 from gputui.core.text import clean
+from gputui.core.vendors import Vendor
 
+#: Those of an NVIDIA node.
 BUG_REPORT, GPU_QUERY, CHASSIS_SERIAL, GPU_SLOTS = ITEMS = (
     "nvidia-bug-report",
     "nvidia-smi",
@@ -32,6 +34,15 @@ class Artifact(NamedTuple):
         return "missing" if not self.size else "partial" if self.problem else "stored"
 
 
+def items_of(vendor: Vendor) -> dict[str, str]:
+    """What is collected from a node with this vendor's GPUs, each with its title."""
+    return {
+        **vendor.warranty.items,
+        CHASSIS_SERIAL: "The chassis serial",
+        GPU_SLOTS: "The GPU slots",
+    }
+
+
 def file_name(item: str, content: bytes) -> str:
     """The bug report is compressed only if the node has gzip."""
     if item == BUG_REPORT:
@@ -40,7 +51,7 @@ def file_name(item: str, content: bytes) -> str:
 
 
 def gpus_in_query(output: bytes) -> dict[str, dict[str, str]]:
-    """Each GPU's known fields in `nvidia-smi -q`, with the driver's, by its serial or UUID.
+    """Each GPU's known fields in a vendor's query, with the driver's, by its serial or UUID.
 
     The two GPUs of a GB200 share a serial, so each of those is under its serial and its address.
     """

@@ -16,16 +16,7 @@ from gputui.history.statistics import rate
 SIMULATED = "SIMULATED: no figure, serial or log here comes from real hardware."
 
 _MOST_ROWS = 100
-_GPU_FIELDS = (
-    "Product Name",
-    "Board Part Number",
-    "VBIOS Version",
-    "Driver Version",
-    "DRAM Uncorrectable",
-    "Remapping Failure Occurred",
-    "SRAM Threshold Exceeded",
-    "Bus Id",
-)
+_GPU_FIELDS = ("Product Name", "Board Part Number", "VBIOS Version", "Driver Version")
 
 
 def render(claim: Claim) -> str:
@@ -92,7 +83,8 @@ def batch_lines(batch: BatchFigures) -> list[str]:
 
 
 def _tables(claim: Claim) -> dict[str, Table]:
-    now = claim.made_at
+    now, warranty = claim.made_at, claim.vendor.warranty
+    gpu_fields = (*_GPU_FIELDS, *warranty.fields, "Bus Id")
     return {
         "criteria": _table(
             "The vendor's criteria that are met",
@@ -178,10 +170,10 @@ def _tables(claim: Claim) -> dict[str, Table]:
             ),
         ),
         "gpus": _table(
-            "As nvidia-smi last showed them",
-            f"Serial,Time,{','.join(_GPU_FIELDS)}",
+            f"As {warranty.query_source} last showed them",
+            f"Serial,Time,{','.join(gpu_fields)}",
             (
-                (read.serial or name, timestamp(read.at), *map(read.fields.get, _GPU_FIELDS))
+                (read.serial or name, timestamp(read.at), *map(read.fields.get, gpu_fields))
                 for name, read in claim.readings.items()
             ),
         ),

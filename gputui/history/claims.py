@@ -1,38 +1,23 @@
 """What a warranty claim has, which of the vendor's criteria it meets, and what it lacks."""
 
 import re
-from collections.abc import Iterator
-from dataclasses import dataclass
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
 from gputui.core import hostlist
-from gputui.core.artifacts import (
-    BUG_REPORT,
-    CHASSIS_SERIAL,
-    GPU_QUERY,
-    GPU_SLOTS,
-    Artifact,
-    serial_in,
-)
+from gputui.core.artifacts import Artifact, items_of, serial_in
 from gputui.core.check_results import DatedResult
 from gputui.core.history_records import Fault, Incident, ServicePeriod
 from gputui.core.repair_state import Repair
 from gputui.core.text import counted, minute
+from gputui.core.vendors import NVIDIA, Vendor
 from gputui.history.batch_or_site import Suspect
 from gputui.history.parts import PartHistory, Swap
 
 Kind = Literal["part", "node", "batch"]
 
-_REMAP, _SRAM = "row-remapping failure", "SRAM errors past the threshold"
-_CRITERION_OF_RULE = {"remap-failed": _REMAP, "xid-64": _REMAP, "sram-worn-out": _SRAM}
 _XID_64 = re.compile(r"\bxid(?: \(PCI:[^)]*\))?[ :#=-]*64\b", re.IGNORECASE)
-_CRITERION_OF_FLAG = {"Remapping Failure Occurred": _REMAP, "SRAM Threshold Exceeded": _SRAM}
-_WANTED = {
-    BUG_REPORT: "nvidia-bug-report.sh's output",
-    GPU_QUERY: "Counters, driver and firmware (nvidia-smi -q)",
-    CHASSIS_SERIAL: "The chassis serial",
-    GPU_SLOTS: "The GPU slots",
-}
 _INVENTORY_FIELDS = {
     "part_number": "The part number",
     "batch": "The batch",
@@ -42,7 +27,7 @@ _INVENTORY_FIELDS = {
 
 
 class CollectedGpu(NamedTuple):
-    """One GPU in a collected `nvidia-smi -q`."""
+    """One GPU in a collected query, such as `nvidia-smi -q`."""
 
     node: str
     at: float
@@ -96,6 +81,12 @@ class Claim:
     batch: BatchFigures | None = None
     #: Of a part: the incidents on its nodes, while it sat there, that name no part.
     unassigned: int = 0
+    #: Each node's, and that of the claim's subject.
+    vendors: Mapping[str, Vendor] = field(default_factory=dict)
+    vendor: Vendor = NVIDIA
+
+    def vendor_on(self, node: str) -> Vendor:
+        return self.vendors.get(node, self.vendor)
 
 
 class Criterion(NamedTuple):
@@ -111,40 +102,42 @@ class MissingItem(NamedTuple):
 
 
 def criteria_met(claim: Claim) -> list[Criterion]:
-    """NVIDIA's two RMA criteria for memory. Its field diagnostic makes the final decision."""
+    """The RMA criteria for memory. The vendor's own test makes the final decision."""
     met: dict[tuple[str, str], str] = {}
     for fault in (fault for incident in claim.incidents for fault in incident.faults):
         part = fault.serial or f"{fault.node} {fault.part}".strip()
         of_another_part = claim.kind == "part" and part != claim.subject
-        if (criterion := _criterion_of(fault)) and not of_another_part:
+        criterion = _criterion_of(fault, claim.vendor_on(fault.node))
+        if criterion and not of_another_part:
             met.setdefault((part, criterion), f"{minute(fault.started_at)} UTC: {fault.summary}")
     for name, reading in claim.readings.items():
-        for flag, criterion in _CRITERION_OF_FLAG.items():
+        warranty = claim.vendor_on(reading.node).warranty
+        for flag, criterion in warranty.criterion_of_flag.items():
             if reading.fields.get(flag) == "Yes":
                 serial = reading.serial or name
                 which = "" if name == serial else f", of the GPU at {reading.fields['Bus Id']}"
-                said = f"nvidia-smi says {flag}: Yes{which}"
+                said = f"{warranty.query_source} says {flag}: Yes{which}"
                 met[serial, criterion] = f"{minute(reading.at)} UTC: {said}"
     return [Criterion(*key, evidence) for key, evidence in met.items()]
 
 
-def _criterion_of(fault: Fault) -> str | None:
+def _criterion_of(fault: Fault, vendor: Vendor) -> str | None:
     """An imported fault has no rule, only its text."""
-    if fault.rule:
-        return _CRITERION_OF_RULE.get(fault.rule)
-    return _REMAP if _XID_64.search(fault.summary) else None
+    rule = fault.rule or ("xid-64" if _XID_64.search(fault.summary) else "")
+    return vendor.warranty.criterion_of_rule.get(rule)
 
 
 def conclusion(claim: Claim) -> str:
+    diagnostic = claim.vendor.warranty.diagnostic
     if parts := list(dict.fromkeys(met.part for met in criteria_met(claim))):
         who = ", ".join(parts) if len(parts) <= 3 else counted(len(parts), "part")
-        return f"RMA candidate: {who}. The vendor's field diagnostic decides."
+        return f"RMA candidate: {who}. The vendor's {diagnostic} decides."
     if not claim.incidents:
         none = "No incident names it" if claim.unassigned else "No incident is on record"
         return f"{none}, and none of the vendor's memory criteria is met."
     return (
         f"None of the vendor's memory criteria is met. The claim rests on "
-        f"{counted(len(claim.incidents), 'incident')} and on the vendor's field diagnostic."
+        f"{counted(len(claim.incidents), 'incident')} and on the vendor's {diagnostic}."
     )
 
 
@@ -158,19 +151,16 @@ def gaps(claim: Claim) -> list[MissingItem]:
         why = "Give it with `gputui history reassign ID --serial S`, or claim on the node."
         found.append(MissingItem(item, why))
     if not claim.checks:
-        found.append(MissingItem("Check results", "Run `gputui check dcgm -w NODE`."))
+        why = f"Run `gputui check {claim.vendor.warranty.check} -w NODE`."
+        found.append(MissingItem("Check results", why))
     if claim.batch and not (claim.batch.suspect and claim.batch.suspect.against_rest):
         why = "Import an inventory with this batch and another: `gputui history import FILE`."
         found.append(MissingItem("The ratio against other batches", why))
     if unrecorded := len(claim.incidents) - len({each.incident for each in claim.vitals}):
         why = f"Not recorded, or no longer kept, for {counted(unrecorded, 'incident')}."
         found.append(MissingItem("Temperature and power at the time", why))
-    return [
-        *found,
-        MissingItem(
-            "The field diagnostic's log", "The vendor supplies that tool; gputui cannot run it."
-        ),
-    ]
+    why = "The vendor supplies that tool; gputui cannot run it."
+    return [*found, MissingItem(f"The {claim.vendor.warranty.diagnostic}'s log", why)]
 
 
 def _uncollected(claim: Claim) -> Iterator[MissingItem]:
@@ -179,10 +169,13 @@ def _uncollected(claim: Claim) -> Iterator[MissingItem]:
     if not last_failed and claim.kind != "batch":
         last_failed = {period.node: 0.0 for period in claim.stays[-1:] if period.node}
         last_failed |= {artifact.node: 0.0 for artifact in claim.exhibits}
-    for item, title in _WANTED.items():
+    wanted = {node: items_of(claim.vendor_on(node)) for node in last_failed}
+    for item, title in {i: t for items in wanted.values() for i, t in items.items()}.items():
         lacking: dict[str, list[str]] = {}
         for node, failed_at in last_failed.items():
-            since = failed_at if item in (BUG_REPORT, GPU_QUERY) else 0.0
+            if item not in wanted[node]:
+                continue
+            since = failed_at if item in claim.vendor_on(node).warranty.items else 0.0
             tries = [e for e in claim.exhibits if (e.node, e.item) == (node, item)]
             if not any(e.state == "stored" and e.at >= since for e in tries):
                 lacking.setdefault(_why_lacking(tries, since), []).append(node)
@@ -204,9 +197,9 @@ def _missing_from_inventory(claim: Claim) -> Iterator[MissingItem]:
         yield MissingItem(
             "The part's serial", "Give it with `gputui history reassign ID --serial S`."
         )
-    for field, title in _INVENTORY_FIELDS.items():
-        known = {period.serial for period in periods if getattr(period, field)}
-        if field == "part_number":
+    for name, title in _INVENTORY_FIELDS.items():
+        known = {period.serial for period in periods if getattr(period, name)}
+        if name == "part_number":
             known |= {r.serial for r in claim.readings.values() if "Board Part Number" in r.fields}
         if lacking := parts - known:
             some = f", for {counted(len(lacking), 'part')}" * (len(parts) > 1)

@@ -6,16 +6,17 @@ import math
 import re
 import zipfile
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from pathlib import Path
 from typing import BinaryIO, NamedTuple
 
 from gputui.actions.site import Site
 from gputui.burnin.reports.run_summary import DEMO_FLEET
-from gputui.core.artifacts import GPU_QUERY, Artifact, file_name, gpus_in_query, serial_in
+from gputui.core.artifacts import Artifact, file_name, gpus_in_query, serial_in
 from gputui.core.errors import InputError, did_you_mean
 from gputui.core.history_records import Incident, Scope, ServicePeriod
 from gputui.core.text import clean, timestamp
+from gputui.core.vendors import VENDORS, Vendor, vendor_named, vendor_of_model
 from gputui.history import claim_report, exports, parts, wording
 from gputui.history.analysis import review
 from gputui.history.claims import BatchFigures, Claim, CollectedGpu, Kind
@@ -23,6 +24,7 @@ from gputui.history.fault_readings import readings_at
 from gputui.history.queries import HistoryQueries
 
 _MOST_VERDICTS = 50
+_QUERIES = {vendor.warranty.query: vendor for vendor in VENDORS.values()}
 
 
 class Bundle(NamedTuple):
@@ -90,6 +92,7 @@ def _claim(site: Site, queries: HistoryQueries, kind: Kind, subject: str) -> Cla
     serials = {period.serial for period in periods} | failures.keys()
     readings = _readings(artifacts, store.collected.content)
     worst = [subject] if kind == "part" else [s for s, _ in failures.most_common(_MOST_VERDICTS)]
+    vendors, vendor = _vendors([*periods, *_seen(site, spans, serials)], artifacts)
     return Claim(
         kind=kind,
         subject=subject,
@@ -110,7 +113,25 @@ def _claim(site: Site, queries: HistoryQueries, kind: Kind, subject: str) -> Cla
         readings={n: r for n, r in readings.items() if kind == "node" or r.serial in serials},
         batch=_batch_figures(queries, subject) if kind == "batch" else None,
         unassigned=_unassigned(queries, periods) if kind == "part" else 0,
+        vendors=vendors,
+        vendor=vendor,
     )
+
+
+def _seen(site: Site, nodes: Collection[str], serials: set[str]) -> list[ServicePeriod]:
+    """The GPUs that gputui saw on these nodes. Those with these serials come last."""
+    seen = [period for period in site.store.inventory.seen() if period.node in nodes]
+    return sorted(seen, key=lambda period: (period.serial in serials, period.started_at))
+
+
+def _vendors(
+    periods: list[ServicePeriod], artifacts: list[Artifact]
+) -> tuple[dict[str, Vendor], Vendor]:
+    """Each node's, and the commonest. What was collected outranks a model's name."""
+    vendors = {period.node: vendor_of_model(period.model) for period in periods if period.model}
+    vendors |= {each.node: _QUERIES[each.item] for each in artifacts if each.item in _QUERIES}
+    counts = Counter(vendor.name for vendor in vendors.values())
+    return vendors, vendor_named(max(counts, key=counts.__getitem__, default=None))
 
 
 def _incidents(queries: HistoryQueries, kind: Kind, subject: str) -> list[Incident]:
@@ -162,7 +183,7 @@ def _readings(
             CollectedGpu(artifact.node, artifact.at, fields),
         )
         for artifact in artifacts
-        if artifact.item == GPU_QUERY
+        if artifact.item in _QUERIES
         for name, fields in gpus_in_query(content(artifact)).items()
         if name
     }

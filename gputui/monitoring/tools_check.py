@@ -33,7 +33,9 @@ _MISSING, _REFUSED = 10, 11
 _SUDO_OPTIONS_WITH_VALUE = {"-u", "-g", "-p", "-C", "-D", "-R", "-T", "-r", "-t", "--user"}
 _SUDO_PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
 _NEEDS_FOLDER = "The checks storage, reshard and coldstart need a folder that every node can write."
-_SET_RESET = "Set reset_command under [recovery], or allow it in sudoers with NOPASSWD."
+_SET_RESET = (
+    "Set reset_command or reset_commands under [recovery], or allow it in sudoers with NOPASSWD."
+)
 
 NodeSteps = list[tuple[str, DoctorStep]]
 
@@ -113,10 +115,13 @@ async def _try(
 
 
 async def _reset(steps: RemoteSteps, node: Node, config: Config) -> DoctorStep:
-    command = config.recovery.reset_command
-    gpu = next((gpu.uuid for gpu in node.gpus if gpu.uuid), "0")
+    settings, vendor = config.recovery, node.vendor
+    command = settings.reset_command_for(vendor)
+    gpu = vendor.reset.every_gpu or next((gpu.uuid for gpu in node.gpus if gpu.uuid), "0")
     looked = await _shell(steps, node.name, "reset-lookup", _lookup_script([*command, gpu]))
-    is_set = "reset_command" in config.recovery.model_fields_set
+    is_set = vendor.name in settings.reset_commands or (
+        "reset_command" in settings.model_fields_set and command == settings.reset_command
+    )
     verdict, said = (
         _verdict(is_set or config.auto.mode == "recover"),
         looked.detail or looked.output,

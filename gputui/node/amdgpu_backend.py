@@ -1,6 +1,6 @@
 """AMD's GPUs, through the amdgpu driver's files in sysfs. It needs neither root nor ROCm."""
 
-from typing import Callable, List
+from typing import TYPE_CHECKING, Callable, Dict, List
 
 from . import amdgpu_kfd
 from .amdgpu_gpu import AmdGpu
@@ -8,6 +8,9 @@ from .backend import PCI_DEVICES, Backend, DriverInfo, GpuReading, pci_classes
 from .files import Files
 from .sysfs import DeviceFiles
 from .wire import MAX_GPUS
+
+if TYPE_CHECKING:
+    from .programs import Item, Programs
 
 _AMD = 0x1002
 # Instinct GPUs have no display: they are "other display controllers", or accelerators.
@@ -20,6 +23,8 @@ class AmdgpuBackend(Backend):
         r"amdgpu.{0,200}?(?i:error|reset|fault|timeout|fail|throttl|bad page|oversubscribed"
         r"|lost from|SMU: |Dumping IP|in page starting)|\[drm\] VRAM is lost"
     )
+    device_files = r"/dev/(?:kfd|dri/renderD\d+)"
+    known_holders = ("amd-smi", "rocm-smi", "rdcd", "gpuagent", "amdgpu_top", "nvtop")
 
     def __init__(self, files: Files) -> None:
         super().__init__(files)
@@ -34,6 +39,19 @@ class AmdgpuBackend(Backend):
         classes = pci_classes(files, _AMD)
         instinct = [address for address in classes if classes[address] in _COMPUTE_CLASSES]
         return sorted(instinct or (address for address in classes if _is_driven(files, address)))
+
+    @classmethod
+    def other_holders(cls, files: Files, pids: List[int]) -> List[int]:
+        """kfd lists every user's processes, with or without memory on a GPU."""
+        return [int(name) for name in files.names(amdgpu_kfd.PROCESSES) if name.isdigit()]
+
+    @classmethod
+    def evidence(cls, files: Files, quick: "Programs", slow: "Programs") -> Dict[str, "Item"]:
+        from . import amdgpu_evidence  # the sampler has no use for it
+
+        # sysfs comes first, since a tool that hangs in the driver may block it.
+        sysfs = amdgpu_evidence.from_sysfs(files, cls.gpus_on_bus(files), quick.within_s)
+        return {"amdgpu-sysfs": sysfs, "amd-smi": amdgpu_evidence.from_tools(quick)}
 
     def read_info(self) -> DriverInfo:
         driven = {each for each in self.gpus_on_bus(self.files) if _is_driven(self.files, each)}

@@ -1,9 +1,12 @@
 """What the agent needs of a GPU vendor. Each has one `Backend`, listed in `backends.py`."""
 
-from typing import Any, Callable, Dict, List, NamedTuple, Optional
+from typing import TYPE_CHECKING, Any, Callable, Dict, List, NamedTuple, Optional, Tuple
 
 from .files import Files
 from .wire import GpuMetric
+
+if TYPE_CHECKING:
+    from .programs import Item, Programs
 
 Values = Dict[GpuMetric, Optional[float]]
 
@@ -39,6 +42,12 @@ class Backend:
     kernel_keywords = ""
     #: How long its first calls may take, before they count as hung.
     starts_within_s = HUNG_AFTER_S
+    #: A pattern for the device files that a process holds a GPU by.
+    device_files = ""
+    #: Processes' names, which the kernel cuts to 15 characters. The first keep every GPU open, and
+    #: often run as root, whose open files we cannot read. A reset works with the second running.
+    known_holders: Tuple[str, ...] = ()
+    part_of_the_driver: Tuple[str, ...] = ()
 
     def __init__(self, files: Files) -> None:
         self.files = files
@@ -46,6 +55,16 @@ class Backend:
     @classmethod
     def gpus_on_bus(cls, files: Files) -> List[str]:
         """Their PCI addresses, in order, whether or not the driver is loaded."""
+        raise NotImplementedError
+
+    @classmethod
+    def other_holders(cls, files: Files, pids: List[int]) -> List[int]:
+        """The processes that hold a GPU, by signs besides their open files. `pids` are all."""
+        return []
+
+    @classmethod
+    def evidence(cls, files: Files, quick: "Programs", slow: "Programs") -> Dict[str, "Item"]:
+        """What `collect` stores, by the names in its vendor's table."""
         raise NotImplementedError
 
     def read_info(self) -> DriverInfo:

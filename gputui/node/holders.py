@@ -3,33 +3,30 @@
 import contextlib
 import os
 import re
-from typing import Any, Collection, Dict, List
+from typing import Any, Collection, Dict, List, Type
 
+from .backend import Backend
+from .backends import backend_of
 from .files import Files
 from .processes import describe_processes
 
 Holder = Dict[str, Any]
 
-# The kernel cuts a process's name to 15 characters.
-# A reset works with these running, and on Ampere's NVSwitch systems it needs Fabric Manager.
-_PART_OF_THE_DRIVER = ("nvidia-persiste", "nv-fabricmanage")
-# These keep every GPU open. They often run as root, whose open files we cannot read.
-_KNOWN_HOLDERS = ("nv-hostengine", "dcgm-exporter", "nvidia-smi", "nvtop", "nvitop")
-_DEVICE = re.compile(r"/dev/nvidia\d+$")
-_LIBRARY = re.compile(r"/lib(?:nvidia-ml|cuda)\.so")
-
 
 def find_holders(files: Files, listed_by_nvml: Collection[int] = ()) -> List[Holder]:
     """Each has a `pid`, a `name`, a `user`, a `job`, and `is_monitor` if it is gputui's sampler."""
+    backend = backend_of(files)
     pids = [int(name) for name in files.names("/proc") if name.isdigit()]
     monitors = {pid for pid in pids if _is_sampler(files, pid)}
-    holding = {pid for pid in pids if pid in monitors or _holds(files, f"/proc/{pid}/")}
-    described = describe_processes(files, sorted(holding.union(listed_by_nvml)))
+    holding = {pid for pid in pids if pid in monitors or _holds(files, backend, f"/proc/{pid}/")}
+    listed = {*listed_by_nvml, *backend.other_holders(files, pids)}
+    described = describe_processes(files, sorted(holding | listed))
     return [
         dict(description, pid=pid, is_monitor=pid in monitors)
         for pid, description in described.items()
-        if description["name"] not in _PART_OF_THE_DRIVER
-        and (description["name"] or pid in listed_by_nvml)  # or it has just ended
+        if description["name"] not in backend.part_of_the_driver
+        # With no name it has just ended, or is outside this container.
+        and (description["name"] or pid in listed_by_nvml or (pid in listed and pid not in pids))
     ]
 
 
@@ -38,13 +35,13 @@ def _is_sampler(files: Files, pid: int) -> bool:
     return files.text(f"/proc/{pid}/cmdline").endswith("\0gputui-sampler\0")
 
 
-def _holds(files: Files, folder: str) -> bool:
+def _holds(files: Files, backend: Type[Backend], folder: str) -> bool:
     descriptors = files.names(folder + "fd")
     if not descriptors:
-        return files.text(folder + "comm") in _KNOWN_HOLDERS
+        return files.text(folder + "comm") in backend.known_holders
     for descriptor in descriptors:
         with contextlib.suppress(OSError):
-            if _DEVICE.match(os.readlink(files.root + folder + "fd/" + descriptor)):
+            target = os.readlink(files.root + folder + "fd/" + descriptor)
+            if re.fullmatch(backend.device_files, target):
                 return True
-    # Where there are device files, they decide: a daemon may keep NVML mapped after closing it.
-    return not files.exists("/dev/nvidiactl") and bool(_LIBRARY.search(files.text(folder + "maps")))
+    return False

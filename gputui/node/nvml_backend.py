@@ -3,13 +3,17 @@
 import ctypes
 import importlib
 import os
-from typing import Any, Callable, List, Optional
+import re
+from typing import TYPE_CHECKING, Any, Callable, Dict, List, Optional
 
 from .backend import HUNG_AFTER_S, Backend, DriverInfo, GpuReading, pci_classes
 from .files import Files
 from .gpu import Gpu
 from .nvml_device import Device
 from .wire import MAX_GPUS
+
+if TYPE_CHECKING:
+    from .programs import Item, Programs
 
 #: Without persistence mode the first calls start every GPU, at some seconds each.
 STARTS_WITHIN_S = 45.0
@@ -35,6 +39,10 @@ _OPERATOR_LIBRARIES = [
 
 class NvmlBackend(Backend):
     vendor = "nvidia"
+    device_files = r"/dev/nvidia\d+"
+    known_holders = ("nv-hostengine", "dcgm-exporter", "nvidia-smi", "nvtop", "nvitop")
+    # On Ampere's NVSwitch systems a reset even needs Fabric Manager.
+    part_of_the_driver = ("nvidia-persiste", "nv-fabricmanage")
 
     def __init__(
         self, files: Files, nvml: Any = None, device: Callable[[Any, int], Device] = Device
@@ -51,6 +59,21 @@ class NvmlBackend(Backend):
     def gpus_on_bus(cls, files: Files) -> List[str]:
         classes = pci_classes(files, _NVIDIA)
         return sorted(address for address in classes if classes[address] >> 8 == _DISPLAY_CLASS)
+
+    @classmethod
+    def other_holders(cls, files: Files, pids: List[int]) -> List[int]:
+        """Where there are device files, they decide: a daemon may keep NVML mapped once closed."""
+        if files.exists("/dev/nvidiactl"):
+            return []
+        library = re.compile(r"/lib(?:nvidia-ml|cuda)\.so")
+        return [pid for pid in pids if library.search(files.text(f"/proc/{pid}/maps"))]
+
+    @classmethod
+    def evidence(cls, files: Files, quick: "Programs", slow: "Programs") -> Dict[str, "Item"]:
+        return {
+            "nvidia-smi": quick.run(["nvidia-smi", "-q"]),
+            "nvidia-bug-report": slow.as_root(["nvidia-bug-report.sh"], "nvidia-bug-report.log"),
+        }
 
     def read_info(self) -> DriverInfo:
         try:

@@ -48,9 +48,10 @@ def case_of(
     if not faults:
         return RecoveryCase(boot_id=boot_id)
     gpus = {fault.gpu for fault in faults if fault.remedy.resets}
+    takes_all = None in gpus or (gpus and node.vendor.reset.every_gpu)
     return RecoveryCase(
         fault=faults[0],
-        gpus=None if None in gpus else tuple(sorted(gpu for gpu in gpus if gpu is not None)),
+        gpus=None if takes_all else tuple(sorted(gpu for gpu in gpus if gpu is not None)),
         beyond_recovery=_why_beyond_recovery(faults, recovered, now),
         boot_id=boot_id,
     )

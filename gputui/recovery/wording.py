@@ -63,7 +63,7 @@ def need_of_torch(suite: Suite, config: Config) -> list[Note]:
     if says_where or not any(step.check.needs_torch for step in suite.steps):
         return []
     text = (
-        f"{suite.name} needs torch with CUDA in the node's python3, or the node "
+        f"{suite.name} needs torch with CUDA or ROCm in the node's python3, or the node "
         "stays drained. To use another Python, set check_python under [fleet]."
     )
     return [Note(text, "warning")]

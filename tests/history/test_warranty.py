@@ -190,3 +190,13 @@ def test_either_gpu_of_a_board_makes_it_a_candidate_and_it_is_one_part(invoke, s
     assert column(files["parts.csv"], "Days in service") == ["10.0"]
     if "Yes" in failed:
         assert f"00000000:{gpus[failed.index('Yes')][0]}:00.0" in files["criteria.csv"]
+
+
+def test_an_amd_parts_claim_has_amds_criteria_and_asks_for_amds_evidence(site, invoke):
+    limit = fault("m1", 10, 11, "hbm", serial="A1", rule="bad-page-limit", summary="at its limit")
+    store(site, [limit], [stay("A1", "m1", 0, 50, model="AMD Instinct MI300X")])
+    ran = invoke("history", "warranty", "A1", "--json")
+    report = unpacked(ran)["report.md"]
+    assert "RMA candidate: A1" in report
+    assert "Counters, links and firmware (amd-smi), from m1" in report
+    assert not any(word in report.lower() for word in ("nvidia", "dcgm"))

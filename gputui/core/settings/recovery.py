@@ -7,6 +7,7 @@ from typing import Annotated, Literal
 from pydantic import AfterValidator, Field, ValidationInfo
 
 from gputui.core.settings.values import Command, Section, Text
+from gputui.core.vendors import NVIDIA, VENDORS, Vendor
 
 AutoMode = Literal["off", "dry-run", "drain", "recover"]
 
@@ -19,6 +20,17 @@ def _beside_config(suite: str, info: ValidationInfo) -> str:
 SuiteName = Annotated[Text, AfterValidator(_beside_config)]
 
 
+def _known_vendors(commands: dict[str, list[str]]) -> dict[str, list[str]]:
+    if unknown := sorted(commands.keys() - VENDORS.keys()):
+        raise ValueError(f"{unknown[0][:40]!r} is no vendor; write {' or '.join(VENDORS)}")
+    return commands
+
+
+CommandByVendor = Annotated[
+    dict[str, Annotated[list[Text], Field(min_length=1)]], AfterValidator(_known_vendors)
+]
+
+
 class RecoverySettings(Section):
     """How a GPU is reset, a node is rebooted, and a recovered node is tested."""
 
@@ -28,9 +40,14 @@ class RecoverySettings(Section):
         "reboots the node, with Slurm's `RebootProgram`.",
     )
     reset_command: list[Text] = Field(
-        default=["sudo", "-n", "nvidia-smi", "-r", "-i"],
+        default=list(NVIDIA.reset.command),
         min_length=1,
-        description="Runs on the node, with the GPUs appended as one comma-separated list",
+        description="Runs on the node, with the GPUs appended as one comma-separated list, or on "
+        "AMD's as `all`. Left at this default, an AMD node runs `sudo -n amd-smi reset -G -g`.",
+    )
+    reset_commands: CommandByVendor = Field(
+        default={},
+        description="By vendor, `nvidia` or `amd`: replaces `reset_command` on that vendor's nodes",
     )
     suite: SuiteName = Field(
         default="after-recovery",
@@ -45,6 +62,11 @@ class RecoverySettings(Section):
         le=86_400,
         description="How long a node may take to answer again after a reboot",
     )
+
+    def reset_command_for(self, vendor: Vendor) -> list[str]:
+        is_default = tuple(self.reset_command) == NVIDIA.reset.command
+        usual = list(vendor.reset.command) if is_default else self.reset_command
+        return self.reset_commands.get(vendor.name, usual)
 
 
 class AutoSettings(Section):

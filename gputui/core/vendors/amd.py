@@ -1,7 +1,7 @@
 """AMD Instinct."""
 
 from gputui.core.model import Component, Remedy
-from gputui.core.vendors.vendor import Vendor
+from gputui.core.vendors.vendor import ResetTool, Vendor, Warranty
 from gputui.node.kernel_messages import DEVICE
 
 # The device, then maybe the driver's name again, a RAS event's number, and the die.
@@ -41,6 +41,42 @@ _LINES = (
     ),
 )
 _ACCEPTANCE_TEST = "Drain it, run AMD's field health check (AGFHC), and ask for an RMA."
+_SEE_KERNEL_LOG = (
+    "Do not drain yet. Run `gputui explain` on its `dmesg`: amdgpu's lines there show the cause."
+)
+_NEEDS_ROOT = (
+    "Let your login run it through sudo with no password. If sudo does not find amd-smi, give its "
+    "whole path in reset_commands under [recovery]."
+)
+_NO_RESET = ("amd-smi has no reset there, as in a VM", "Reboot the node.")
+_RESET = ResetTool(
+    command=("sudo", "-n", "amd-smi", "reset", "-G", "-g"),
+    # Only 1, which is sudo's too, holds for every version. The others are the newest's.
+    statuses={
+        1: ("sudo refused it, or the command failed", _NEEDS_ROOT),
+        194: ("amd-smi does not accept its arguments, as in a VM", "Reboot the node."),
+        199: _NO_RESET,
+        200: _NO_RESET,
+        203: ("a reset needs root", _NEEDS_ROOT),
+    },
+    # The driver resets the whole XGMI hive.
+    every_gpu="all",
+    failure=r"(?:Failed|Unable) to reset|Error code: -?\d|\berror: |AMDSMI has returned error",
+)
+_RETIREMENT = "page retirement failure"
+_WARRANTY = Warranty(
+    items={
+        "amd-smi": "Counters, links and firmware (amd-smi)",
+        "amdgpu-sysfs": "Error counts and bad pages (sysfs)",
+    },
+    query="amdgpu-sysfs",
+    query_source="sysfs",
+    fields=("Uncorrectable Errors", "Pages Retired", "Page Retirement Failed"),
+    criterion_of_rule={"remap-failed": _RETIREMENT, "bad-page-limit": "bad pages at the threshold"},
+    criterion_of_flag={"Page Retirement Failed": _RETIREMENT},
+    check="memory",
+    diagnostic="AGFHC health check",
+)
 
 AMD = Vendor(
     name="amd",
@@ -57,7 +93,26 @@ AMD = Vendor(
     is_proven=False,
     most_gpus=8,
     metric_labels={"vendor": "amd"},
+    reset=_RESET,
+    warranty=_WARRANTY,
+    runtime="HIP",
+    visible_devices="ROCR_VISIBLE_DEVICES",
+    has_allreduce_floors=True,
+    models=r"\bAMD\b|Instinct|\bMI ?\d{2,3}",
+    log_marks=(
+        r"\bHIP (?:error|out of|failure|GPUs)|\bhip(?:Error|Ipc)|HIPBLAS_|HSA_STATUS_|GPU node-\d"
+        r"|ROCm-capable|/dev/kfd|RCCL version|/hipify/|\bamdgpu[ :]"
+    ),
     advice={
+        ("cuda-failure", Remedy.CHECK): _SEE_KERNEL_LOG,
+        ("cuda-no-device", Remedy.TELL_SITE): (
+            "Check that the job asks for GPUs, and may open /dev/kfd and /dev/dri. Then try "
+            "`amd-smi list` on the node."
+        ),
+        ("nccl-set-up", Remedy.TELL_SITE): (
+            "Check RCCL's variables, the locked-memory limit, the size of /dev/shm, and that the "
+            "amdgpu driver matches the image's ROCm."
+        ),
         ("no-driver", Remedy.TELL_SITE): (
             "Load the amdgpu module, or leave this node out of the fleet if it has no GPU."
         ),

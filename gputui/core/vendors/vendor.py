@@ -7,6 +7,36 @@ from gputui.core.model import Component, Finding, Remedy
 
 
 @dataclass(frozen=True, kw_only=True)
+class ResetTool:
+    #: The GPUs are appended to it as one argument.
+    command: tuple[str, ...]
+    #: By exit status, the cause and the fix.
+    statuses: Mapping[int, tuple[str, str]]
+    #: If a reset always takes every GPU of the node, the argument that names them all.
+    every_gpu: str = ""
+    #: If it can fail and still exit with 0, a pattern for what it then prints.
+    failure: str = ""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Warranty:
+    """What `collect` stores of its GPUs, and what that means for a claim."""
+
+    #: Each item with its title. The node's back end gathers them.
+    items: Mapping[str, str]
+    #: The item that lists each GPU's fields, what that comes from, and the fields to report.
+    query: str
+    query_source: str
+    fields: tuple[str, ...]
+    #: The criteria for an RMA: by a fault's rule, and by a field that says Yes.
+    criterion_of_rule: Mapping[str, str]
+    criterion_of_flag: Mapping[str, str]
+    #: The check whose results a claim should have, and the vendor's test that decides it.
+    check: str
+    diagnostic: str
+
+
+@dataclass(frozen=True, kw_only=True)
 class Vendor:
     #: As its back end on the node gives it.
     name: str
@@ -29,6 +59,17 @@ class Vendor:
     #: Whether a real GPU has been seen to report faults as our rules expect. If not, none of its
     #: GPUs' findings is certain, so automation does not act on them.
     is_proven: bool
+    reset: ResetTool
+    warranty: Warranty
+    #: What programs call its GPUs through, and the variable that picks them.
+    runtime: str
+    visible_devices: str
+    #: Whether its datasheets' all-reduce figures are floors that it publishes, and not usual ones.
+    has_allreduce_floors: bool = False
+    #: Patterns for its models' names, and for lines of a log that only its software prints. The
+    #: default vendor needs neither.
+    models: str = ""
+    log_marks: str = ""
     #: By a rule's id and remedy, advice that replaces the rule's own.
     advice: Mapping[tuple[str, Remedy], str] = field(default_factory=dict)
     #: Codes from `GPU_EVENTS`, each with a pattern for the start of a kernel line. The first match

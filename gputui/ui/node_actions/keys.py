@@ -132,7 +132,8 @@ class Actions:
             self._app.notify("Resetting. The monitors must let go first.")
             return await action.apply()
 
-        action = Reset(self._site, self._hosts(nodes), gpus_to_reset(nodes))
+        vendors = {node.name: node.vendor for node in nodes}
+        action = Reset(self._site, self._hosts(nodes), gpus_to_reset(nodes), vendors=vendors)
         self._ask(ActionDialog(action), reset, done)
 
     def reboot(self, nodes: Sequence[Node], done: Done) -> None:
