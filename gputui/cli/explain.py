@@ -29,8 +29,8 @@ def explain(options: Options, file: str, encoding: str | None) -> None:
     """Say what a saved log or a tool's output shows: the cause, node and part.
 
     FILE is a kernel log, a crashed job's log, an nvidia-bug-report, Fabric Manager's log, a capture
-    from doctor, or the output of nvidia-smi, ibstat, ibstatus, dcgmi diag, dcgmi health, nccl-tests
-    or gpu-burn. It may be gzipped; - is stdin.
+    from doctor, or the output of nvidia-smi, ibstat, ibstatus, dcgmi diag, dcgmi health,
+    nccl-tests, gpu-burn, rocm-smi, rccl-tests or rvs. It may be gzipped; - is stdin.
     """
     from gputui.diagnosis.explain import diagnose
 

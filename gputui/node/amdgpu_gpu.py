@@ -54,7 +54,7 @@ _FROM_FIRMWARE = (
 _RESETS_WITHIN_S = 120
 # A process that has ended can take some seconds to give its memory back.
 _HELD_FOR_READINGS = 3
-_HELD_SHARE, _IDLE_PCT = 0.1, 5
+HELD_SHARE, IDLE_PCT = 0.1, 5
 
 
 class AmdGpu:
@@ -242,8 +242,8 @@ class AmdGpu:
         is_held = (
             is_unused
             and "Instinct" in self._identity.get("model", "")
-            and (util is not None and util < _IDLE_PCT)
-            and bool(used and total and used > _HELD_SHARE * total)
+            and (util is not None and util < IDLE_PCT)
+            and bool(used and total and used > HELD_SHARE * total)
         )
         self._held_readings = self._held_readings + 1 if is_held else 0
         return self._held_readings >= _HELD_FOR_READINGS

@@ -65,6 +65,7 @@ _SEE_PATH = (
     "on `ibstat` and `dmesg` of both nodes."
 )
 _SEE_OTHERS = "Do not drain. Run `gputui explain` on all ranks' logs, and on their nodes' `dmesg`."
+_CUDA_FAILURE = _check_rule("cuda-failure", Component.GPU, _SEE_XIDS)
 
 FABRIC_ERROR = Sign(
     _check_rule("nccl-ib-error", Component.NIC, _SEE_PATH),
@@ -179,14 +180,19 @@ EXITED = Sign(
     weight=Weight.ENDING,
 )
 
-# The first that matches a line counts.
+# The first that matches a line counts. Those that say CUDA are HIP's too, and the reader rewords
+# them for the log's vendor.
 _SIGNS = (
     Sign(
         error_counters.ECC_UNCORRECTED,
         "CUDA hit an uncorrectable ECC error",
         Cause.HARDWARE,
         Scope.GPU,
-        ("uncorrectable ecc error enc", "ecc_uncorrectable", "cudaerroreccuncorrectable"),
+        (
+            *("uncorrectable ecc error enc", "ecc_uncorrectable", "cudaerroreccuncorrectable"),
+            *("hiperroreccnotcorrectable", ") reason :ecc", "reason: ecc failure"),
+            *("reason: dram ecc failure", "reason: sram ecc failure"),
+        ),
         Weight.STATED,
     ),
     NVLINK_ERROR,
@@ -249,7 +255,8 @@ _SIGNS = (
         (
             *("driver version is insufficient", "driver on your system is too old"),
             *("no kernel image is available", "forward compatibility was attempted"),
-            "unsupported toolchain",
+            *("unsupported toolchain", "hiperrornobinaryforgpu", "hiperrorinsufficientdriver"),
+            *("hip error: invalid device function", "hsa_status_error_invalid_isa"),
         ),
     ),
     Sign(
@@ -264,6 +271,8 @@ _SIGNS = (
         (
             *("no cuda-capable device", "no cuda gpus are available", "found no nvidia driver"),
             *("busy or unavailable", "invalid device ordinal", "driver initialization failed"),
+            *("no rocm-capable device", "no hip gpus are available", "hiperrornodevice"),
+            *("'hiperrorinvaliddevice'", "unable to open /dev/kfd"),
         ),
     ),
     Sign(
@@ -275,7 +284,10 @@ _SIGNS = (
         "NCCL lacks something that it needs on the node",
         Cause.CONFIGURATION,
         Scope.NODE,
-        ("no socket interface found", "ibv_reg_mr", "ibv_create_", "/dev/shm/nccl"),
+        (
+            *("no socket interface found", "ibv_reg_mr", "ibv_create_", "/dev/shm/nccl"),
+            "hipipcgetmemhandle failed",
+        ),
         also=re.compile(r"(?<!nccl info )(?:failed|error while|no socket)"),
     ),
     Sign(
@@ -288,6 +300,8 @@ _SIGNS = (
         (
             *("cuda out of memory", "cuda error: out of memory", "cuda_error_out_of_memory"),
             *("'out of memory'", "cublas_status_alloc_failed", "torch.outofmemoryerror"),
+            *("hip out of memory", "hip error: out of memory", "hiperroroutofmemory"),
+            *("hipblas_status_alloc_failed", "hsa_status_error_out_of_resources"),
         ),
     ),
     Sign(
@@ -295,7 +309,15 @@ _SIGNS = (
         "an assertion failed in a kernel",
         Cause.JOB,
         Scope.GPU,
-        ("device-side assert triggered", "], thread: ["),
+        # ROCm ends a kernel whose assertion fails with a trap, which it reports as an exception.
+        ("device-side assert triggered", "], thread: [", "hsa_status_error_exception"),
+    ),
+    Sign(
+        _CUDA_FAILURE,
+        "a GPU hung, which the GPU or the job may have caused",
+        Cause.UNKNOWN,
+        Scope.GPU,
+        ("reason :gpu hang", "reason: generic hang recovery"),
     ),
     Sign(
         _owner_rule(
@@ -306,7 +328,12 @@ _SIGNS = (
         "a kernel made an illegal access",
         Cause.JOB,
         Scope.GPU,
-        ("illegal memory access", "misaligned address", "illegal instruction was", "illegal_addr"),
+        (
+            *("illegal memory access", "misaligned address", "illegal instruction was"),
+            *("illegal_addr", "memory access fault by gpu", "hiperrorillegaladdress"),
+            *("hsa_status_error_memory_aperture_violation", "hsa_status_error_memory_fault"),
+            "hsa_status_error_illegal_instruction",
+        ),
     ),
     Sign(
         _check_rule("cuda-peer-access", Component.NVLINK, _SEE_XIDS),
@@ -316,14 +343,15 @@ _SIGNS = (
         ("peer gpu memory over nvlink",),
     ),
     Sign(
-        _check_rule("cuda-failure", Component.GPU, _SEE_XIDS),
+        _CUDA_FAILURE,
         "CUDA failed, which the GPU or the job may have caused",
         Cause.UNKNOWN,
         Scope.GPU,
         (
             *("unspecified launch failure", "cuda error: unknown error", "cuda unknown error"),
             *("launch timed out", "cuda_error_launch_failed", "_status_execution_failed"),
-            "_status_internal_error",
+            *("_status_internal_error", "hip error: unknown error", "hiperrorlaunchfailure"),
+            *("hw exception by gpu", "aborting with error : hsa_status_error"),
         ),
     ),
     HOST_MEMORY,

@@ -4,8 +4,9 @@ import re
 from collections import Counter
 from dataclasses import replace
 
+from gputui.core.vendors import NVIDIA, Vendor, vendor_in_log
 from gputui.diagnosis.readers import _job_signs as signs
-from gputui.diagnosis.readers._base import Diagnosis, Line, Reader
+from gputui.diagnosis.readers._base import Diagnosis, Line, LocatedFinding, Reader, located
 from gputui.diagnosis.readers._job_blame import SeenSign, decisive, findings_of
 from gputui.diagnosis.readers._job_signs import Scope, Sign, Weight
 from gputui.diagnosis.readers._job_writers import MAX_RANKS, Placement, Writer, writer_of
@@ -19,7 +20,7 @@ _WORTH_READING = (
     *("rror", "RROR", "xception", "Traceback", "Interrupt", "NCCL", "srun:", "slurmstepd", "fail"),
     *("nan", "NaN", "NAN", "imeout", "imed out", "ignal", "Root Cause", "Other Fail", "CUDA"),
     *("host ", "host:", "local_rank", "exitcode", "No space", "quota", "OOM", "Assertion", "***"),
-    "Duplicate GPU",
+    *("Duplicate GPU", "HIP", "RCCL version", "by GPU node", "/dev/kfd"),
 )
 _PROGRESS = re.compile(r"loss\W{1,6}\d")
 # Other tools' tables and JSON, and the system log, quote errors that are not the job's.
@@ -46,12 +47,13 @@ _OWN_ADDRESS = re.compile(r"(?:Bootstrap ?: Using|OOB) [\w.-]+:([\w.:]{1,45})<")
 _PEER = re.compile(r"(?:peer|[Cc]onnect to) ([\w.:%-]{1,80})<")
 _ADAPTER = re.compile(r"\bhca ([\w.-]{1,40})|\b(mlx\d_\w{1,20}|ibp\w{1,20}|rocep\w{1,20})")
 _FULL_GPU = re.compile(r"\bGPU ([0-9]{1,2})(?: has a total|;)")
+_ROCM_MESSAGE = re.compile(r"(?:Memory access fault|HW Exception) by GPU|aborting with error :")
 _AWAITING_RANK = re.compile(r"timeout from +rank ([0-9]{1,7})")
 
 
 class JobLogReader(Reader):
     kind = "job-log"
-    reads = "a crashed job's log (torchrun, srun, CUDA, NCCL, Python)"
+    reads = "a crashed job's log (torchrun, srun, CUDA, HIP, NCCL, RCCL, Python)"
     cues = _WORTH_READING
 
     def __init__(self) -> None:
@@ -65,6 +67,7 @@ class JobLogReader(Reader):
         self._entries: dict[object, tuple[bool, Writer]] = {}
         self._root_causes: set[Writer] = set()
         self._exited_nodes: set[str] = set()
+        self._vendor: Vendor | None = None
 
     def feed(self, line: Line) -> None:
         text = line.text
@@ -82,7 +85,9 @@ class JobLogReader(Reader):
             self._placement.tasks_are_ranks = False
         if writer.node and writer.task is not None:
             self._placement.add_task(writer.task, writer.node)
-        if " NCCL INFO " in text:
+        if "RCCL version" in text:
+            self._vendor = vendor_in_log(text)
+        elif " NCCL INFO " in text:
             self._read_nccl_info(writer, text)
         elif "Traceback (most recent call last)" in text:
             self._in_traceback = True
@@ -162,6 +167,7 @@ class JobLogReader(Reader):
             self._seen[key] = self._seen[key][0], self._steps
         elif self._counts[sign] < _MAX_SEEN_PER_SIGN:
             self._counts[sign] += 1
+            self._vendor = self._vendor or vendor_in_log(text)
             seen = SeenSign(sign, writer, number, _quoted(text), device, peer)
             self._seen[key] = seen, self._steps
 
@@ -188,25 +194,37 @@ class JobLogReader(Reader):
             return None
         seen_signs = [self._completed(*each) for each in self._seen.values()]
         blamed = decisive(seen_signs)
-        findings = list(findings_of(blamed))
+        vendor = self._vendor or NVIDIA
+        findings = [_for_vendor(finding, vendor) for finding in findings_of(blamed)]
         waiters = (each.writer.rank for each in seen_signs if each.sign is signs.TIMEOUT)
         others = {
-            each.sign: f"Also, at line {each.line}: {each.sign.summary}."
+            each.sign: f"Also, at line {each.line}: {_worded(each.sign.summary, vendor)}."
             for each in reversed(seen_signs)
             if each.sign.weight <= Weight.CAUSE and each.sign is not signs.EXCEPTION
         }
         reported = {each.sign for each in blamed}
         notes = [note for sign, note in reversed(others.items()) if sign not in reported]
         if any(finding.gpu is not None for finding in findings):
-            notes.append("A GPU's number is the job's own. CUDA_VISIBLE_DEVICES can shift it.")
+            notes.append(f"A GPU's number is the job's own. {vendor.visible_devices} can shift it.")
+        if any("by GPU node-" in each.text for each in blamed):
+            notes.append("`GPU node-N` is not GPU N. It is in the Node column of `rocm-smi`.")
         return Diagnosis.of(
             self.kind,
-            blamed[0].sign.summary,
+            _worded(blamed[0].sign.summary, vendor),
             findings,
             cause=blamed[0].sign.cause,
             notes=tuple(notes),
             details={"waited": sorted({rank for rank in waiters if rank is not None})},
         )
+
+
+def _worded(summary: str, vendor: Vendor) -> str:
+    return summary.replace(NVIDIA.runtime, vendor.runtime)
+
+
+def _for_vendor(finding: LocatedFinding, vendor: Vendor) -> LocatedFinding:
+    [adapted] = vendor.applied([finding.but(summary=_worded(finding.summary, vendor))])
+    return located(adapted, finding.node, finding.rank)
 
 
 def _named_by(sign: Sign, writer: Writer, text: str) -> Writer:
@@ -225,6 +243,9 @@ def _named_by(sign: Sign, writer: Writer, text: str) -> Writer:
 def _quoted(text: str) -> str:
     """Without the time, source file and process group that torch and NCCL put first."""
     text = re.sub(r"^(?:\[[^\]]{0,120}\] +)+|^.{0,200}?(?=NCCL WARN)", "", text)
+    # ROCm's runtime writes into the middle of a progress bar, or after a long prefix of its own.
+    if found := _ROCM_MESSAGE.search(text):
+        text = text[found.start() :]
     return text[:_MAX_QUOTE]
 
 

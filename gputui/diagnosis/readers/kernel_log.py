@@ -13,6 +13,7 @@ from gputui.core.check_results import CheckVerdict
 from gputui.core.errors import InputError
 from gputui.core.model import Component, Finding, KernelEvent, Remedy, Severity
 from gputui.core.text import DAY_S, counted
+from gputui.core.vendors import vendor_in_log
 from gputui.diagnosis import log_prefixes
 from gputui.diagnosis.engine import merged
 from gputui.diagnosis.kernel_lines import LogEntry, kind_of, slot_of
@@ -26,6 +27,7 @@ from gputui.diagnosis.readers._base import (
     verdict_of,
 )
 from gputui.diagnosis.rule import Rule
+from gputui.diagnosis.rules.gpu_events import RING_TIMEOUT
 from gputui.diagnosis.rules.kernel_events import stated_findings
 from gputui.diagnosis.rules.link_drops import flapping, left_down
 from gputui.diagnosis.rules.repeated_xids import (
@@ -120,13 +122,11 @@ class KernelLogReader(Reader):
             if each.entry
             for line, last_line, message in [each.entry]
         ]
-        # A driver that must be reset has failed, and was not merely set up wrongly.
-        failed = faults and faults[0].component is Component.DRIVER and faults[0].advises_drain
         return Diagnosis.of(
             self.kind,
             f"{counted(self._events, 'hardware event')}, {counted(len(faults), 'fault')}",
             findings,
-            cause=Cause.HARDWARE if failed else None,
+            cause=_cause(faults),
             notes=(note,) if left_out else (),
             details={"events": events, "events_left_out": left_out},
             incidental=not (entries or self._unread),
@@ -166,6 +166,15 @@ class KernelLogReader(Reader):
             yield located(UNREAD.finding(summary, 0.0, *evidence))
 
 
+def _cause(faults: Sequence[Finding]) -> Cause | None:
+    """None if it follows from the worst fault's part, as it does for any other text."""
+    # A driver that must be reset has failed, and was not merely set up wrongly.
+    if faults and faults[0].component is Component.DRIVER and faults[0].advises_drain:
+        return Cause.HARDWARE
+    # A job can cause these as well as a GPU can.
+    return Cause.UNKNOWN if {fault.rule for fault in faults} == {RING_TIMEOUT.id} else None
+
+
 def _is_fault(entry: LogEntry) -> bool:
     event = KernelEvent("", "file", entry.line, 0.0, entry.message)
     return any(finding.is_fault for finding in stated_findings([event], _no_index, _EVER))
@@ -189,6 +198,9 @@ def _findings(kept: Sequence[_Kept]) -> Iterator[LocatedFinding]:
     for (node, _), boots in hosts.items():
         followed = following_one_gpu([*itertools.chain(*boots)], _no_index, _EVER, widespread)
         found = merged(in_place_of_job_blame(_over_boots(boots, left_out), list(followed)))
+        of_gpus = (e.message.text for e in itertools.chain(*boots) if e.message.kind == "gpu")
+        if vendor := next(filter(None, map(vendor_in_log, of_gpus)), None):
+            found = tuple(vendor.applied(found))
         names = _names(node, most=_MAX_FINDINGS // len(hosts) // max(1, len(found)))
         yield from (located(finding, name) for name in names for finding in found)
 
