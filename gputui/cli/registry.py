@@ -16,7 +16,7 @@ _COMMANDS = {
     "collect": ("repairs", "Store a node's evidence for a warranty claim, before a reboot."),
     "completion": ("completion", "Print the script that completes commands, flags and nodes."),
     "demo": ("launch", "Open the UI on a simulated fleet."),
-    "doctor": ("setup", "Test each step, from SSH to NVML to the scheduler."),
+    "doctor": ("setup", "Test each step, from SSH to the GPUs to the scheduler."),
     "drain": ("drain", "Keep new jobs off nodes."),
     "explain": ("explain", "Say what a saved log or a tool's output shows."),
     "handover": ("handover", "Print one page for the next shift, to paste into a chat."),

@@ -78,7 +78,7 @@ def _ask_cluster(nodes: list[str] | None) -> "tuple[Cluster | None, str | None]"
 @shared_options
 @pass_options
 def doctor(options: Options, capture: Path | None = None) -> None:
-    """Test each step, from SSH to NVML to the scheduler."""
+    """Test each step, from SSH to the GPUs to the scheduler."""
     import asyncio
 
     from gputui.core.config import config_files
@@ -97,9 +97,8 @@ def doctor(options: Options, capture: Path | None = None) -> None:
     else:
         for step in steps:
             mark, tone = _MARKS[step.verdict]
-            say(
-                f"{mark} {step.link:<11} {step.nodes and step.nodes + ': '}{step.detail}", tone=tone
-            )
+            about = f"{step.nodes and step.nodes + ': '}{step.detail}"
+            say(f"{mark} {step.title or step.link:<11} {about}", tone=tone)
             if step.fix:
                 say(f"{'':<14}→ {step.fix}")
         say()

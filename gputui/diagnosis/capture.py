@@ -20,14 +20,17 @@ from gputui.core.telemetry import (
     Mount,
 )
 from gputui.core.text import cleaned
+from gputui.diagnosis.captured_files import CapturedFiles, readings
 from gputui.diagnosis.node import Node
 from gputui.diagnosis.single_reading import NOW, GpuValues, judge_together, node_of
 from gputui.node.agent import Agent
 from gputui.node.backend import GpuReading
+from gputui.node.backends import BACKENDS
 from gputui.node.capture import query_of
 from gputui.node.driver import Report, bare_report, gpu_report
 from gputui.node.files import Files
 from gputui.node.gpu import Gpu
+from gputui.node.nvml_backend import NvmlBackend
 from gputui.node.nvml_device import Device
 from gputui.node.wire import MAX_GPUS, GpuMetric
 
@@ -40,13 +43,13 @@ class CapturedDriver(Struct, frozen=True):
     version: str | None = None
 
 
-class CapturedGpu(Struct, frozen=True):
+class CapturedGpu(Struct, frozen=True, omit_defaults=True):
     state: GpuState
-    #: By query. One that failed is `{"error": NVML's code}`.
-    answers: dict[str, Any]
+    #: NVML's, by query. One that failed is `{"error": NVML's code}`.
+    answers: dict[str, Any] | None = None
 
 
-class Capture(Struct, frozen=True):
+class Capture(Struct, frozen=True, omit_defaults=True):
     gputui_capture: Literal[1]
     driver: CapturedDriver
     gpus: Annotated[tuple[CapturedGpu, ...], Meta(max_length=MAX_GPUS)]
@@ -56,6 +59,9 @@ class Capture(Struct, frozen=True):
     mounts: tuple[Mount, ...]
     kernel_log: Literal["kmsg", "journal"] | None
     kernel_lines: tuple[KernelLine, ...]
+    #: Only for a back end that reads files: its vendor, and those files.
+    vendor: str | None = None
+    sysfs: CapturedFiles | None = None
 
 
 class Replayed(NamedTuple):
@@ -66,7 +72,7 @@ class Replayed(NamedTuple):
 
 
 def replay(capture: Capture) -> Replayed:
-    """Raises ValueError if an answer is of a type that NVML never gives."""
+    """Raises ValueError if an answer is of a type that its driver never gives."""
     try:
         driver = _driver_report(capture)
         inventory, health = _reports(capture, driver)
@@ -75,7 +81,7 @@ def replay(capture: Capture) -> Replayed:
             for gpu in driver["gpus"]
         ]
     except (TypeError, AttributeError, LookupError, ArithmeticError) as error:
-        raise ValueError(f"an answer in it is not one that NVML gives: {error}") from None
+        raise ValueError(f"an answer in it is not one that a driver gives: {error}") from None
     node = node_of("", 0, inventory, replace(health, mounts=capture.mounts))
     lines = tuple(replace(line, text=cleaned(line.text)) for line in capture.kernel_lines)
     node.take_kernel_lines(KernelLines(capture.kernel_log or "kmsg", lines), NOW)
@@ -84,14 +90,24 @@ def replay(capture: Capture) -> Replayed:
 
 
 def _driver_report(capture: Capture) -> Report:
-    def reading(index: int, gpu: CapturedGpu) -> GpuReading:
-        read = Gpu(None, index, _ReplayedDevice(gpu.answers)).read()
+    def reading(gpu: CapturedGpu, read: GpuReading) -> GpuReading:
         return read._replace(state=gpu.state, values={}) if gpu.state in ("slow", "hung") else read
 
+    pairs = zip(capture.gpus, _readings(capture), strict=False)
     return bare_report(capture.driver.state, capture.driver.detail) | {
         "version": capture.driver.version,
-        "gpus": [gpu_report(reading(*each), {}) for each in enumerate(capture.gpus)],
+        "gpus": [gpu_report(reading(*each), {}) for each in pairs],
     }
+
+
+def _readings(capture: Capture) -> list[GpuReading]:
+    if capture.sysfs is None:
+        devices = (_ReplayedDevice(gpu.answers or {}) for gpu in capture.gpus)
+        return [Gpu(None, index, device).read() for index, device in enumerate(devices)]
+    backends = {each.vendor: each for each in BACKENDS if each is not NvmlBackend}
+    if capture.vendor not in backends:
+        raise ValueError("its GPUs' vendor is not one that this gputui reads")
+    return readings(backends[capture.vendor], capture.sysfs)
 
 
 def _reports(capture: Capture, driver: Report) -> tuple[Inventory, Health]:
@@ -153,6 +169,9 @@ class _ReplayedFiles(Files):
 
     def names(self, path: str) -> list[str]:
         return self._capture.folders.get(path, [])
+
+    def link_name(self, path: str) -> str:
+        return self._capture.sysfs.links.get(path, "") if self._capture.sysfs else ""
 
     def exists(self, path: str) -> bool:
         return path in self._capture.files

@@ -30,7 +30,7 @@ async def save_capture(site: Site, path: Path) -> str:
     [(node, host)] = hosts.items()
     if node in (await asyncio.to_thread(site.store.operator_state)).pauses:
         raise GputuiError(
-            f"{node} is paused, so NVML must stay closed. Run `gputui unpause {node}`."
+            f"{node} is paused, so its GPUs may not be read. Run `gputui unpause {node}`."
         )
     request = {"op": "capture", "ignored_adapters": site.config.fleet.ignore_adapters}
     try:

@@ -36,6 +36,11 @@ __all__ = ["DoctorStep", "Step", "Verdict", "examine"]
 
 _GAPS_WITHIN_DAYS = 7
 _LINK_OF_STAGE = {"python": "python", "stream": "agent", "host-key": "host key"}
+_READINGS = {
+    "ecc_uncorrected": "error counts",
+    "remapped_rows": "bad pages",
+    "gpu_links_up": "the links between GPUs",
+}
 _ORDER = (
     "ssh",
     "transport",
@@ -223,7 +228,8 @@ def _chain(node: Node, host: str) -> Iterator[DoctorStep]:
         yield DoctorStep(
             "agent", "note", f"the login prints text, which is skipped: {node.login_noise}"
         )
-    yield _nvml(node)
+    title = node.vendor.interface.lower()
+    yield from (step._replace(title=title) for step in _driver(node))
     if source := node.inventory.kernel_log:
         yield DoctorStep("kernel log", "ok", f"read through {source}")
     else:
@@ -235,14 +241,34 @@ def _chain(node: Node, host: str) -> Iterator[DoctorStep]:
         yield DoctorStep("infiniband", "note", "no adapter found")
 
 
-def _nvml(node: Node) -> DoctorStep:
+def _driver(node: Node) -> Iterator[DoctorStep]:
+    """Its steps have the released name `nvml`, whatever the vendor."""
+    yield (step := _gpus(node))
+    if step.verdict != "ok" or node.vendor.is_proven:
+        return
+    healths = [health for _, _, health in node.answering_gpus]
+    if unread := [
+        name for field, name in _READINGS.items() if any(getattr(h, field) is None for h in healths)
+    ]:
+        fix = "A virtual machine or an older driver may not give them. Watch the kernel log."
+        yield DoctorStep("nvml", "note", f"not read, so not judged: {', '.join(unread)}", fix)
+    detail = (
+        f"gputui has not met a real {node.vendor.title} GPU, so none of their faults is certain"
+    )
+    fix = "If it judges one wrongly, report that with `gputui doctor -w NODE --capture FILE`."
+    yield DoctorStep("nvml", "note", detail, fix)
+
+
+def _gpus(node: Node) -> DoctorStep:
     for finding in node.findings:
         if finding.rule in (reachability.PAUSED.id, gpus.CONFINED.id):
             return DoctorStep("nvml", "note", finding.summary, finding.action)
         if finding.component is Component.DRIVER and not finding.rule.startswith(("xid", "client")):
             return DoctorStep("nvml", "broken", finding.summary, finding.action)
     version = node.inventory and node.inventory.driver_version
-    return DoctorStep("nvml", "ok", f"{len(node.gpus)} × {node.model or 'GPU'}, driver {version}")
+    modes = sorted({g.partition_mode for g in node.gpus if g.partitioned and g.partition_mode})
+    fitted = f"{len(node.gpus)} × {node.model or 'GPU'}" + f" in {', '.join(modes)}" * bool(modes)
+    return DoctorStep("nvml", "ok", f"{fitted}, driver {version}")
 
 
 async def _scheduler(site: Site) -> list[DoctorStep]:

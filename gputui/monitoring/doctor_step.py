@@ -12,6 +12,8 @@ class DoctorStep(NamedTuple):
     #: How to fix it. The field is a JSON key and keeps its name; `fix` reads it.
     mend: str = ""
     nodes: str = ""
+    #: What it is shown as, if not as `link`, which scripts rely on.
+    title: str = ""
 
     @property
     def fix(self) -> str:

@@ -2,16 +2,18 @@
 
 import contextlib
 import ctypes
-import importlib
 import json
 import os
 import time
 from typing import Any, Callable, Dict, List, Optional, Sequence
 
 from .agent import Agent
-from .driver import STARTS_WITHIN_S, Driver, Report
+from .backends import backend_of
+from .driver import STARTS_WITHIN_S, GpuPoller, Report
 from .files import Files
+from .nvml_backend import NvmlBackend
 from .nvml_device import Device
+from .recorded_files import RecordedFiles
 from .scrubbing import scrubbed
 
 #: A capture's first key, whose value is the version of its format.
@@ -94,7 +96,7 @@ class _RecordingFiles(Files):
         return exists
 
 
-class _RecordingDriver(Driver):
+class _RecordingDriver(GpuPoller):
     last: Report
 
     def poll(self) -> Report:
@@ -113,18 +115,18 @@ def capture(ignored_adapters: Sequence[str]) -> Dict[str, Any]:
         devices[index] = _RecordingDevice(nvml, index)
         return devices[index]
 
-    driver = _RecordingDriver(importlib.import_module("pynvml"), files, device)
+    # A library's answers are recorded call by call, and any other back end's file by file.
+    backend, own_files = backend_of(files), RecordedFiles(files.root)
+    uses_nvml = backend is NvmlBackend
+    driver = _RecordingDriver(NvmlBackend(files, None, device) if uses_nvml else backend(own_files))
     with contextlib.closing(Agent(files, driver, ignored_adapters)) as agent:
         reports = _watch(agent)
     health, gpus = reports["health"], driver.last["gpus"]
-    raw = {
+    raw: Dict[str, Any] = {
         FORMAT_KEY: FORMAT,
         "driver": {key: driver.last[key] for key in ("state", "detail", "version")},
         # A call that never returned left no answer, so its state is all there is to keep.
-        "gpus": [
-            {"state": gpu["health"]["state"], "answers": dict(devices[index].answers)}
-            for index, gpu in enumerate(gpus)
-        ],
+        "gpus": [{"state": gpu["health"]["state"]} for gpu in gpus],
         "files": dict(files.texts),
         "folders": dict(files.folders),
         "ignored_adapters": list(ignored_adapters),
@@ -132,6 +134,11 @@ def capture(ignored_adapters: Sequence[str]) -> Dict[str, Any]:
         "kernel_log": reports["inventory"]["kernel_log"],
         "kernel_lines": reports["kernel"]["lines"],
     }
+    if uses_nvml:
+        for index, gpu in enumerate(raw["gpus"]):
+            gpu["answers"] = dict(devices[index].answers)
+    else:
+        raw.update(vendor=backend.vendor, sysfs=own_files.record())
     return scrubbed(raw, os.uname().nodename)
 
 

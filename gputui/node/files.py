@@ -5,6 +5,9 @@ from typing import List, Optional
 
 
 class Files:
+    #: False if they are played back from memory.
+    may_block = True
+
     def __init__(self, root: str = "") -> None:
         self.root = root
 

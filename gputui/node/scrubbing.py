@@ -14,6 +14,8 @@ _IDENTIFIERS = {
         r"\bname=(?!<unknown>)([^,]+),|[Pp]rocess \d+ \((.{1,15}?)\)(?: |$)|\[(.{1,15}):\d+\]"
         r"|\btask[ =](.{1,15}?)(?::\d+|,pid=)|^(.{1,15})(?:\[\d+\]:| invoked oom)|\bComm: (\S+)"
     ),
+    # amdgpu names a process and its thread in one line.
+    "process": r"\b(?:[Pp]rocess|thread|comm) (.{1,15}?) pid:? \d",
     "user": r"\b(?:UID|uid)[:=] ?(\d+)",
     "path": r"(?<=[ =])(/[\w.-]+/[^\s,]*)",
     "nqn": r"\b(nqn\.[^\s\",]+)",
@@ -22,6 +24,9 @@ _IDENTIFIERS = {
         r"|(?<![\w:])((?:[0-9a-f]{0,4}:){3,7}[0-9a-f]{1,4})(?![\w:.])|\benx([0-9a-f]{12})\b"
     ),
 }
+# In kfd's files these are decimal. A GPU's own file has its id in hex.
+_KFD_ID = re.compile(r"^((?:unique|hive)_id )([1-9][0-9]{0,19})$", re.M)
+_NO_IDENTIFIER = re.compile(r"0*|N/A")
 _PER_PROCESS = re.compile(r"/proc/\d+/")
 _WORDS_OF_A_CGROUP = re.compile(r"slurm|job_|kubepods|docker|libpod|lxc")
 
@@ -39,11 +44,12 @@ class _Aliases:
             "uuid": f"00000000-0000-0000-0000-{number:012d}",
             "serial": f"{number:013d}",
             "mount": f"/shared{number}",
+            "id": f"{number:016x}",
         }.get(kind, f"{kind}{number}")
         return given.setdefault(identifier, alias)
 
     def in_text(self, text: str) -> str:
-        for kind in ("serial", "host"):
+        for kind in ("serial", "id", "host"):
             for identifier, alias in list(self._given.get(kind, {}).items()):
                 text = re.sub(rf"\b{re.escape(identifier)}\b", alias, text)
         for kind, pattern in _IDENTIFIERS.items():
@@ -63,7 +69,16 @@ def scrubbed(capture: Dict[str, Any], hostname: str) -> Dict[str, Any]:
     aliases = _Aliases()
     for name in (hostname, hostname.partition(".")[0]):
         aliases.of("host", name)
-    gpus = [dict(gpu, answers=_answers(gpu["answers"], aliases)) for gpu in capture["gpus"]]
+    gpus = [
+        dict(gpu, answers=_answers(gpu["answers"], aliases)) if "answers" in gpu else gpu
+        for gpu in capture["gpus"]
+    ]
+    if "sysfs" in capture:
+        reads = {
+            path: [_sysfs_answer(path, answer, aliases) for answer in answers]
+            for path, answers in capture["sysfs"]["reads"].items()
+        }
+        capture = dict(capture, sysfs=dict(capture["sysfs"], reads=reads))
     files = _files(capture["files"], aliases)
     daemons = [path.split("/")[2] for path in files if _PER_PROCESS.match(path)]
     return dict(
@@ -86,6 +101,23 @@ def _answers(answers: Dict[str, Any], aliases: _Aliases) -> Dict[str, Any]:
         elif isinstance(answer, dict) and "clusterUuid" in answer:
             kept[query] = dict(answer, clusterUuid=None)
     return kept
+
+
+def _sysfs_answer(path: str, answer: Any, aliases: _Aliases) -> Any:
+    name = path.rpartition("/")[2]
+    if not isinstance(answer, str):
+        is_garbled_identifier = name in ("serial_number", "unique_id") and "hex" in answer
+        return {"hex": "ff"} if is_garbled_identifier else answer
+    text = answer.strip()
+    if name == "serial_number" and not _NO_IDENTIFIER.fullmatch(text):
+        return aliases.of("serial", text) + "\n"
+    if name == "unique_id" and not _NO_IDENTIFIER.fullmatch(text):
+        return aliases.of("id", text.zfill(16)) + "\n"
+
+    def in_decimal(found: Match[str]) -> str:
+        return found.group(1) + str(int(aliases.of("id", f"{int(found.group(2)):016x}"), 16))
+
+    return _KFD_ID.sub(in_decimal, answer)
 
 
 def _files(files: Dict[str, str], aliases: _Aliases) -> Dict[str, str]:

@@ -16,9 +16,9 @@ _WHOLE_NUMBER = re.compile(r"[0-9]{1,20}")
 class _Worker(BackgroundCall[Any]):
     def __init__(self) -> None:
         self.task: Callable[[], Any] = list
-        super().__init__(self._attempt)
+        super().__init__(self.attempt)
 
-    def _attempt(self) -> Any:
+    def attempt(self) -> Any:
         try:
             return self.task()
         except OSError as error:
@@ -38,6 +38,9 @@ class DeviceFiles:
 
     def ask(self, name: str, task: Callable[[], Any]) -> Any:
         """The task's result, or None. A task that is always slow gives its previous result."""
+        if not self._files.may_block:
+            self._worker.task = task
+            return self._unless_failed(self._worker.attempt())
         late = self._late.get(name)
         if late is not None and late.busy:
             self.errors.add(BLOCKED)
@@ -52,10 +55,13 @@ class DeviceFiles:
                 self.errors.add(BLOCKED)
                 return None
             worker = late
-        if isinstance(worker.result, OSError):
-            self.errors.add(worker.result.errno)
+        return self._unless_failed(worker.result)
+
+    def _unless_failed(self, result: Any) -> Any:
+        if isinstance(result, OSError):
+            self.errors.add(result.errno)
             return None
-        return worker.result
+        return result
 
     def read(self, name: str) -> Optional[bytes]:
         content: Optional[bytes] = self.ask(name, lambda: self._files.read(self._folder + name))
