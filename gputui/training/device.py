@@ -19,6 +19,7 @@ from .plan import PlanError
 class Cpu:
     name = "the CPU"
     capability = (0, 0)
+    architecture = None
     place = torch.device("cpu")
     gpu_indices: tuple[int, ...] = ()
 
@@ -46,6 +47,8 @@ class Gpu:
         found = torch.cuda.get_device_properties(index)
         self.name: str = found.name
         self.capability: tuple[int, int] = (found.major, found.minor)
+        # As in gfx942:sramecc+:xnack-. A build for CUDA has the GPU's name there.
+        self.architecture = found.gcnArchName.partition(":")[0] if torch.version.hip else None
         self.place = torch.device("cuda", index)
         self.gpu_indices = (index,)
         self._index = index
@@ -76,7 +79,9 @@ def find(model: torch.nn.Module, asked: torch.device | str | None) -> Cpu | Gpu:
     if place.type == "cpu":
         return Cpu()
     if place.type != "cuda" or not has_gpu:
-        raise PlanError(f"Cannot plan for {place}: use the CPU, or a CUDA GPU that torch sees.")
+        raise PlanError(
+            f"Cannot plan for {place}: use the CPU, or a CUDA or ROCm GPU that torch sees."
+        )
     if place.index is not None:
         return Gpu(place.index)
     local_rank = int(os.environ.get("LOCAL_RANK") or torch.cuda.current_device())
@@ -84,8 +89,8 @@ def find(model: torch.nn.Module, asked: torch.device | str | None) -> Cpu | Gpu:
 
 
 def ran_out_of_memory(error: BaseException) -> bool:
-    """The CPU's allocator, cuBLAS and cuDNN raise a plain RuntimeError."""
-    signs = ("can't allocate memory", "out of memory", "_ALLOC_FAILED")
+    """The CPU's allocator, and the libraries of CUDA and ROCm, raise a plain RuntimeError."""
+    signs = ("can't allocate memory", "out of memory", "_ALLOC_FAILED", "StatusAllocFailed")
     return isinstance(error, (MemoryError, torch.cuda.OutOfMemoryError)) or (
         isinstance(error, RuntimeError) and any(sign in str(error) for sign in signs)
     )

@@ -13,6 +13,21 @@ if TYPE_CHECKING:
 
 #: Best first, each with the compute capability from which tensor cores run it.
 FORMATS = {"fp8": (8, 9), "bf16": (8, 0), "fp16": (7, 0), "fp32": (0, 0)}
+#: The best format that AMD's matrix cores run, by the start of an architecture's name. The first
+#: match counts. ROCm's "capability" is that name's digits, and says nothing of formats.
+_AMD_FORMATS = {
+    "gfx94": "fp8",
+    "gfx95": "fp8",
+    "gfx12": "fp8",
+    "gfx908": "bf16",
+    "gfx90a": "bf16",
+    "gfx90": "fp32",
+    "gfx10": "fp32",
+    "": "bf16",
+}
+#: Torch's names for e4m3 and e5m2. MI300 has its own kind, whose e4m3 ends at 240 and not 448.
+_OCP_FP8 = ("float8_e4m3fn", "float8_e5m2")
+_FNUZ_FP8 = ("float8_e4m3fnuz", "float8_e5m2fnuz")
 #: FP8 is for matrix products alone. What lies between them is BF16.
 AUTOCAST_DTYPES = {"fp8": "bfloat16", "bf16": "bfloat16", "fp16": "float16"}
 _SCRIPT_MUST = {
@@ -68,6 +83,18 @@ class Device:
     name: str
     capability: tuple[int, int]
     budget_bytes: int
+    #: On ROCm, such as gfx942.
+    architecture: str | None = None
+
+    @property
+    def best_format(self) -> str:
+        if self.architecture is None:
+            return next(name for name, least in FORMATS.items() if least <= self.capability)
+        return next(f for start, f in _AMD_FORMATS.items() if self.architecture.startswith(start))
+
+    @property
+    def fp8_types(self) -> tuple[str, str]:
+        return _FNUZ_FP8 if (self.architecture or "").startswith("gfx94") else _OCP_FP8
 
 
 @dataclass(frozen=True)
@@ -114,6 +141,8 @@ class Plan:
     fixed_bytes: int
     sample_bytes: int
     reasons: tuple[str, ...]
+    #: If the format is fp8, the names in torch of the e4m3 and e5m2 types that the devices run.
+    fp8_types: tuple[str, str] | None = None
 
     def __str__(self) -> str:
         sums = (
@@ -180,16 +209,20 @@ def common_request(requests: Sequence[Request]) -> Request:
 
 def choose_format(request: Request, devices: Sequence[Device]) -> tuple[str, str]:
     """The best allowed format that every device runs, and why."""
-    rank, weakest = min(enumerate(devices), key=lambda pair: pair[1].capability)
+    rank, weakest = min(enumerate(devices), key=lambda pair: FORMATS[pair[1].best_format])
+    best, lack = weakest.best_format, f"{weakest.name} on rank {rank} has no tensor cores for"
+    if best == "fp8" and len({device.fp8_types for device in devices}) > 1:
+        best, lack = "bf16", "the devices have different types for"
     allowed = [name for name in FORMATS if name in request.formats]
-    lacking = [name for name in allowed if FORMATS[name] > weakest.capability]
-    lack = f"{weakest.name} on rank {rank} has no tensor cores for"
+    lacking = [name for name in allowed if FORMATS[name] > FORMATS[best]]
     if lacking == allowed:
-        best = next(name for name in FORMATS if FORMATS[name] <= weakest.capability)
         raise PlanError(f"{lack} {_listed(lacking)}. Add {best!r} to formats.")
     chosen = allowed[len(lacking)]
     why = f"{lack} {_listed(lacking)}" if lacking else "the best allowed, and every device runs it"
-    return chosen, f"{chosen}: {why}.{_SCRIPT_MUST.get(chosen, '')}"
+    must = _SCRIPT_MUST.get(chosen, "")
+    if chosen == "fp8" and weakest.fp8_types == _FNUZ_FP8:
+        must += f" {weakest.name} runs only {_listed(_FNUZ_FP8)}."
+    return chosen, f"{chosen}: {why}.{must}"
 
 
 def search(
@@ -280,6 +313,7 @@ def decide(
             f"Micro-batch {fit.micro_batch}: {limit} {where} ({cost}).",
             why_checkpointing,
         ),
+        fp8_types=device.fp8_types if number_format == "fp8" else None,
     )
 
 

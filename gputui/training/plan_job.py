@@ -60,7 +60,8 @@ def plan_from_device(
         budget = probe.budget_bytes()
         if memory_bytes is not None:
             budget = min(budget, plan.whole_bytes("memory_bytes", memory_bytes))
-        return probe, request, Device(probe.device.name, probe.device.capability, budget)
+        own = probe.device
+        return probe, request, Device(own.name, own.capability, budget, own.architecture)
 
     probe, own_request, own_device = ranks.attempt(prepare)
     request = plan.common_request(ranks.gather(own_request))

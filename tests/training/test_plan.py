@@ -139,3 +139,25 @@ def test_importing_the_package_loads_nothing_else():
         "import sys, gputui; a = {*sys.modules}; import gputui.training; print(*{*sys.modules} - a)"
     )
     assert subprocess.check_output([sys.executable, "-c", script]).split() == [b"gputui.training"]
+
+
+def _amd(architecture):
+    return Device(architecture, (9, 0), 100 * GIB, architecture)
+
+
+@pytest.mark.parametrize(
+    ("architectures", "number_format", "e4m3"),
+    [
+        (["gfx942"], "fp8", "float8_e4m3fnuz"),
+        (["gfx950"], "fp8", "float8_e4m3fn"),
+        (["gfx90a"], "bf16", None),
+        (["gfx906"], "fp32", None),
+        (["gfx942", "gfx90a"], "bf16", None),
+        (["gfx942", "gfx950"], "bf16", None),
+    ],
+)
+def test_on_rocm_the_architecture_decides_the_format(architectures, number_format, e4m3):
+    devices = [_amd(each) for each in architectures]
+    plan = decide(Request(8, len(devices)), devices, [Fit(4, 1, 1)] * len(devices), False)
+    assert (plan.format, plan.fp8_types and plan.fp8_types[0]) == (number_format, e4m3)
+    assert ("fnuz" in str(plan)) == (architectures == ["gfx942"])

@@ -226,6 +226,15 @@ def test_a_gpu_is_probed_in_its_own_format(monkeypatch, capability, free, limit,
     assert gpu.live < KIB
 
 
+def test_an_mi250_is_not_taken_for_an_h100(monkeypatch):
+    model = deep()
+    found = SimpleNamespace(name="MI250", major=9, minor=0, gcnArchName="gfx90a:sramecc+:xnack-")
+    with FakeGpu(monkeypatch, (9, 0), 60 * LAYER, 60 * LAYER):
+        monkeypatch.setattr(torch.version, "hip", "7.1")
+        monkeypatch.setattr(torch.cuda, "get_device_properties", lambda index: found)
+        assert plan_for(model).format == "bf16"
+
+
 def test_a_gpu_with_no_room_even_for_the_probe_is_named(monkeypatch):
     model = deep()
     with FakeGpu(monkeypatch, (9, 0), 99 * LAYER, KIB), pytest.raises(PlanError) as refusal:

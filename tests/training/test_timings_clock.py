@@ -1,8 +1,11 @@
 """The GPU's clock, on a faked device that has no way to be synchronised."""
 
+import uuid
+from types import SimpleNamespace
+
 import pytest
 
-from gputui.training.hook.gputui_timings.clocks import Captures, CudaClock
+from gputui.training.hook.gputui_timings.clocks import Captures, CudaClock, gpu_name
 from gputui.training.hook.gputui_timings.ledger import Ledger
 from tests.training.fake_cuda import FakeCuda
 
@@ -89,3 +92,17 @@ def test_a_backward_pass_that_is_timed_whole_waited_for_what_exceeds_its_computi
         ledger.end(ended)
     ledger.step(30)
     assert ledger.report()["collective_s"] == 2
+
+
+@pytest.mark.parametrize(
+    ("hip", "given", "expected"),
+    [
+        (None, {"uuid": "0ab-2"}, "GPU-0ab-2"),
+        ("7.1", {"uuid": uuid.UUID(bytes=b"00c0ffee00c0ffee")}, "GPU-00c0ffee00c0ffee"),
+        ("7.1", {"uuid": uuid.UUID(bytes=b"XX".ljust(16, b"\0"))}, None),
+        ("7.1", {"pci_domain_id": 0, "pci_bus_id": 0x9D, "pci_device_id": 0}, "0000:9d:00.0"),
+    ],
+)
+def test_a_gpu_is_named_as_the_agent_names_it(hip, given, expected):
+    cuda = SimpleNamespace(get_device_properties=lambda device: SimpleNamespace(**given))
+    assert gpu_name(SimpleNamespace(cuda=cuda, version=SimpleNamespace(hip=hip)), 0) == expected

@@ -118,6 +118,8 @@ def _gpu_of(timings: RankTimings, node: Node) -> int | None:
         for index, identity in enumerate(node.gpus):
             if identity.uuid and identity.uuid.removeprefix("GPU-") == uuid:
                 return index
+        if (at_address := node.gpu_at(timings.gpu)) is not None:
+            return at_address
     gpus = enumerate(node.health.gpus if node.health else ())
     used = [index for index, gpu in gpus if any(p.pid == timings.pid for p in gpu.processes)]
     return used[0] if len(used) == 1 else None

@@ -134,6 +134,21 @@ class CudaClock:
         self._last = event
 
 
+def gpu_name(torch: Any, device: int) -> str | None:
+    """Its UUID or PCI address. Its index would not do: torch's order is not the agent's."""
+    found = torch.cuda.get_device_properties(device)
+    uuid = str(getattr(found, "uuid", "")).removeprefix("GPU-")
+    if torch.version.hip:
+        if hasattr(found, "pci_bus_id"):  # a partition has its GPU's address, but maybe not its id
+            return f"{found.pci_domain_id:04x}:{found.pci_bus_id:02x}:{found.pci_device_id:02x}.0"
+        # HIP's 16 bytes are the text of the GPU's id, which torch then shows in hex.
+        try:
+            uuid = f"{int(bytes.fromhex(uuid.replace('-', '')), 16):016x}"
+        except ValueError:  # the GPU has no id
+            return None
+    return f"GPU-{uuid}" if uuid else None
+
+
 def training_device(cuda: Any) -> int | None:
     """The GPU that holds most of this process's memory. Finding it creates no CUDA context."""
     if not cuda.is_initialized():

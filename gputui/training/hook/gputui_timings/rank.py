@@ -13,7 +13,7 @@ from types import MethodType
 from typing import Any, TypeVar, cast
 
 from . import identity, process
-from .clocks import Captures, CudaClock, HostClock, training_device
+from .clocks import Captures, CudaClock, HostClock, gpu_name, training_device
 from .heartbeat import Heartbeat
 from .ledger import Ledger
 
@@ -210,8 +210,8 @@ class Rank:
         cuda = sys.modules["torch"].cuda if self.has_torch else None
         try:
             if cuda and (device := training_device(cuda)) is not None:
-                if uuid := getattr(cuda.get_device_properties(device), "uuid", None):
-                    self.facts["gpu"] = "GPU-" + str(uuid).removeprefix("GPU-")
+                if name := gpu_name(sys.modules["torch"], device):
+                    self.facts["gpu"] = name
                 self._clock = CudaClock(cuda, device, self.captures, self.device_failed)
                 self.is_on_cuda = True
         except RuntimeError as error:
