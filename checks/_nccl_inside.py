@@ -12,7 +12,9 @@ from ._nccl_paths import ANY_PCIE_GBS, inside_floor, joined_by_nvlink
 
 _OVER_NVLINK = PeerRule("nvlink_busbw_gbs", "GB/s inside the node", Component.NVLINK, 0.15)
 _OVER_PCIE = PeerRule("pcie_busbw_gbs", "GB/s inside the node", Component.PCIE, 0.25)
-PEER_RULES = (_OVER_NVLINK, _OVER_PCIE)
+_OVER_XGMI = PeerRule("xgmi_busbw_gbs", "GB/s inside the node", Component.XGMI, 0.15)
+_OVER_LINKS = {rule.component: rule for rule in (_OVER_NVLINK, _OVER_XGMI)}
+PEER_RULES = (*_OVER_LINKS.values(), _OVER_PCIE)
 
 
 async def inside(lab: Lab, settings: NcclSettings, node: str, key: str) -> CheckResult:
@@ -20,8 +22,13 @@ async def inside(lab: Lab, settings: NcclSettings, node: str, key: str) -> Check
     ranks = ranks_on(probe, settings)
     if probe.cuda_devices and "all_reduce_perf" in probe.programs:
         executions = await lab.execute(key, {node: _nccl_tests(ranks, settings)})
-        return _judge(node, probe, settings, _read(node, executions[node]), "nccl-tests")
+        return _judge(node, probe, settings, _read(node, executions[node]), tests_of(probe))
     return _judge(node, probe, settings, await all_reduce(lab, settings, key, [node]), "torch")
+
+
+def tests_of(probe: Probe) -> str:
+    """The project that its `all_reduce_perf` comes from."""
+    return f"{probe.vendor.collectives.lower()}-tests"
 
 
 def _nccl_tests(gpus: int, settings: NcclSettings) -> Command:
@@ -62,7 +69,8 @@ def _judge(
 ) -> CheckResult:
     if isinstance(reading, Broken):
         return reading.cause.result(node, probe.device)
-    rule = _OVER_NVLINK if joined_by_nvlink(probe, ranks_on(probe, settings)) else _OVER_PCIE
+    is_joined = joined_by_nvlink(probe, ranks_on(probe, settings))
+    rule = _OVER_LINKS[probe.vendor.link_component] if is_joined else _OVER_PCIE
     least = inside_floor(probe, settings)
     floor = least.amount if least else None
     rate = f"{figure(reading.busbw_gbs)} GB/s inside the node ({tool})"

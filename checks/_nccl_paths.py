@@ -24,7 +24,7 @@ _LEAST_CARRIED_BYTES = 64 << 20
 
 
 def joined_by_nvlink(probe: Probe, ranks: int) -> bool:
-    """Whether NVLink joins all the ranks.
+    """Whether the GPUs' own links, NVLink or XGMI, join all the ranks.
 
     Bridges join only a few cards: with more, PCIe is the limit.
     """
@@ -43,6 +43,8 @@ def inside_floor(probe: Probe, settings: NcclSettings) -> Limit | None:
     if sheet.allreduce_busbw_gbs is None:
         return Limit(_ANY_NVLINK_GBS, "check", "any GPUs over NVLink")
     share = _BASEBOARD_SHARE if ranks == sheet.nvlink_gpus else _PART_OF_BASEBOARD_SHARE
+    if sheet.mesh:
+        share = _BASEBOARD_SHARE * min(1, (ranks - 1) / (sheet.nvlink_gpus - 1))
     return Limit.share_of(share, sheet.allreduce_busbw_gbs, "datasheet", sheet.name)
 
 

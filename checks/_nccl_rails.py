@@ -80,7 +80,8 @@ def _over_tcp(result: CheckResult, lab: Lab, settings: NcclSettings) -> CheckRes
         return result
     if rate_gbs >= _TCP_SHARE * line_gbs:
         return result
-    doubt = "no port carried the all-reduce, so NCCL used TCP: look at its settings and plug-in"
+    used_tcp = f"{lab.probes[result.node].vendor.collectives} used TCP"
+    doubt = f"no port carried the all-reduce, so {used_tcp}: look at its settings and plug-in"
     return also(result, doubt).but(verdict=CheckVerdict.INCOMPLETE)
 
 

@@ -32,7 +32,7 @@ Rate = Annotated[float, Meta(gt=0)]
 
 
 class GpuRecord(Struct, frozen=True):
-    #: The CPU reports as 0.
+    #: Torch's index of the device. The CPU reports as 0.
     gpu: int
 
 
@@ -44,7 +44,7 @@ T = TypeVar("T")
 class Gpu:
     """What is known of a device, apart from what the workload measured."""
 
-    #: None is the CPU.
+    #: The index of its GPU, which the partitions of one share. None is the CPU.
     index: int | None
     sheet: Datasheet | None
     load: GpuLoad
@@ -99,21 +99,25 @@ def judge_node(
     judge_gpu: Callable[[Gpu, R], Judgement],
     summarise: Callable[[Mapping[str, float]], str],
     less_is_better: Collection[str] = (),
+    contended: Collection[str] = (),
 ) -> CheckResult:
-    """A node is as good as its worst GPU, so each of its metrics is the worst of theirs."""
+    """A node is as good as its worst GPU, and a GPU as its worst partition.
+
+    `contended` are rates for which a GPU's partitions compete, so that only the best one counts.
+    """
     try:
         records = records_by_gpu(probe, execution, kind)
     except NoVerdictError as error:
         return error.result(node, probe.device)
     gpus = [_gpu(record.gpu, probe, execution) for record in records]
     judged = [_apply_floors(g, judge_gpu(g, r)) for g, r in zip(gpus, records, strict=True)]
-    known = [{k: v for k, v in each.metrics.items() if v is not None} for each in judged]
-    metrics = {
-        name: (max if name in less_is_better else min)(m[name] for m in known if name in m)
-        for name in dict.fromkeys(name for m in known for name in m)
-    }
+    by_gpu: dict[int, list[Mapping[str, float | None]]] = {}
+    for gpu, each in zip(gpus, judged, strict=True):
+        by_gpu.setdefault(gpu.index or 0, []).append(each.metrics)
+    known = {i: _merged(by_gpu[i], (*less_is_better, *contended)) for i in sorted(by_gpu)}
+    metrics = _merged(list(known.values()), less_is_better)
     gaps = [gpu.says(each.gap) for gpu, each in zip(gpus, judged, strict=True) if each.gap]
-    scope = f" (worst of {len(gpus)} GPUs)" if len(gpus) > 1 else ""
+    scope = f" (worst of {len(known)} GPUs)" if len(known) > 1 else ""
     floors = [floor for each in judged for floor in each.floors]
     if without_floor := dict.fromkeys(floor.unit for floor in floors if floor.least is None):
         scope += f"; no floor is known for {' or '.join(without_floor)} on this {_kind(probe)}"
@@ -128,12 +132,23 @@ def judge_node(
         summary=gaps[0] if gaps else summarise(metrics) + scope,
         device=probe.device,
         metrics=metrics,
-        gpu_metrics=dict(enumerate(known)) if probe.cuda_devices else {},
+        gpu_metrics=known if probe.cuda_devices else {},
         floors={floor.metric: floor.least for floor in floors if floor.least},
     )
-    return result.judged_by(*thresholds).failing(
-        *(fault for each in judged for fault in each.faults)
-    )
+    # Each partition of a hot GPU gives the same fault.
+    faults = dict.fromkeys(fault for each in judged for fault in each.faults)
+    return result.judged_by(*thresholds).failing(*sorted(faults, key=lambda f: f.gpu or 0))
+
+
+def _merged(
+    readings: Sequence[Mapping[str, float | None]], highest: Collection[str]
+) -> dict[str, float]:
+    """Each metric's lowest known value, or for those named its highest."""
+    known = [{name: value for name, value in m.items() if value is not None} for m in readings]
+    return {
+        name: (max if name in highest else min)(m[name] for m in known if name in m)
+        for name in dict.fromkeys(name for m in known for name in m)
+    }
 
 
 def _kind(probe: Probe) -> str:
@@ -154,13 +169,13 @@ def _apply_floors(gpu: Gpu, judged: Judgement) -> Judgement:
     return judged._replace(faults=faults, gap=gap, thresholds=[*thresholds, *judged.thresholds])
 
 
-def _gpu(index: int, probe: Probe, execution: Execution) -> Gpu:
+def _gpu(device: int, probe: Probe, execution: Execution) -> Gpu:
     if not probe.cuda_devices:
         return Gpu(None, None, GpuLoad(), GpuIdentity(), None)
-    hardware = execution.hardware or Hardware()
+    hardware, index = execution.hardware or Hardware(), probe.gpu_of(device)
     return Gpu(
         index,
-        datasheet_of(probe.cuda_devices[index]),
+        datasheet_of(probe.cuda_devices[device]),
         _at(execution.load, index) or GpuLoad(),
         _at(hardware.gpus, index) or GpuIdentity(),
         _at(hardware.health, index),

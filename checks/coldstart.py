@@ -1,9 +1,10 @@
 """How long weights take from storage to RAM to GPU, and whether they arrive intact."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Annotated
 
 from msgspec import Meta, Struct
+from msgspec.structs import replace
 from pydantic import Field
 
 from gputui.burnin.check import Check, Command, Lab, Limit, Obstacle, PeerRule, Settings, Setup
@@ -54,18 +55,27 @@ async def run(lab: Lab, settings: ColdstartSettings) -> list[CheckResult]:
 
     executions = await lab.execute("load", {node: command(node) for node in lab.nodes})
     return [
-        judge(node, executions[node], folder, settings).but(device=lab.probes[node].device)
+        judge(node, executions[node], folder, settings, lab.probes[node].gpu_of).but(
+            device=lab.probes[node].device
+        )
         for node in lab.nodes
     ]
 
 
 def judge(
-    node: str, execution: Execution, folder: str | None, settings: ColdstartSettings
+    node: str,
+    execution: Execution,
+    folder: str | None,
+    settings: ColdstartSettings,
+    gpu_of: Callable[[int], int] = int,
 ) -> CheckResult:
+    """`gpu_of` gives the GPU of one of torch's devices."""
     try:
         record = records_of(execution, Record)[0]
     except NoVerdictError as error:
         return error.result(node)
+    copies = [c if c.gpu is None else replace(c, gpu=gpu_of(c.gpu)) for c in record.copies]
+    record = replace(record, copies=copies)
     slowest = min(record.copies, key=lambda copy: copy.gbs)
     to_ram_s, to_device_s = (settings.weights_gb / gbs for gbs in (record.read_gbs, slowest.gbs))
     start_s = to_ram_s + to_device_s
@@ -89,13 +99,18 @@ def judge(
             "to_device_s": to_device_s,
             "start_s": start_s,
         },
-        gpu_metrics={c.gpu: {"to_gpu_gbs": c.gbs} for c in record.copies if c.gpu is not None},
+        gpu_metrics={gpu: {"to_gpu_gbs": gbs} for gpu, gbs in _slowest_by_gpu(copies).items()},
     )
     if settings.max_start_s is not None:
         result = result.judged_by(
             Limit.setting(settings, "max_start_s").ceiling("start_s", start_s)
         )
     return result.failing(*faults)
+
+
+def _slowest_by_gpu(copies: Iterable[Copy]) -> dict[int, float]:
+    rates = sorted((copy.gpu, -copy.gbs) for copy in copies if copy.gpu is not None)
+    return {gpu: -gbs for gpu, gbs in rates}
 
 
 def _damage(record: Record, folder: str | None) -> Iterator[BlamedPart]:

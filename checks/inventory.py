@@ -20,6 +20,7 @@ from gputui.core.check_results import (
 from gputui.core.model import Component, Finding
 from gputui.core.telemetry import GpuHealth, GpuIdentity
 from gputui.core.text import counted
+from gputui.core.vendors import vendor_named
 from gputui.diagnosis import catalogue
 from gputui.diagnosis.rules import boot, gpus, links, ports
 
@@ -43,7 +44,9 @@ class InventorySettings(Settings):
         le=32,
         description="The fewest PCIe lanes for a GPU. Left out: [fleet] pcie_width.",
     )
-    nvlinks: int | None = Field(default=None, ge=0, description="The fewest NVLinks up on a GPU.")
+    nvlinks: int | None = Field(
+        default=None, ge=0, description="The fewest NVLinks or XGMI links up on a GPU."
+    )
     ib_ports: int | None = Field(
         default=None, ge=0, description="The fewest active InfiniBand ports in a node."
     )
@@ -60,6 +63,8 @@ class Trait(NamedTuple):
     uniform: bool = True
     #: If false, a value that no node reports means that the hardware does not have it.
     required: bool = False
+    #: Its name in a threshold, if that is not its setting's.
+    metric: str | None = None
 
 
 _GPUS = Trait("gpus", "GPU count", Component.GPU)
@@ -68,16 +73,19 @@ _MODEL = Trait("model", "model", Component.GPU, required=True)
 _VBIOS = Trait("vbios", "VBIOS", Component.GPU)
 _WIDTH = Trait("pcie_width", "PCIe width", Component.PCIE, uniform=False)
 _NVLINKS = Trait("nvlinks", "count of NVLinks up", Component.NVLINK)
+_XGMI_LINKS = Trait("nvlinks", "count of XGMI links up", Component.XGMI, metric="xgmi_links")
+_LINKS = {trait.component: trait for trait in (_NVLINKS, _XGMI_LINKS)}
 _PORTS = Trait("ib_ports", "count of active InfiniBand ports", Component.CABLE)
 _RATE = Trait("ib_rate_gbps", "rate in Gb/s", Component.CABLE, uniform=False)
 
 _DRIVER_TROUBLES = {
     "no-library": "no NVIDIA driver, though GPUs are expected: libnvidia-ml.so.1 is missing",
-    "not-loaded": "the NVIDIA kernel module is not loaded",
+    "not-loaded": "the {vendor.title} kernel module is not loaded",
     "mismatch": "the driver's library and kernel module differ in version",
-    "hung": "the driver hung: NVML does not answer",
+    "hung": "the driver hung: {vendor.interface} does not answer",
     "denied": "no permission to read the GPUs",
 }
+_UNREADABLE = "{vendor.interface} cannot be read ({state})"
 _CONFIG_KEYS = {"gpus": "[fleet] gpus_per_node", "pcie_width": "[fleet] pcie_width"}
 _LEFT_TO_PEER_VOTES = {rule.id for rule in (gpus.MISSING, ports.DOWN, ports.UNMANAGED, ports.SLOW)}
 _TREND_RULES = {trend.rule.id for rules in catalogue.shipped() for trend in rules.trends}
@@ -114,9 +122,12 @@ class PeerVotes:
         self._active_ports: Counter[str] = Counter()
         self.nodes = 0
         self.has_gpus = False
+        #: Of the nodes that have GPUs.
+        self.vendors: set[str] = set()
         for hardware in nodes:
             self.nodes += 1
             self.has_gpus |= bool(hardware.gpus)
+            self.vendors.update([hardware.vendor] if hardware.gpus else ())
             self._active_ports.update(_active_ports(hardware))
             for fact in _facts(hardware):
                 if fact.value is not None:
@@ -176,7 +187,7 @@ def _thresholds(
             elif fact.trait is not _GPUS and not isinstance(given, str):
                 relation = "at least"
         yield Threshold(
-            metric=name,
+            metric=fact.trait.metric or name,
             value=fact.value,
             relation=relation,
             limit=expected,
@@ -193,7 +204,7 @@ def _obstacles(setup: Setup, settings: InventorySettings) -> Iterator[Obstacle]:
         driver = probe.hardware.driver
         expected = settings.gpus or setup.config.fleet.gpus_per_node or probe.hardware.gpus_on_bus
         if driver in _DRIVER_TROUBLES and (driver != "no-library" or expected):
-            yield Obstacle([node], _DRIVER_TROUBLES[driver])
+            yield Obstacle([node], _DRIVER_TROUBLES[driver].format(vendor=probe.vendor))
 
 
 def judge(
@@ -231,8 +242,7 @@ def judge(
         (*asked, wanted.nvlinks, census.has_gpus, hardware.gpus_on_bus, probe.cuda_devices)
     )
     if hardware.driver != "ok" and (hardware.driver != "no-library" or gpus_expected):
-        trouble = _DRIVER_TROUBLES.get(hardware.driver, f"NVML cannot be read ({hardware.driver})")
-        verdict, summary = CheckVerdict.ERROR, trouble
+        verdict, summary = CheckVerdict.ERROR, _driver_trouble(probe, census)
     elif doubts:
         more = f" (+{len(doubts) - 1} more)" if len(doubts) > 1 else ""
         verdict, summary = CheckVerdict.INCOMPLETE, doubts[0] + more
@@ -247,6 +257,14 @@ def judge(
     ).failing(*faults)
 
 
+def _driver_trouble(probe: Probe, census: PeerVotes) -> str:
+    hardware = probe.hardware
+    if not hardware.gpus_on_bus and census.vendors - {hardware.vendor}:
+        return "no GPU is on its bus, though its peers have GPUs"
+    trouble = _DRIVER_TROUBLES.get(hardware.driver, _UNREADABLE)
+    return trouble.format(vendor=probe.vendor, state=hardware.driver)
+
+
 def _facts(hardware: Hardware) -> Iterator[Fact]:
     if hardware.driver == "ok":
         yield Fact(_GPUS, len(hardware.gpus))
@@ -258,7 +276,8 @@ def _facts(hardware: Hardware) -> Iterator[Fact]:
         if gpu.copies_over_pcie:
             yield Fact(_WIDTH, health.pcie_width, index, among=gpu.model)
         if not gpu.partitioned:
-            yield Fact(_NVLINKS, health.gpu_links_up, index, among=gpu.model)
+            link = vendor_named(hardware.vendor).link_component
+            yield Fact(_LINKS[link], health.gpu_links_up, index, among=gpu.model)
     yield Fact(_PORTS, len(_active_ports(hardware)))
     for port in hardware.ports:
         if port.state == "active" and not port.detachable:
@@ -300,7 +319,7 @@ def _own_faults(
         )
     for finding in findings:
         left_to_votes = finding.rule in _LEFT_TO_PEER_VOTES or (
-            finding.rule == links.LINK_DOWN.id and wanted.nvlinks is not None
+            finding.rule in (links.LINK_DOWN.id, links.XGMI_DOWN.id) and wanted.nvlinks is not None
         )
         # One sample cannot show that a condition lasts, unless the GPU itself says why.
         passing = finding.rule in _TREND_RULES and not finding.certain

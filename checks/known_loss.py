@@ -9,9 +9,10 @@ import statistics
 from collections.abc import Iterator, Sequence
 
 from msgspec import Struct
+from msgspec.structs import replace
 from pydantic import Field
 
-from gputui.burnin.check import Check, Lab, Limit, Settings
+from gputui.burnin.check import Check, Lab, Limit, Probe, Settings
 from gputui.burnin.judging import NoVerdictError, records_of, require_all_ok
 from gputui.core import hostlist
 from gputui.core.check_results import BlamedPart, CheckResult, CheckVerdict, Execution
@@ -63,7 +64,8 @@ async def run(lab: Lab, settings: KnownLossSettings) -> list[CheckResult]:
     results, curves = {}, {}
     for node, execution in executions.items():
         try:
-            curves[node] = _curves(execution, 1 + device_count(lab, node), settings)
+            reported = _curves(execution, 1 + device_count(lab, node), settings)
+            curves[node] = _by_gpu(reported, lab.probes[node])
         except NoVerdictError as error:
             results[node] = error.result(node, lab.probes[node].device)
     # With enough nodes, use the median curve, so that a bad CPU does not get its good GPUs blamed.
@@ -94,7 +96,10 @@ def judge_alone(
 ) -> CheckResult:
     own = [curve for curve in curves if not curve.reference]
     worst = max(own, key=lambda curve: max(deviations(curve.losses, known)))
-    where = "the CPU" if worst.gpu is None else counted(len(own), "GPU")
+    where = "the CPU" if worst.gpu is None else counted(len({c.gpu for c in own}), "GPU")
+    # A GPU's worst partition comes last, and so stands for it.
+    ranked = sorted(own, key=lambda curve: max(deviations(curve.losses, known)))
+    by_gpu = {c.gpu: _metrics(c.losses, known) for c in ranked if c.gpu is not None}
     fall = f"from {loss_text(known[0])} to {loss_text(known[-1])}"
     result = CheckResult(
         node=node,
@@ -102,7 +107,7 @@ def judge_alone(
         verdict=CheckVerdict.PASS,
         summary=f"the loss follows its curve {fall} on {where}",
         metrics=_metrics(worst.losses, known),
-        gpu_metrics={c.gpu: _metrics(c.losses, known) for c in own if c.gpu is not None},
+        gpu_metrics=dict(sorted(by_gpu.items())),
         curves={"loss against step": points(worst.losses)},
     )
     first, last = known[0], known[-1]
@@ -122,7 +127,7 @@ def _faults_alone(curves: Sequence[Curve], known: Losses, tolerance: float) -> I
     if on_cpu := deviating.pop(None, None):
         yield BlamedPart(Component.CPU, f"CPU: {on_cpu}")
     gpus = [curve.losses for curve in curves if curve.gpu is not None]
-    if len(deviating) == len(gpus) > 1 and all(losses == gpus[0] for losses in gpus):
+    if len(deviating) > 1 and all(losses == gpus[0] for losses in gpus):
         # GPUs do not all break in the same way.
         words = next(iter(deviating.values()))
         yield BlamedPart(Component.SOFTWARE, f"all GPUs agree, but not with the CPU: {words}")
@@ -162,9 +167,8 @@ async def _together(
             for r in judged
         ]
     if len(passed) == 1:
-        return [
-            judged[0].failing(BlamedPart(Component.NVLINK, f"correct alone, but {across} {words}"))
-        ]
+        links = lab.probes[passed[0].node].vendor.link_component
+        return [judged[0].failing(BlamedPart(links, f"correct alone, but {across} {words}"))]
 
     middle = len(passed) // 2
     first, second = await asyncio.gather(
@@ -190,6 +194,11 @@ def _curves(execution: Execution, count: int, settings: KnownLossSettings) -> li
     if any(len(curve.losses) != settings.steps for curve in curves):
         raise NoVerdictError(CheckVerdict.ERROR, "its output is cut off: a curve lacks steps")
     return curves
+
+
+def _by_gpu(curves: Sequence[Curve], probe: Probe) -> list[Curve]:
+    """The same curves, each with its GPU's index in place of its device's."""
+    return [c if c.gpu is None else replace(c, gpu=probe.gpu_of(c.gpu)) for c in curves]
 
 
 def _median(curves: Sequence[Losses]) -> Losses:

@@ -57,6 +57,7 @@ async def run(lab: Lab, settings: MemorySettings) -> list[CheckResult]:
             lambda gpu, record: _judge_gpu(gpu, record, settings),
             _summarise,
             less_is_better=("wrong_words",),
+            contended=("copy_gbs",),
         )
         for node in lab.nodes
     ]

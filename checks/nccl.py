@@ -72,12 +72,12 @@ def _obstacles(setup: Setup, settings: NcclSettings) -> Iterator[Obstacle]:
         yield Obstacle(nodes, _ONE_RANK)
     elif len(nodes) == 1:
         yield Obstacle(nodes, "its network is not tested, with no other node to pair", stops=False)
-    on_gpus = (node for node in several if setup.probes[node].cuda_devices)
-    yield Obstacle(
-        [node for node in on_gpus if "all_reduce_perf" not in setup.probes[node].programs],
-        "nccl-tests (all_reduce_perf) is not on the checks' PATH, so torch measures instead",
-        stops=False,
-    )
+    for node in several:
+        probe = setup.probes[node]
+        if probe.cuda_devices and "all_reduce_perf" not in probe.programs:
+            tests = f"{_nccl_inside.tests_of(probe)} (all_reduce_perf)"
+            cause = f"{tests} is not on the checks' PATH, so torch measures instead"
+            yield Obstacle([node], cause, stops=False)
 
 
 async def _full_set(

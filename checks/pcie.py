@@ -40,7 +40,7 @@ _NO_GPU = "it has no GPU, so there is no link to test"
 
 
 class PcieSettings(Settings):
-    # NVML is read about once a second, and must see each link while it is busy.
+    # The driver is read about once a second, and must see each link while it is busy.
     seconds: float = Field(2, ge=1, le=3600, description="How long to copy, each way and GPU.")
     min_gbs: float | None = Field(
         None, ge=0, description="The floor; unset, it follows from the link."
@@ -158,7 +158,7 @@ def _judge_gpu(
         return Judgement(metrics, [*faults, *slow], thresholds=_thresholds(record, least))
     gen, width = gpu.load.max_pcie_gen, gpu.health.pcie_width if gpu.health else None
     if not (gen and width and gpu.identity.max_pcie_gen):
-        gap = "NVML did not show its link's generation and width"
+        gap = "the driver did not show its link's generation and width"
     elif settings.min_gbs is None and (full_gbs := PINNED_COPY_GBS.get(gpu.identity.max_pcie_gen)):
         metrics["link_gbs"] = link_gbs = full_gbs * width / 16
         share, gap = _share_of_link(record, link_gbs, peers_gbs)
@@ -187,7 +187,7 @@ def _share_of_link(
 ) -> tuple[float, str | None]:
     """The share of its link's rate that a GPU must reach, and what cannot be decided.
 
-    NVML does not show the uplink, so a low rate that its peers share counts as by design.
+    No driver shows the uplink, so a low rate that its peers share counts as by design.
     """
     rate, unit = record.slower
     as_its_peers = rate >= (1 - _PEER_TOLERANCE) * statistics.median_high(peers_gbs or [rate])

@@ -18,6 +18,7 @@ from gputui.burnin.check import (
     Setup,
 )
 from gputui.burnin.judging import NoVerdictError, against_peers, records_of
+from gputui.burnin.vendor_groups import vendor_groups
 from gputui.core.check_results import BlamedPart, CheckResult, CheckVerdict, Execution
 from gputui.core.model import Component
 from gputui.core.text import counted, figure
@@ -94,7 +95,12 @@ async def run(lab: Lab, settings: StorageSettings) -> list[CheckResult]:
             "together", {node: command(meeting | {"hosting": node == first}) for node in lab.nodes}
         )
     results = judge(alone, together, folder, settings)
-    return against_peers(results, (), _PEER_RULES) if size_mb >= _PEER_MIN_MB else results
+    if size_mb < _PEER_MIN_MB:
+        return results
+    by_node = {result.node: result for result in results}
+    for nodes, _ in vendor_groups(by_node, lab.probes, lab.run_size):
+        by_node |= {r.node: r for r in against_peers([by_node[n] for n in nodes], (), _PEER_RULES)}
+    return list(by_node.values())
 
 
 def judge(
@@ -194,5 +200,6 @@ CHECK = Check(
         20 + (settings.size_mb or _GPU_NODE_MB) / 1000 * (1 + max(1, nodes / 20))
     ),
     needs_gpus=False,
+    mixes_vendors=True,  # the storage's total is of all that write to it
     obstacles=_obstacles,
 )

@@ -118,7 +118,7 @@ def _vote(digests: Mapping[Voter, str]) -> Iterator[tuple[Voter, Mismatch]]:
     for (node, gpu), digest in digests.items():
         if has_majority and digest == winner:
             continue
-        # Two faults do not give the same wrong bits, but two builds of cuBLAS may well differ.
+        # Two faults do not give the same wrong bits, but two builds of a BLAS may well differ.
         matches_neighbour = on_node[node, digest] > 1
         if matches_neighbour:
             text = "its products match a neighbour's, but not all peers': compare their libraries"
@@ -158,7 +158,7 @@ def _judge_gpu(
     if mismatch:
         return Judgement(metrics, faults, mismatch.text, floors, thresholds)
     unwatched = gpu.index is not None and gpu.load.throttled_share is None
-    gap = "NVML did not show its throttling" if unwatched else None
+    gap = "the driver did not show its throttling" if unwatched else None
     return Judgement(metrics, faults, gap, floors, thresholds)
 
 

@@ -36,9 +36,26 @@ def report(**fields: Any) -> None:
 
 
 def devices() -> list[torch.device]:
-    """Every GPU, in NVML's order, or else the CPU."""
+    """Every GPU or partition of one, in torch's order, or else the CPU."""
     gpus = [torch.device("cuda", index) for index in range(torch.cuda.device_count())]
     return gpus or [torch.device("cpu")]
+
+
+def name_of(device: torch.device) -> str:
+    """For a message. A record gives torch's own index, and the check finds its GPU."""
+    if device.type == "cpu":
+        return "the CPU"
+    gpus = os.environ.get("GPUTUI_DEVICE_GPUS", "").split(",")
+    return f"GPU {dict(enumerate(gpus)).get(device.index) or device.index}"
+
+
+def showing_only(indices: list[int]) -> dict[str, str]:
+    """The environment in which a child sees only these of this process's devices."""
+    # HIP reads its own variable first. Either counts among what ROCR_VISIBLE_DEVICES leaves.
+    names = ["HIP_VISIBLE_DEVICES"] * bool(torch.version.hip) + ["CUDA_VISIBLE_DEVICES"]
+    visible = next(filter(None, map(os.environ.get, names)), None)
+    chosen = [visible.split(",")[index] if visible else str(index) for index in indices]
+    return dict.fromkeys(names, ",".join(chosen))
 
 
 def synchronize(device: torch.device) -> None:

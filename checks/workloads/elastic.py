@@ -34,9 +34,7 @@ class _Agents:
         # Without this, a join kills every node with DistStoreError.
         environment = {**os.environ, "TORCH_DISABLE_SHARE_RDZV_TCP_STORE": "1"}
         if common.devices()[0].type == "cuda":
-            visible = os.environ.get("CUDA_VISIBLE_DEVICES")
-            names = [visible.split(",")[index] if visible else str(index) for index in devices]
-            environment["CUDA_VISIBLE_DEVICES"] = ",".join(names)
+            environment.update(common.showing_only(devices))
         host = f"[{given['host']}]" if ":" in given["host"] else given["host"]
         command = [
             *(sys.executable, "-m", "torch.distributed.run"),

@@ -38,7 +38,7 @@ def report_each(measure: Callable[..., dict[str, Any]], *, at_once: bool) -> Non
     for device, outcome in zip(devices, outcomes):
         if error := outcome.exception():
             # CUDA's messages seldom say which GPU they are about.
-            where = "the CPU" if device.type == "cpu" else f"GPU {device.index}"
+            where = common.name_of(device)
             named = RuntimeError(f"on {where}, {type(error).__name__}: {error}")
             raise named.with_traceback(error.__traceback__)
 
@@ -47,6 +47,7 @@ def matrix_dtype(device: torch.device) -> torch.dtype:
     """The type that the device is built to multiply, and that its datasheet quotes."""
     if device.type == "cpu":
         return torch.float32
+    # On ROCm this is the architecture's major number: 9 for every Instinct.
     return torch.bfloat16 if torch.cuda.get_device_capability(device)[0] >= 8 else torch.float16
 
 

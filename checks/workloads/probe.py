@@ -6,6 +6,7 @@ import json
 import os
 import socket
 from pathlib import Path
+from typing import Any
 
 _SIOCGIFADDR = 0x8915
 
@@ -28,14 +29,29 @@ def network() -> "dict[str, object]":
     }
 
 
+def device_id(found: Any, on_rocm: bool) -> "dict[str, object]":
+    """`found` is a device's properties. They have a PCI address only in a recent torch."""
+    pci = uuid = None
+    with contextlib.suppress(AttributeError):
+        pci = f"{found.pci_domain_id:04x}:{found.pci_bus_id:02x}:{found.pci_device_id:02x}.0"
+    with contextlib.suppress(AttributeError, ValueError):
+        text = str(found.uuid)
+        # HIP's 16 bytes are the text of the GPU's id, which torch then shows in hex.
+        uuid = "GPU-" + (bytes.fromhex(text.replace("-", "")).decode() if on_rocm else text)
+    return {"pci": pci, "uuid": uuid}
+
+
 def main() -> None:
     found = {"cores": len(os.sched_getaffinity(0)), "network": network()}
     try:
         import torch
 
         gpus = range(torch.cuda.device_count() if torch.cuda.is_available() else 0)
-        found["cuda_devices"] = [torch.cuda.get_device_name(index) for index in gpus]
-        found["torch_has_cuda"] = bool(torch.version.cuda or torch.version.hip)
+        devices = [torch.cuda.get_device_properties(index) for index in gpus]
+        runtime = "ROCm" if torch.version.hip else "CUDA" if torch.version.cuda else None
+        found["cuda_devices"] = [device.name for device in devices]
+        found["device_ids"] = [device_id(device, runtime == "ROCm") for device in devices]
+        found["torch_has_cuda"], found["torch_runtime"] = bool(runtime), runtime
         found["torch"] = torch.__version__
     except Exception as error:  # a broken installation can raise anything
         found["torch_error"] = f"{type(error).__name__}: {error}"

@@ -77,6 +77,9 @@ def _model(device: torch.device) -> str:
     """All about the device that decides which kernel runs, and so the order of its sums."""
     if device.type == "cuda":
         gpu = torch.cuda.get_device_properties(device)
+        if torch.version.hip:
+            kind = f"{gpu.name}, {gpu.gcnArchName}"
+            return f"{kind}, {gpu.multi_processor_count} CUs, HIP {torch.version.hip}"
         return f"{gpu.name}, {gpu.multi_processor_count} SMs, CUDA {torch.version.cuda}"
     names = re.findall(
         r"^(?:model name|CPU part)\s*: (.*)", Path("/proc/cpuinfo").read_text(), re.M
@@ -85,4 +88,6 @@ def _model(device: torch.device) -> str:
 
 
 if __name__ == "__main__":
+    if torch.version.hip:  # or rocBLAS may add with atomics, in an order that varies
+        torch.use_deterministic_algorithms(True)
     report_each(measure, at_once=True)

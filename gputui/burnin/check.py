@@ -13,6 +13,7 @@ import msgspec
 from msgspec import Struct
 from pydantic import BaseModel, ConfigDict
 
+from gputui.burnin.devices import DeviceId
 from gputui.burnin.judging import (
     WITHOUT_A_GPU,
     NoVerdictError,
@@ -37,6 +38,7 @@ from gputui.core.check_results import (
 )
 from gputui.core.config import Config
 from gputui.core.model import Baseline, Component
+from gputui.core.vendors import Vendor, vendor_named
 
 __all__ = [
     "NONE_ALLOWED",
@@ -88,7 +90,8 @@ class Probe(Struct, frozen=True, kw_only=True):
     #: None if `check_python` cannot import it; then `torch_error` says why.
     torch: str | None = None
     torch_error: str = ""
-    #: The model of each GPU that torch can use. With none, workloads run on the CPU.
+    #: The model of each device that torch can use, on ROCm too. With none, workloads run on the
+    #: CPU. A device's place here is not always its GPU's index: ask `gpu_of`.
     cuda_devices: tuple[str, ...] = ()
     #: Whether that torch was built for GPUs.
     torch_has_cuda: bool = True
@@ -98,6 +101,25 @@ class Probe(Struct, frozen=True, kw_only=True):
     programs: frozenset[str] = frozenset()
     #: What the monitor has recorded about its GPUs before.
     baseline: Baseline = msgspec.field(default_factory=Baseline)
+    #: What that torch was built for, as in `Vendor.torch_runtime`.
+    torch_runtime: str | None = None
+    device_ids: tuple[DeviceId, ...] = ()
+    #: Each device's GPU, or None if it cannot be told. Empty if each has its GPU's index.
+    device_gpus: tuple[int | None, ...] = ()
+
+    @property
+    def vendor(self) -> Vendor:
+        return vendor_named(self.hardware.vendor)
+
+    @property
+    def usable_gpus(self) -> int:
+        """How many GPUs torch can use. One that is divided counts once."""
+        return len(set(self.device_gpus) - {None}) if self.device_gpus else len(self.cuda_devices)
+
+    def gpu_of(self, device: int) -> int:
+        """The index that gputui gives to the GPU of one of torch's devices."""
+        gpu = self.device_gpus[device] if 0 <= device < len(self.device_gpus) else None
+        return device if gpu is None else gpu
 
     @property
     def device(self) -> str:
@@ -140,10 +162,11 @@ class Obstacle:
 
 class Lab(Protocol):
     #: The nodes to judge, in order. Each is reachable, and has torch if the check needs it.
+    #: Their GPUs are of one vendor, unless the check `mixes_vendors`.
     nodes: Sequence[str]
     #: Nodes that passed this step earlier in the run. They can be partners, and get no verdict.
     spares: Sequence[str]
-    #: How many nodes the run has, including those that cannot take part now.
+    #: How many such nodes the run has, including those that cannot take part now.
     run_size: int
     probes: Mapping[str, Probe]
     config: Config
@@ -206,12 +229,14 @@ class Check(Generic[S]):
     expected_s: Callable[[S, int], float]
     peer_rules: Sequence[PeerRule] = ()
     needs_torch: bool = True
-    #: If true, the result is incomplete when NVML shows GPUs that torch cannot use.
+    #: If true, the result is incomplete when the node has GPUs that torch cannot use.
     needs_gpus: bool = True
     #: If true, it refuses a busy node, and its load is stopped near the shutdown temperature.
     loads: bool = True
     #: For the pre-flight: what it needs and would not find, apart from torch and GPUs.
     obstacles: Callable[[Setup, S], Iterable[Obstacle]] | None = None
+    #: If false, `run` and `obstacles` are called once for each vendor's nodes.
+    mixes_vendors: bool = False
 
 
 # Released names.

@@ -5,7 +5,7 @@ import contextlib
 import json
 import zlib
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from gputui.burnin.check import Command, Probe
@@ -60,6 +60,8 @@ class NodeLab(Commands):
     attempt: int
     step: str
     loads: bool
+    #: The progress of each of the step's labs, by its first node. They share it.
+    fractions: dict[str, float] = field(default_factory=dict)
 
     async def endpoint(self, key: str, node: str) -> tuple[str, int]:
         port = _FIRST_PORT + zlib.crc32(f"{self.token} {key} {node}".encode()) % _PORTS
@@ -104,12 +106,16 @@ class NodeLab(Commands):
         self.store.add_pairs(self.run_id, self.step, pairs)
 
     def progress(self, fraction: float) -> None:
-        self.store.update_step(self.run_id, self.step, fraction=fraction)
+        self.fractions[self.nodes[0]] = fraction
+        self.store.update_step(self.run_id, self.step, fraction=min(self.fractions.values()))
 
     async def _execute(self, key: str, node: str, command: Command) -> Execution:
         stored_as = ExecutionKey(self.run_id, self.step, node, self.attempt, key)
         execution = await asyncio.to_thread(self.store.execution, stored_as)
         if execution is None:
+            if (probe := self.probes.get(node)) and probe.device_gpus:
+                gpus = {"GPUTUI_DEVICE_GPUS": ",".join(map(str, probe.device_gpus))}
+                command = replace(command, env={**gpus, **command.env})
             execution = await self.stations.run(node, self._name(key), command, loads=self.loads)
             await asyncio.to_thread(self.store.add_execution, stored_as, execution)
         return execution

@@ -32,9 +32,8 @@ def live_findings(
 
 
 def _reports(hardware: Hardware) -> tuple[Inventory, Health]:
-    vendor = next((gpu.vendor for gpu in hardware.gpus), Inventory().vendor)
     inventory = Inventory(
-        gpus=hardware.gpus, nvswitches_on_bus=hardware.nvswitches_on_bus, vendor=vendor
+        gpus=hardware.gpus, nvswitches_on_bus=hardware.nvswitches_on_bus, vendor=hardware.vendor
     )
     return inventory, Health(
         "ok",

@@ -2,10 +2,12 @@
 
 import re
 import shlex
+from collections.abc import Iterable
 
 import msgspec
 
 from gputui.burnin.check import Check, Command, Probe, Settings
+from gputui.burnin.devices import gpus_of, model_of
 from gputui.burnin.judging import NoVerdictError, failure_message
 from gputui.core.check_results import CheckVerdict, Execution, Hardware
 from gputui.core.text import counted
@@ -35,11 +37,61 @@ def read_probe(execution: Execution) -> Probe | NoVerdictError:
         probe = msgspec.convert(found, Probe)
     except msgspec.ValidationError as error:
         return NoVerdictError(CheckVerdict.ERROR, f"its output is garbled: {error}")
-    return msgspec.structs.replace(
+    probe = msgspec.structs.replace(
         probe,
         hardware=execution.hardware or Hardware("failed"),
         programs=frozenset(re.findall(r"^has (\w+)$", execution.output, re.MULTILINE)),
     )
+    return _with_gpus_matched(probe)
+
+
+def _with_gpus_matched(probe: Probe) -> Probe:
+    gpus, matches_agent = probe.hardware.gpus, probe.vendor.torch_matches_agent
+    if not gpus or len(probe.device_ids) != len(probe.cuda_devices):
+        return probe
+    found = gpus_of(probe.device_ids, gpus)
+    if matches_agent:
+        return probe if None in found else msgspec.structs.replace(probe, device_gpus=found)
+    models = tuple(
+        name if gpu is None else model_of(gpus[gpu]) or name
+        for name, gpu in zip(probe.cuda_devices, found, strict=True)
+    )
+    return msgspec.structs.replace(probe, device_gpus=found, cuda_devices=models)
+
+
+def why_skipped(check: Check[Settings], probe: Probe) -> str | None:
+    """Why the check does not apply to this node's GPUs, if it does not."""
+    reason = probe.vendor.skipped_checks.get(check.name)
+    return reason and f"it does not apply to {probe.vendor.title} GPUs: {reason}"
+
+
+def nothing_applies(checks: Iterable[Check[Settings]], probe: Probe) -> bool:
+    """Such a node cannot pass, as nothing would have been tested."""
+    return all(why_skipped(check, probe) for check in checks)
+
+
+def why_gpus_unusable(probe: Probe) -> str | None:
+    """Why a torch that imports cannot test each of the node's GPUs, if it cannot."""
+    vendor, shown = probe.vendor, len(probe.hardware.gpus)
+    if None in probe.device_gpus:
+        device = probe.device_gpus.index(None)
+        if pci := probe.device_ids[device].pci:
+            fix = f"hide it with {' or '.join(vendor.hide_gpus_env)} in [checks] env"
+            return f"torch has a device at {pci} that is none of the node's GPUs: {fix}"
+        return f"torch {probe.torch} does not say which GPU each device is: use a newer torch"
+    if probe.usable_gpus >= shown:
+        return None
+    cause = (
+        f"{vendor.interface} shows {counted(shown, 'GPU')}, "
+        f"and torch {probe.torch} can use {probe.usable_gpus}"
+    )
+    if is_built_for_its_gpus(probe):
+        return cause
+    return f"{cause}: use a build for {vendor.torch_runtime}"
+
+
+def is_built_for_its_gpus(probe: Probe) -> bool:
+    return probe.torch_has_cuda and probe.torch_runtime in (None, probe.vendor.torch_runtime)
 
 
 def obstacle(check: Check[Settings], probe: Probe, expected_gpus: int) -> NoVerdictError | None:
@@ -52,15 +104,13 @@ def obstacle(check: Check[Settings], probe: Probe, expected_gpus: int) -> NoVerd
         return NoVerdictError(CheckVerdict.INCOMPLETE, f"no torch ({probe.torch_error}). {fix}")
     if not (check.needs_torch and check.needs_gpus):
         return None
-    shown, usable = len(probe.hardware.gpus), len(probe.cuda_devices)
-    if usable < shown:
-        cause = f"NVML shows {counted(shown, 'GPU')}, and torch {probe.torch} can use {usable}"
+    if cause := why_gpus_unusable(probe):
         return NoVerdictError(CheckVerdict.INCOMPLETE, cause)
-    if not usable and (
-        probe.hardware.driver not in ("ok", "no-library")
-        or expected_gpus
-        or probe.hardware.gpus_on_bus
-    ):
+    hardware = probe.hardware
+    # Even if torch can use them, the guards could not watch them.
+    is_unread = hardware.gpus_on_bus and not hardware.gpus
+    is_missing = hardware.driver not in ("ok", "no-library") or expected_gpus
+    if is_unread or (is_missing and not probe.cuda_devices):
         cause = f"its GPUs cannot be tested: the driver's state is {probe.hardware.driver}"
         return NoVerdictError(CheckVerdict.INCOMPLETE, cause)
     return None

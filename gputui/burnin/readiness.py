@@ -14,15 +14,25 @@ from dataclasses import dataclass, field
 from msgspec.structs import replace
 
 from gputui.burnin.check import Command, Obstacle, Probe, Setup
+from gputui.burnin.devices import model_of
 from gputui.burnin.judging import NoVerdictError
 from gputui.burnin.lab import Commands
-from gputui.burnin.preflight import obstacle, probe_command, read_probe
+from gputui.burnin.preflight import (
+    is_built_for_its_gpus,
+    nothing_applies,
+    obstacle,
+    probe_command,
+    read_probe,
+    why_skipped,
+)
 from gputui.burnin.remote_steps import RemoteSteps
 from gputui.burnin.suites import Step, Suite
+from gputui.burnin.vendor_groups import VendorGroup, vendor_groups
 from gputui.core import hostlist
 from gputui.core.check_results import Execution, RunPlan
 from gputui.core.config import Config
 from gputui.core.text import counted
+from gputui.core.vendors import VENDORS
 from gputui.fleet.collector import raise_open_files_limit
 from gputui.fleet.messages import SshSettings
 
@@ -63,7 +73,7 @@ async def ask_nodes(
     *,
     torch: bool,
 ) -> Answers:
-    """Probes every node. Where a job or a GPU process is running, CUDA is shown no GPU."""
+    """Probes every node. Where a job or a GPU process is running, torch is shown no GPU."""
     raise_open_files_limit()
     plan = RunPlan(
         token=secrets.token_hex(6), hosts=dict(hosts), config={}, hold=False, on_busy=False
@@ -71,7 +81,8 @@ async def ask_nodes(
     remote, answers = RemoteSteps(plan, config, ssh), Answers()
     torch_probe = Commands(python=remote.python).workload("probe", {}, 0) if torch else None
     command = _command(torch_probe, config.checks.shared_dir)
-    without_gpus = dataclasses.replace(command, env={"CUDA_VISIBLE_DEVICES": ""})
+    hidden = {name: value for v in VENDORS.values() for name, value in v.hide_gpus_env.items()}
+    without_gpus = dataclasses.replace(command, env=hidden)
 
     async def probe(node: str) -> tuple[Execution, bool]:
         if node not in with_jobs:
@@ -117,9 +128,9 @@ def _note(answers: Answers, node: str, execution: Execution, in_use: bool) -> No
     elif isinstance(probe, NoVerdictError):
         answers.failed[node] = str(probe)
     else:
-        if in_use and probe.torch and probe.torch_has_cuda:
-            models = tuple(gpu.model or "GPU" for gpu in probe.hardware.gpus)
-            probe = replace(probe, cuda_devices=models)
+        if in_use and probe.torch and is_built_for_its_gpus(probe):
+            models = tuple(model_of(gpu) or "GPU" for gpu in probe.hardware.gpus)
+            probe = replace(probe, cuda_devices=models, device_gpus=())
         answers.probes[node] = probe
         if _NO_SHARED_DIR in execution.output.splitlines():
             answers.without_shared_dir.append(node)
@@ -130,7 +141,7 @@ def problems(suite: Suite, answers: Answers, config: Config) -> list[Problem]:
     steps_of: dict[tuple[tuple[str, ...], str, bool], list[str]] = {}
     for step in suite.steps:
         nodes_of: dict[tuple[str, bool], list[str]] = {}
-        for each in _obstacles(step, answers, config):
+        for each in _obstacles(suite, step, answers, config):
             nodes_of.setdefault((each.cause, each.stops), []).extend(each.nodes)
         for (cause, stops), nodes in nodes_of.items():
             if ordered := tuple(sorted(nodes, key=hostlist.natural_key)):
@@ -139,26 +150,35 @@ def problems(suite: Suite, answers: Answers, config: Config) -> list[Problem]:
     return sorted(found, key=lambda problem: (not problem.stops, -len(problem.nodes)))
 
 
-def _obstacles(step: Step, answers: Answers, config: Config) -> Iterator[Obstacle]:
+def _obstacles(suite: Suite, step: Step, answers: Answers, config: Config) -> Iterator[Obstacle]:
     yield from (Obstacle([node], cause) for node, cause in answers.failed.items())
     slow = f"not checked, with no answer in {_DEADLINE_S} s: is torch or shared_dir on a slow disk?"
     yield Obstacle(answers.slow, slow, stops=False)
     able = {}
     for node, probe in answers.probes.items():
-        if cause := obstacle(step.check, probe, config.fleet.gpus_per_node or 0):
+        if why := why_skipped(step.check, probe):
+            stops = nothing_applies((each.check for each in suite.steps), probe)
+            yield Obstacle([node], why, stops)
+        elif cause := obstacle(step.check, probe, config.fleet.gpus_per_node or 0):
             yield Obstacle([node], str(cause))
         else:
             able[node] = probe
     if step.check.needs_torch and step.check.needs_gpus:
         on_cpu = [node for node, probe in able.items() if not probe.cuda_devices]
         yield Obstacle(on_cpu, "there is no GPU, so only the CPU is tested", stops=False)
-    if able and step.check.obstacles:
-        size = len(answers.probes) + len(answers.failed) + len(answers.slow)
-        setup = Setup(able, config, size, answers.without_shared_dir)
+    if not (able and step.check.obstacles):
+        return
+    size = len(answers.probes) + len(answers.failed) + len(answers.slow)
+    groups = [VendorGroup(list(able), size)]
+    if not step.check.mixes_vendors:
+        groups = vendor_groups(able, answers.probes, size)
+    for nodes, run_size in groups:
+        own = {node: able[node] for node in nodes}
+        setup = Setup(own, config, run_size, answers.without_shared_dir)
         try:
             yield from step.check.obstacles(setup, step.settings)
         except Exception as error:  # a plug-in can raise anything
-            yield Obstacle(list(able), f"its pre-flight crashed: {error!r}"[:300], stops=False)
+            yield Obstacle(nodes, f"its pre-flight crashed: {error!r}"[:300], stops=False)
 
 
 def described(suite: Suite, found: list[Problem]) -> list[tuple[str, bool]]:

@@ -14,6 +14,7 @@ from gputui.core.check_results import Execution, RunPlan
 from gputui.core.config import Config
 from gputui.core.errors import GputuiError
 from gputui.core.hostlist import THIS_HOST
+from gputui.core.vendors import VENDORS
 from gputui.fleet.link import backoff_s
 from gputui.fleet.messages import SshSettings
 from gputui.fleet.payload import DEFAULT_PYTHON
@@ -27,8 +28,7 @@ _WAIT_S = 30
 _SLACK_S = 60
 _OVERDUE_S = 300
 _ENVIRONMENT = {
-    "CUDA_DEVICE_ORDER": "PCI_BUS_ID",  # so that torch numbers GPUs as NVML does
-    "CUBLAS_WORKSPACE_CONFIG": ":4096:8",
+    **{name: value for vendor in VENDORS.values() for name, value in vendor.check_env.items()},
     "PYTHONUNBUFFERED": "1",
 }
 

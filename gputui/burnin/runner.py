@@ -1,6 +1,7 @@
 """Runs a run's steps in order, starting from the first that has not ended."""
 
 import asyncio
+import dataclasses
 import time
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 
@@ -9,10 +10,17 @@ from msgspec.structs import replace
 from gputui.burnin.check import Probe
 from gputui.burnin.judging import NoVerdictError, against_peers, with_hardware_faults
 from gputui.burnin.lab import NodeLab
-from gputui.burnin.preflight import obstacle, probe_command, read_probe
+from gputui.burnin.preflight import (
+    nothing_applies,
+    obstacle,
+    probe_command,
+    read_probe,
+    why_skipped,
+)
 from gputui.burnin.remote_steps import RemoteSteps
 from gputui.burnin.suites import Step, Suite
 from gputui.burnin.thresholds import with_floors
+from gputui.burnin.vendor_groups import vendor_groups
 from gputui.core.check_results import PROBE_STEP, BlamedPart, CheckResult, CheckVerdict
 from gputui.core.config import Config
 from gputui.core.errors import GputuiError
@@ -55,7 +63,7 @@ class Runner:
             if place or resumed:
                 back = [node for node in self._unprobed if node not in self._remote_steps.dead]
                 await self._probe(f"probe-{step.name}", back)
-            await self._run_step(step, nodes, resumed=resumed)
+            await self._run_step(suite, step, nodes, resumed=resumed)
 
     take = run_steps  # its released name
 
@@ -85,26 +93,51 @@ class Runner:
         self._runs.set_gpus(self._run_id, gpus)
         self._store.record(Observations(gpus=gpus), time.time())
 
-    async def _run_step(self, step: Step, usable: Sequence[str], *, resumed: bool) -> None:
+    async def _run_step(
+        self, suite: Suite, step: Step, usable: Sequence[str], *, resumed: bool
+    ) -> None:
         done = {r.node: r for r in self._runs.results(self._run_id) if r.step == step.name}
         nodes = [node for node in usable if node not in done]
         # A resumed step keeps the nodes that it began with, or its executions' keys would not
         # match.
         obstacles = await self._obstacles(step, now=not resumed)
-        refused = [obstacles[node].result(node) for node in nodes if node in obstacles]
+        refusals = {node: cause.result(node) for node, cause in obstacles.items()}
+        refusals |= self._skipped(suite, step)
+        refused = [refusals[node] for node in nodes if node in refusals]
         if refused or not resumed:
             self._save(step, refused, ends_step=False)
         passed = [result for result in done.values() if result.verdict is CheckVerdict.PASS]
-        spares = [r.node for r in passed if r.node in usable and r.node not in obstacles]
-        able = [node for node in nodes if node not in obstacles]
+        spares = [r.node for r in passed if r.node in usable and r.node not in refusals]
+        able = [node for node in nodes if node not in refusals]
         lab = self._lab(step.name, able, spares, loads=step.check.loads)
-        results = against_peers(await _results_of(step, lab), passed, step.check.peer_rules)
+        results = self._against_peers(step, await _results_by_vendor(step, lab), passed)
         hardware_faults = self._runs.hardware_faults(self._run_id, step.name, self._attempt)
         results += [done[spare] for spare in spares if spare in hardware_faults]
         results = [
             with_hardware_faults(result, hardware_faults.get(result.node, ())) for result in results
         ]
         self._save(step, results, ends_step=True)
+
+    def _skipped(self, suite: Suite, step: Step) -> dict[str, CheckResult]:
+        """The results of the nodes to whose GPUs the step does not apply."""
+        checks, results = [each.check for each in suite.steps], {}
+        for node, probe in self._probes.items():
+            if why := why_skipped(step.check, probe):
+                result = CheckResult(node=node, verdict=CheckVerdict.INCOMPLETE, summary=why)
+                is_tested = not nothing_applies(checks, probe)
+                skipped = result.but(verdict=CheckVerdict.PASS, skipped=True)
+                results[node] = skipped if is_tested else result
+        return results
+
+    def _against_peers(
+        self, step: Step, results: Mapping[str, CheckResult], earlier: Sequence[CheckResult]
+    ) -> list[CheckResult]:
+        before, judged = {result.node: result for result in earlier}, dict(results)
+        for nodes, _ in vendor_groups([*results, *before], self._probes, len(self._plan.hosts)):
+            own = [results[node] for node in nodes if node in results]
+            peers = [before[node] for node in nodes if node in before]
+            judged |= {r.node: r for r in against_peers(own, peers, step.check.peer_rules)}
+        return list(judged.values())
 
     async def _obstacles(self, step: Step, *, now: bool) -> dict[str, NoVerdictError]:
         found = dict(self._unprobed)
@@ -169,6 +202,36 @@ class Runner:
         self._store.end_faults(passed - failed, rule, now)
 
     salvage = save_hardware_faults  # its released name
+
+
+async def _results_by_vendor(step: Step, lab: NodeLab) -> dict[str, CheckResult]:
+    """Runs the check on each vendor's nodes apart, and all at once."""
+    labs = [lab]
+    if not step.check.mixes_vendors:
+        judged = set(lab.nodes)
+        labs = [
+            dataclasses.replace(
+                lab,
+                nodes=[node for node in nodes if node in judged],
+                spares=[node for node in nodes if node not in judged],
+                run_size=size,
+            )
+            for nodes, size in vendor_groups([*lab.nodes, *lab.spares], lab.probes, lab.run_size)
+        ]
+
+    async def run(own: NodeLab) -> list[CheckResult]:
+        results = await _results_of(step, own)
+        if own.nodes and own.nodes[0] in own.fractions:
+            own.fractions[own.nodes[0]] = 1.0
+        return results
+
+    tasks = [asyncio.create_task(run(each)) for each in labs]
+    try:
+        by_node = {r.node: r for results in await asyncio.gather(*tasks) for r in results}
+    finally:
+        for task in tasks:
+            task.cancel()
+    return {node: by_node[node] for node in lab.nodes}
 
 
 async def _results_of(step: Step, lab: NodeLab) -> list[CheckResult]:

@@ -14,10 +14,12 @@ from gputui.diagnosis.counters import Counters, subject_of
 from gputui.diagnosis.kernel_lines import parse_message
 from gputui.diagnosis.node import Node
 from gputui.diagnosis.rules.error_counters import limit_of
+from gputui.diagnosis.rules.gpu_events import RING_TIMEOUT
 from gputui.diagnosis.rules.kernel_events import judge
 
 _COUNTERS = {
     "ecc_uncorrected": (Component.HBM, "uncorrectable ECC errors"),
+    "ecc_deferred": (Component.HBM, "deferred ECC errors"),
     "ecc_corrected": (Component.HBM, "corrected ECC errors"),
     "pcie_replays": (Component.PCIE, "PCIe replays"),
     "gpu_link_recoveries": (Component.NVLINK, "NVLink retrainings"),
@@ -34,8 +36,23 @@ _COUNTERS = {
     "packet_seq_err": (Component.NIC, "out-of-sequence packets"),
     "rx_drops": (Component.NIC, "dropped packets"),
 }
+#: By the kind of link between a node's GPUs.
+_COUNTERS_BY_LINK = {
+    Component.NVLINK: _COUNTERS,
+    Component.XGMI: _COUNTERS
+    | {
+        "gpu_link_uncorrected": (Component.XGMI, "uncorrectable XGMI errors"),
+        "gpu_link_errors": (Component.XGMI, "corrected XGMI errors"),
+    },
+}
 # Healthy links count a few of these under load, so the live rules' rate limit applies.
-_HAVE_A_HEALTHY_RATE = ("pcie_replays", "local_ack_timeout_err", "packet_seq_err", "rx_drops")
+_HAVE_A_HEALTHY_RATE = {
+    (Component.PCIE, "pcie_replays"),
+    (Component.XGMI, "gpu_link_errors"),
+    (Component.NIC, "local_ack_timeout_err"),
+    (Component.NIC, "packet_seq_err"),
+    (Component.NIC, "rx_drops"),
+}
 
 
 class StepReport(msgspec.Struct, frozen=True):
@@ -56,6 +73,8 @@ class StepReport(msgspec.Struct, frozen=True):
     port_sent_bytes: dict[str, int] = {}
     readings: tuple[tuple[float | None, ...], ...] = ()
     adapters: tuple[Adapter, ...] | None = None
+    #: The GPUs that were seen in a reset.
+    reset_gpus: tuple[int, ...] = ()
 
 
 def read_step_report(answer: bytes) -> StepReport:
@@ -83,6 +102,7 @@ def execution_of(testimony: StepReport, *, with_hardware: bool) -> Execution:
             health.just_booted,
             testimony.readings,
             testimony.adapters,
+            inventory.vendor,
         )
     return Execution(
         ended=testimony.ended or "lost",
@@ -103,6 +123,10 @@ def _faults(report: StepReport) -> Iterator[BlamedPart]:
         yield BlamedPart(Component.COOLING, report.detail, report.hot_gpu)
     logged = list(_kernel_faults(report))
     yield from logged
+    if report.reset_gpus and not logged:  # the kernel log may be closed to this login
+        first, *others = report.reset_gpus
+        which = f"{len(report.reset_gpus)} GPUs" if others else f"GPU {first}"
+        yield BlamedPart(Component.GPU, f"the driver reset {which}", None if others else first)
     before, after = report.health_before, report.health_after
     if before is None or after is None:
         return
@@ -127,8 +151,11 @@ def _kernel_faults(report: StepReport) -> Iterator[BlamedPart]:
         # Our workloads are known to be correct, so here even an application Xid blames the GPU. The
         # exception is a command that we killed: the driver logs its clean-up.
         is_xid = finding.rule.startswith("xid-") and finding.rule != f"xid-{xid.RECOVERY_CHANGED}"
-        if finding.severity is Severity.CRITICAL or (
-            is_xid and (finding.is_fault or report.ended == "exited")
+        timed_out = finding.rule == RING_TIMEOUT.id and report.ended in ("exited", "deadline")
+        if (
+            finding.severity is Severity.CRITICAL
+            or timed_out
+            or (is_xid and (finding.is_fault or report.ended == "exited"))
         ):
             blames_job = finding.component is Component.SOFTWARE
             component = Component.GPU if blames_job else finding.component
@@ -139,13 +166,12 @@ def _counter_faults(node: Node, before: Health, seconds: float) -> Iterator[Blam
     counters, after = Counters(), node.health or before
     counters.update(before, 1)
     counters.update(after, 2)
-    for counter, (component, noun) in _COUNTERS.items():
+    for counter, (component, noun) in _COUNTERS_BY_LINK[node.vendor.link_component].items():
         for owner, growth in counters.growth(counter, since=0):
             at_least, within_s = limit_of(node, counter, owner)
-            if (
-                counter in _HAVE_A_HEALTHY_RATE
-                and growth.amount < at_least * max(60, seconds) / within_s
-            ):
+            if (component, counter) in _HAVE_A_HEALTHY_RATE and growth.amount < at_least * max(
+                60, seconds
+            ) / within_s:
                 continue
             gpu = owner if isinstance(owner, int) else None
             port = owner if isinstance(owner, str) else None

@@ -12,7 +12,7 @@ import click
 import msgspec
 
 from gputui.burnin.catalogue import checks
-from gputui.burnin.reports.run_summary import SIGNS
+from gputui.burnin.reports.run_summary import outcome_of, sign_of
 from gputui.burnin.suites import estimate
 from gputui.cli.options import Options
 from gputui.cli.output import aligned, say, say_json, warn
@@ -150,15 +150,16 @@ def list_checks(options: Options, config: Config) -> None:
 def _print_step(name: str, results: Sequence[CheckResult]) -> None:
     alike: dict[tuple[CheckVerdict, str], list[CheckResult]] = {}
     for result in sorted(results, key=lambda result: result.verdict.rank):
-        brief = result.verdict is CheckVerdict.PASS and len(results) > _NODES_IN_FULL
+        passed = result.verdict is CheckVerdict.PASS and not result.skipped
+        brief = passed and len(results) > _NODES_IN_FULL
         on = f" [on {result.device}]" if result.device else ""
         alike.setdefault((result.verdict, on if brief else f": {result.summary}{on}"), []).append(
             result
         )
     for (verdict, words), group in alike.items():
-        sign, tone = SIGNS[verdict], _TONES[verdict]
+        sign, outcome, tone = sign_of(group[0]), outcome_of(group[0]), _TONES[verdict]
         say(
-            f"{sign} {name}  {hostlist.compress(r.node for r in group)}  {verdict}{words}",
+            f"{sign} {name}  {hostlist.compress(r.node for r in group)}  {outcome}{words}",
             tone=tone,
         )
         for fault in group[0].faults[1:]:

@@ -96,6 +96,8 @@ class CheckResult(Struct, frozen=True, kw_only=True):
     step: str = ""
     #: What its figures were judged against. None in a stored result: they were not recorded.
     thresholds: tuple[Threshold, ...] | None = None
+    #: The check does not apply to this node's GPUs, and did not run. Its verdict is `pass`.
+    skipped: bool = False
 
     def but(self, **changes: object) -> "CheckResult":
         return structs.replace(self, **changes)
@@ -146,7 +148,7 @@ class Measurement(DatedResult, frozen=True):
 
 
 class GpuLoad(Struct, frozen=True):
-    """What NVML showed of one GPU while a command ran. None is unknown."""
+    """What the driver showed of one GPU while a command ran. None is unknown."""
 
     max_temperature_c: float | None = None
     max_memory_temperature_c: float | None = None
@@ -181,6 +183,8 @@ class Hardware(Struct, frozen=True):
     readings: tuple[tuple[float | None, ...], ...] = ()
     #: None if they were not read.
     adapters: tuple[Adapter, ...] | None = None
+    #: A name in `gputui.core.vendors`.
+    vendor: str = "nvidia"
 
 
 Ending = Literal["exited", "deadline", "overheated", "busy", "cancelled", "lost", "unreachable"]

@@ -99,7 +99,7 @@ _MODELS = (
 
 
 def datasheet_of(model: str | None) -> Datasheet | None:
-    """`model` is the name that the agent or torch gives. A MIG slice has no datasheet."""
-    if model is None or "MIG" in model:
+    """`model` is the name that the agent or torch gives. A part of a GPU has no datasheet."""
+    if model is None or re.search(r"MIG|\b[DTQC]PX\b", model):
         return None
     return next((sheet for pattern, sheet in _MODELS if re.search(pattern, model)), None)

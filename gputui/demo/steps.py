@@ -65,7 +65,8 @@ class SimulatedSteps:
         argv, run_token = request["spec"]["argv"], request["run"].partition("-")[0]
         command = " ".join(argv)
         workload = found[1] if (found := re.search(r"-m workloads\.(\w+)", command)) else ""
-        group = self._groups[run_token, request["step"]] if "--nnodes" in command else []
+        meeting = re.search(r"--master-addr=\S+ --master-port=\d+", command)
+        group = self._groups[run_token, request["step"] + meeting[0]] if meeting else []
         group.append(node)
         seconds = _STEP_S.get(workload, _OTHER_STEP_S)
         await asyncio.sleep(seconds)

@@ -15,7 +15,12 @@ from gputui.actions.site import Site
 from gputui.burnin.check import Command, Probe
 from gputui.burnin.judging import failure_message
 from gputui.burnin.lab import Commands
-from gputui.burnin.preflight import probe_command, read_probe
+from gputui.burnin.preflight import (
+    is_built_for_its_gpus,
+    probe_command,
+    read_probe,
+    why_gpus_unusable,
+)
 from gputui.burnin.remote_steps import RemoteSteps
 from gputui.core.check_results import Execution, RunPlan
 from gputui.core.config import CheckSettings, Config
@@ -132,15 +137,23 @@ async def _reset(steps: RemoteSteps, node: Node, config: Config) -> DoctorStep:
 def _software(probe: Probe, config: Config) -> Iterator[DoctorStep]:
     verdict = _verdict(bool(config.fleet.check_python or config.checks.prefix))
     fix = "Most checks need it. Set check_python under [fleet], or prefix under [checks]."
-    shown, usable = len(probe.hardware.gpus), len(probe.cuda_devices)
+    shown, usable, vendor = len(probe.hardware.gpus), probe.usable_gpus, probe.vendor
     if probe.torch is None:
         yield DoctorStep("torch", verdict, f"it does not import: {clean(probe.torch_error)}", fix)
+    elif None in probe.device_gpus:
+        yield DoctorStep("torch", verdict, clean(why_gpus_unusable(probe) or ""))
     elif usable < shown:
         detail = f"torch {clean(probe.torch)} can use {usable} of {counted(shown, 'GPU')}"
-        yield DoctorStep("torch", verdict, detail, f"A build for CUDA is needed. {fix}")
+        if is_built_for_its_gpus(probe):
+            fix = f"Check that it suits the driver, and that {vendor.gpu_access}."
+        else:
+            fix = f"A build for {vendor.torch_runtime} is needed. {fix}"
+        yield DoctorStep("torch", verdict, detail, fix)
     else:
         yield DoctorStep("torch", "ok", f"{clean(probe.torch)}, with {counted(usable, 'GPU')}")
-    if "dcgmi" in probe.programs:
+    if "dcgm" in vendor.skipped_checks:
+        yield DoctorStep("dcgmi", "ok", f"not needed: the check dcgm skips {vendor.title} GPUs")
+    elif "dcgmi" in probe.programs:
         yield DoctorStep("dcgmi", "ok", "on the checks' PATH")
     else:
         fix = "The check dcgm needs it. Install DCGM, or use a suite without that check."

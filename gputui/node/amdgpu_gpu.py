@@ -164,6 +164,7 @@ class AmdGpu:
             "temperature_limit_c": self._celsius("junction", "crit"),
             "shutdown_temperature_c": self._celsius("junction", "emergency"),
             "memory_temperature_limit_c": self._celsius("mem", "crit"),
+            "memory_shutdown_temperature_c": self._celsius("mem", "emergency"),
             "max_pcie_gen": _generation(self._link_gts("max_link_speed")),
             "max_pcie_width": own.number("max_link_width", most=_MOST_LANES) or None,
         }

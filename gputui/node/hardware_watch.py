@@ -1,8 +1,9 @@
 """Watches the hardware while a check's command runs, through the agent's own readers."""
 
 import json
+import os
 import time
-from typing import Any, Dict, List, Optional
+from typing import Any, Dict, List, Optional, Set
 
 from .agent import Agent
 from .backend import SAMPLES_PER_HEALTH
@@ -16,6 +17,13 @@ _SHUTDOWN_MARGIN_C = 3
 # For GPUs that report only a thermal margin. They shut down at about -8.
 _LEAST_MARGIN_C = -5
 _MAX_LINES = 200
+_SHUTDOWN_LIMITS = {
+    GpuMetric.TEMPERATURE_C: "shutdown_temperature_c",
+    GpuMetric.MEMORY_TEMPERATURE_C: "memory_shutdown_temperature_c",
+}
+# With no driver, no GPU can be in use or be loaded.
+_NO_DRIVER = ("no-library", "not-loaded")
+_RELEASED_WITHIN_S = 10
 _PEAKS = {
     "max_temperature_c": GpuMetric.TEMPERATURE_C,
     "max_memory_temperature_c": GpuMetric.MEMORY_TEMPERATURE_C,
@@ -39,12 +47,16 @@ class HardwareWatch:
         self._xids: List[List[int]] = []
         self._peaks: Dict[int, Dict[str, float]] = {}
         self._throttled: Dict[int, List[int]] = {}
+        self._at_limit: Dict[int, List[int]] = {}
+        self._reset_gpus: Set[int] = set()
         self._began = time.monotonic()
         self._poll()
         while self._is_starting and time.monotonic() - self._began < STARTS_WITHIN_S + 2:
             time.sleep(0.05)
             self._poll()
         self._health_before = self._reports["health"]
+        self._pids_before = self._pids
+        self._reset_gpus.clear()
         self._sent_before = agent.sent_bytes
         self._kernel_lines, self._xids, self._began = [], [], time.monotonic()
 
@@ -57,12 +69,25 @@ class HardwareWatch:
         return None
 
     @property
+    def unreadable(self) -> Optional[str]:
+        """The state of the driver or its GPUs, if they give the guards nothing to watch."""
+        health = self._reports["health"]
+        states = [gpu["state"] for gpu in health["gpus"]]
+        if states:
+            return None if "ok" in states else str(states[0])
+        has_driver = health["driver"] not in _NO_DRIVER
+        return (
+            health["driver"] if has_driver and self._reports["inventory"]["gpus_on_bus"] else None
+        )
+
+    @property
     def overheating_gpu(self) -> Optional[int]:
         for index, (gpu, row) in enumerate(zip(self._reports["inventory"]["gpus"], self._rows)):
-            shutdown_c = gpu.get("shutdown_temperature_c")
-            now_c, margin_c = row[GpuMetric.TEMPERATURE_C], row[GpuMetric.THERMAL_MARGIN_C]
-            if shutdown_c and now_c and now_c >= shutdown_c - _SHUTDOWN_MARGIN_C:
-                return index
+            for metric, limit in _SHUTDOWN_LIMITS.items():
+                now_c, shutdown_c = row[metric], gpu.get(limit)
+                if shutdown_c and now_c and now_c >= shutdown_c - _SHUTDOWN_MARGIN_C:
+                    return index
+            margin_c = row[GpuMetric.THERMAL_MARGIN_C]
             if margin_c is not None and margin_c <= _LEAST_MARGIN_C:
                 return index
         return None
@@ -80,6 +105,21 @@ class HardwareWatch:
                 counts = self._throttled.setdefault(index, [0, 0])
                 counts[bool(int(throttle_reasons) & _THROTTLED)] += 1
                 peaks["throttled_share"] = counts[True] / sum(counts)
+            margin_c = row[GpuMetric.THERMAL_MARGIN_C]
+            # Where the driver does not say, a GPU is throttled while it is at its limit.
+            if index not in self._throttled and margin_c is not None:
+                counts = self._at_limit.setdefault(index, [0, 0])
+                counts[margin_c <= 0] += 1
+                peaks["throttled_share"] = counts[True] / sum(counts)
+
+    def await_release(self) -> None:
+        """amdgpu lists an ended process until its memory is free. The next step would refuse."""
+        give_up_at = time.monotonic() + _RELEASED_WITHIN_S
+        while (
+            any(map(_has_ended, self._pids - self._pids_before)) and time.monotonic() < give_up_at
+        ):
+            time.sleep(0.05)
+            self._poll()
 
     def step_report(self) -> Dict[str, Any]:
         for _ in range(SAMPLES_PER_HEALTH + 1):  # so that the slow counters are read once more
@@ -90,6 +130,7 @@ class HardwareWatch:
             "health_after": self._reports["health"],
             "kernel_lines": self._kernel_lines,
             "xids": self._xids,
+            "reset_gpus": sorted(self._reset_gpus),
             "port_sent_bytes": {
                 port: sent - self._sent_before[port]
                 for port, sent in self._agent.sent_bytes.items()
@@ -98,6 +139,10 @@ class HardwareWatch:
             "readings": self._rows,
             "load": [self._peaks[index] for index in sorted(self._peaks)],
         }
+
+    @property
+    def _pids(self) -> Set[int]:
+        return {each["pid"] for gpu in self._reports["health"]["gpus"] for each in gpu["processes"]}
 
     @property
     def _is_starting(self) -> bool:
@@ -117,8 +162,14 @@ class HardwareWatch:
                 self._xids = thin(self._xids + message["events"], kind_of_bare_xid, _MAX_LINES)
             else:
                 self._reports[message["type"]] = message
+        states = [gpu["state"] for gpu in self._reports["health"]["gpus"]]
+        self._reset_gpus.update(i for i, state in enumerate(states) if state == "resetting")
 
     testimony = step_report  # its released name
+
+
+def _has_ended(pid: int) -> bool:
+    return not os.path.exists(f"/proc/{pid}")
 
 
 # Released names.

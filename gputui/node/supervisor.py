@@ -33,6 +33,7 @@ def supervise(spec: Dict[str, Any], sources: Dict[str, str]) -> None:
         result = _run_guarded(spec, subreaper, watch)
         result.update(status=subreaper.stop(), seconds=round(time.monotonic() - began, 2))
         result.update(watch.step_report(), output=_output(), records=_records())
+        watch.await_release()
         if spec.get("with_hardware"):
             result.update(adapters=read_adapters(Files.of_this_host()))
     finally:
@@ -47,6 +48,9 @@ def _run_guarded(
 ) -> Dict[str, Any]:
     if spec["refuse_busy"] and watch.busy_with:
         return {"ended": "busy", "detail": f"{watch.busy_with}; --on-busy runs it anyway"}
+    if spec["guard_heat"] and watch.unreadable:
+        detail = f"its GPUs cannot be read ({watch.unreadable}), so no load may run unguarded"
+        return {"ended": "busy", "detail": detail}
     deadline = time.monotonic() + spec["deadline_s"]
     subreaper.go()
     while subreaper.poll() is None:

@@ -157,7 +157,7 @@ async def test_throttling_blames_the_cooling_and_the_node_shows_its_hottest_gpu(
 async def test_a_gpu_that_nvml_did_not_show_under_load_has_not_passed(check):
     (result,) = await judge(check, execution(check, load=GpuLoad()))
     assert result.verdict == "incomplete"
-    assert result.summary.startswith("GPU 3: NVML did not show")
+    assert result.summary.startswith("GPU 3: the driver did not show")
 
 
 @pytest.mark.parametrize(

@@ -65,8 +65,9 @@ def _verdicts(record: RunRecord) -> Iterator[Table]:
     verdicts = node_verdicts(record.run, record.results)
     nodes = [node for node in verdicts if verdicts[node] is not CheckVerdict.PASS]
     nodes.sort(key=lambda node: verdicts[node].rank)
-    signs = {(r.node, r.step): SIGNS[r.verdict] for r in run_summary.every_result(record)}
+    signs = {(r.node, r.step): run_summary.sign_of(r) for r in run_summary.every_result(record)}
     key = ", ".join(f"{sign} {verdict}" for verdict, sign in SIGNS.items())
+    key += f", {run_summary.SKIPPED_SIGN} skipped" * any(r.skipped for r in record.results)
     names = [step.name for step in record.run.steps]
     for first in range(0, len(names), _STEP_COLUMNS):
         steps = names[first : first + _STEP_COLUMNS]

@@ -65,6 +65,8 @@ _NAMES = {
     "wrong_copies": "Damaged copies",
     "wrong_products": "Wrong products",
     "wrong_words": "Wrong words",
+    "xgmi_busbw_gbs": "All-reduce, XGMI",
+    "xgmi_links": "XGMI links up",
 }
 _UNITS = {
     "tflops": "TFLOP/s",
@@ -137,7 +139,8 @@ def thresholds(record: RunRecord, judged: Sequence[Judged]) -> Table:
     note = (
         "Each threshold is the one that was applied during the run. Peers are the run's nodes with "
         "the same device. Where a threshold varies by node or link, that of the worst reading is "
-        "shown. The checks also fail on wrong data, Xids and error counters, which have no figure."
+        "shown. The checks also fail on wrong data, driver errors and error counters, which have "
+        "no figure."
     )
     heading = ("Step", "Figure", "Worst", "Threshold", "Source", "Met", "Worst on")
     return Table("Figures and thresholds", heading, rows, note)

@@ -67,6 +67,8 @@ def _case(record: RunRecord, result: CheckResult) -> Element:
     if tag := _ELEMENTS.get(result.verdict):
         blames = "\n".join(run_summary.blame(record, result.node, fault) for fault in result.faults)
         case.append(_element(tag, blames, type=result.verdict.value, message=result.summary))
+    elif result.skipped:
+        case.append(_element("skipped", message=result.summary))
     lines = [
         result.summary,
         *([f"device: {result.device}"] if result.device else []),

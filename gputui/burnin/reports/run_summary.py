@@ -21,6 +21,7 @@ SIGNS = {
     CheckVerdict.INCOMPLETE: "?",
     CheckVerdict.PASS: "✔",
 }
+SKIPPED_SIGN = "–"
 NOT_RUN = "it has not run"
 
 DEMO_FLEET = "SIMULATED"
@@ -44,6 +45,14 @@ class Group:
     nodes: list[str]
 
 
+def sign_of(result: CheckResult) -> str:
+    return SKIPPED_SIGN if result.skipped else SIGNS[result.verdict]
+
+
+def outcome_of(result: CheckResult) -> str:
+    return "skipped" if result.skipped else result.verdict.value
+
+
 def title(record: RunRecord) -> str:
     run = record.run
     fleet = f" ({run.fleet})" if run.fleet else ""
@@ -61,6 +70,12 @@ def caveats(record: RunRecord) -> list[str]:
         found.append(
             f"Checks ran on the CPU of {hostlist.compress(on_cpu)}, so no GPU was tested there."
         )
+    skipped: dict[tuple[str, str], list[str]] = {}
+    for result in record.results:
+        if result.skipped:
+            skipped.setdefault((result.step, result.summary), []).append(result.node)
+    for (step, why), nodes in skipped.items():
+        found.append(f"The step {step} was skipped on {hostlist.compress(nodes)}, as {why}.")
     if len(run.steps) == 1:
         found.append(
             f"Only {run.steps[0].check} was checked. A pass says nothing about other checks."
@@ -187,7 +202,8 @@ def _untested(record: RunRecord) -> Table:
 
 
 def _steps(record: RunRecord) -> Table:
-    counts = Counter((result.step, result.verdict) for result in every_result(record))
+    counts = Counter((result.step, outcome_of(result)) for result in every_result(record))
+    outcomes = (*CheckVerdict, "skipped")
     rows: list[tuple[str, ...]] = [
         (
             step.name,
@@ -195,7 +211,7 @@ def _steps(record: RunRecord) -> Table:
             duration(step.ended_at - step.started_at)
             if step.started_at and step.ended_at
             else UNKNOWN,
-            ", ".join(f"{n:,} {v}" for v in CheckVerdict if (n := counts[step.name, v])),
+            ", ".join(f"{n:,} {v}" for v in outcomes if (n := counts[step.name, v])),
         )
         for step in record.run.steps
     ]

@@ -35,6 +35,7 @@ def _rows(record: RunRecord, order: Order) -> Iterator[Row]:
     for result in run_summary.every_result(record):
         shared = ("node", "step", "check", "verdict", "device")
         common = {column: getattr(result, column) for column in shared}
+        common["verdict"] = run_summary.outcome_of(result)
         yield from (common | row for row in _result_rows(record, result))
     for node in record.run.nodes:
         yield from (

@@ -103,6 +103,18 @@ AMD = Vendor(
         r"\bHIP (?:error|out of|failure|GPUs)|\bhip(?:Error|Ipc)|HIPBLAS_|HSA_STATUS_|GPU node-\d"
         r"|ROCm-capable|/dev/kfd|RCCL version|/hipify/|\bamdgpu[ :]"
     ),
+    torch_runtime="ROCm",
+    collectives="RCCL",
+    # HIP follows kfd's order, shows each partition as a device, and takes names from libdrm.
+    torch_matches_agent=False,
+    check_env={
+        "HSA_NO_SCRATCH_RECLAIM": "1",  # some releases of RCCL refuse to start without it
+        "PYTORCH_TUNABLEOP_ENABLED": "0",  # it picks kernels by timing, so GPUs' sums would differ
+    },
+    # HIP may take an empty list for no list.
+    hide_gpus_env={"HIP_VISIBLE_DEVICES": "-1"},
+    gpu_access="you may open /dev/kfd and /dev/dri/render* (group render)",
+    skipped_checks={"dcgm": "DCGM tests only NVIDIA's GPUs"},
     advice={
         ("cuda-failure", Remedy.CHECK): _SEE_KERNEL_LOG,
         ("cuda-no-device", Remedy.TELL_SITE): (

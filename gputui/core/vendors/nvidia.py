@@ -59,6 +59,12 @@ NVIDIA = Vendor(
     warranty=_WARRANTY,
     runtime="CUDA",
     visible_devices="CUDA_VISIBLE_DEVICES",
+    torch_runtime="CUDA",
+    collectives="NCCL",
+    torch_matches_agent=True,
+    check_env={"CUDA_DEVICE_ORDER": "PCI_BUS_ID", "CUBLAS_WORKSPACE_CONFIG": ":4096:8"},
+    hide_gpus_env={"CUDA_VISIBLE_DEVICES": ""},
+    gpu_access="you may open /dev/nvidia*",
     advice={
         ("no-driver", Remedy.TELL_SITE): (
             "Install the NVIDIA driver, or leave this node out of the fleet if it has no GPU."

@@ -70,6 +70,18 @@ class Vendor:
     #: default vendor needs neither.
     models: str = ""
     log_marks: str = ""
+    #: What its torch is built for, and its library of collectives.
+    torch_runtime: str
+    collectives: str
+    #: Whether torch numbers and names its GPUs as the agent does.
+    torch_matches_agent: bool
+    #: The environment of every check, and the one in which torch sees no GPU.
+    check_env: Mapping[str, str]
+    hide_gpus_env: Mapping[str, str]
+    #: What a login needs to run a program on its GPUs.
+    gpu_access: str
+    #: The checks that do not apply to its GPUs, and why.
+    skipped_checks: Mapping[str, str] = field(default_factory=dict)
     #: By a rule's id and remedy, advice that replaces the rule's own.
     advice: Mapping[tuple[str, Remedy], str] = field(default_factory=dict)
     #: Codes from `GPU_EVENTS`, each with a pattern for the start of a kernel line. The first match

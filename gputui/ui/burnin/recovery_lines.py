@@ -150,7 +150,7 @@ def _checks(digest: Digest, node: str, now: float, running: bool) -> list[tuple[
     for step in digest.run.steps:
         sign, words = _TO_COME, f"about {duration(step.expected_s)}"
         if result := digest.results.get((node, step.name)):
-            sign, words = run_lines.sign(result.verdict), clean(result.summary)
+            sign, words = run_lines.result_sign(result), clean(result.summary)
         elif running and step.started_at and run_lines.under_way(digest.run, step):
             sign, words = run_lines.RUNNING, f"{duration(now - step.started_at)} of {words}"
         checks.append(([sign, (f" {clean(step.name):<{names}}  ", "text")], words))

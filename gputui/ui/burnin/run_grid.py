@@ -108,7 +108,7 @@ def _node_sign(digest: Digest, node: str) -> Span:
 
 def _cell(digest: Digest, node: str, step: StepProgress, width: int, chosen: bool) -> Line:
     if result := digest.results.get((node, step.name)):
-        mark, ink = run_lines.sign(result.verdict)
+        mark, ink = run_lines.result_sign(result)
     else:
         mark, ink = run_lines.RUNNING if run_lines.under_way(digest.run, step) else ("·", "muted")
     before, after = "[]" if chosen else "  "

@@ -3,7 +3,7 @@
 from gputui.burnin.reports import run_summary
 from gputui.burnin.suites import estimate
 from gputui.core import hostlist
-from gputui.core.check_results import CheckVerdict, Run, StepProgress
+from gputui.core.check_results import CheckResult, CheckVerdict, Run, StepProgress
 from gputui.core.config import Tranche
 from gputui.core.text import UNKNOWN, clean, counted, duration, figure
 from gputui.ui.burnin.run_loader import Digest
@@ -25,6 +25,10 @@ _BAR_WIDTH = 12
 
 def sign(verdict: CheckVerdict) -> Span:
     return run_summary.SIGNS[verdict], INKS[verdict]
+
+
+def result_sign(result: CheckResult) -> Span:
+    return run_summary.sign_of(result), "muted" if result.skipped else INKS[result.verdict]
 
 
 def under_way(run: Run, step: StepProgress) -> bool:
@@ -107,7 +111,7 @@ def result_lines(digest: Digest, node: str, step: StepProgress, width: int) -> l
             return [[(f"Not run. It takes about {estimate(step.expected_s)}.", "muted")]]
         share = "" if step.fraction is None else f", {step.fraction:.0%} done"
         return [[RUNNING, (f" Running{share}. It takes about {estimate(step.expected_s)}.", "")]]
-    mark, ink = sign(result.verdict)
+    mark, ink = result_sign(result)
     lines = wrapped(clean(result.summary), "text bold", width, (f"{mark} ", ink))
     for fault in result.faults:
         serial = run_summary.identity(digest.record, node, fault.gpu).serial
