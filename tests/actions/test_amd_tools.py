@@ -34,7 +34,6 @@ def amd(cluster):
     """It has only the programs that `install` gives it. Each notes its arguments."""
     node = AmdNode(hardware := cluster.node("mi1"), gpus=2)
     (folder := hardware.folder / "bin").mkdir()
-    (folder / "cp").symlink_to(shutil.which("cp"))
     python = need_path(ROOT / ".tools/python3.6/bin/python")
     hardware.launch_with(python, before=f"export PATH={folder}", driver=False)
     install(node, "sudo", SUDO, log=os.devnull)
@@ -93,6 +92,17 @@ async def test_a_reset_that_leaves_a_page_pending_or_memory_held_has_failed(site
         [result] = await Reset(site, {"mi1": "mi1"}).apply()
         assert (result.outcome, words in result.detail) == ("failed", True), result
     assert site.store.operator_state().reset_at == {}
+
+
+@pytest.mark.slow
+def test_doctor_asks_sudo_about_amds_command(invoke, cluster, amd):
+    for tool in ("sh", "env"):
+        (amd.hardware.folder / "bin" / tool).symlink_to(shutil.which(tool))
+    install(amd, "amd-smi", RESET)
+    install(amd, "sudo", "")
+    ran = invoke("doctor", "-w", "mi1", "-F", cluster.ssh_config, "--json")
+    [step] = [step for step in ran.json["steps"] if step["link"] == "reset"]
+    assert (step["verdict"], calls(amd)) == ("ok", ["-n -l -n amd-smi reset -G -g all"]), step
 
 
 def test_the_read_back_waits_while_gpus_are_resetting(monkeypatch, tmp_path):

@@ -8,6 +8,7 @@ from msgspec.structs import replace
 
 from gputui.node.boot import BOOT_ID
 from tests.recovery.conftest import HEAL, NEW_BOOT
+from tests.support.amd import AmdNode
 from tests.support.waiting import until
 
 pytestmark = pytest.mark.slow
@@ -74,6 +75,16 @@ def test_a_reset_is_followed_by_one_reboot_at_most(rig, invoke, reset, reboot, o
     )
     assert ("node03" in rig.slurm.reasons()) == (outcome != "recovered")
     assert not rig.store.operator_state().pauses
+
+
+def test_an_amd_nodes_own_reset_is_no_new_fault(rig, invoke):
+    amd = AmdNode(rig.configure("node03"))
+    amd.set(2, bad_pages="P")
+    pages = amd.file(2, "ras/gpu_vram_bad_pages")
+    begin = f"4,1,1000000000,-;amdgpu {amd.gpus[0].pci}: amdgpu: GPU reset begin!"
+    rig.on_reset(f"sed -i s/P/R/ {pages}; echo '{begin}' >> root/dev/kmsg")
+    _, node = recover(invoke, "--wait")
+    assert (node["outcome"], rig.ran("resets"), rig.ran("reboots")) == ("recovered", ["all"], [])
 
 
 @pytest.mark.parametrize(

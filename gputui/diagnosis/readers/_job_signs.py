@@ -310,7 +310,10 @@ _SIGNS = (
         Cause.JOB,
         Scope.GPU,
         # ROCm ends a kernel whose assertion fails with a trap, which it reports as an exception.
-        ("device-side assert triggered", "], thread: [", "hsa_status_error_exception"),
+        (
+            *("device-side assert triggered", "], thread: ["),
+            *("device-side assertion `", "hsa_status_error_exception"),
+        ),
     ),
     Sign(
         _CUDA_FAILURE,

@@ -85,9 +85,10 @@ class JobLogReader(Reader):
             self._placement.tasks_are_ranks = False
         if writer.node and writer.task is not None:
             self._placement.add_task(writer.task, writer.node)
-        if "RCCL version" in text:
-            self._vendor = vendor_in_log(text)
-        elif " NCCL INFO " in text:
+        # Either may be all that shows the vendor: torch for ROCm can say "CUDA error" too.
+        if "RCCL version" in text or "hipError" in text:
+            self._vendor = self._vendor or vendor_in_log(text)
+        if " NCCL INFO " in text:
             self._read_nccl_info(writer, text)
         elif "Traceback (most recent call last)" in text:
             self._in_traceback = True

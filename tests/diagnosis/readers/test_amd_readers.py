@@ -253,6 +253,12 @@ RCCL = "m1:51:52 [1] /src/rccl/hipify/src/transport/p2p.cc:239 NCCL WARN "
         (QUEUE + "HSA_STATUS_ERROR_MEMORY_APERTURE_VIOLATION: The", "cuda-illegal-access", "job"),
         (QUEUE + "HSA_STATUS_ERROR_EXCEPTION: An HSAIL operation", "cuda-assert", "job"),
         (QUEUE + "HSA_STATUS_ERROR_INVALID_PACKET_FORMAT: The AQL", "cuda-failure", "unknown"),
+        ("a.hip:94: operator(): Device-side assertion `i < n' failed.", "cuda-assert", "job"),
+        (
+            "CUDA error: unspecified launch failure\nSearch for `hipErrorLaunchFailure' in",
+            "cuda-failure",
+            "unknown",
+        ),
         (FAULT + "DRAM ECC failure.", "ecc-uncorrected", "hardware"),
         (EXCEPTION + "ECC", "ecc-uncorrected", "hardware"),
         ("RuntimeError: hipErrorECCNotCorrectable", "ecc-uncorrected", "hardware"),
