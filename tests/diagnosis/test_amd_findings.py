@@ -188,7 +188,7 @@ async def test_our_own_reset_is_no_fault(mixed, reset_ago_s, rules):
         ({"ecc_deferred": 1}, "ecc-deferred", "1 new deferred ECC error"),
         ({"memory_held": True}, "memory-held", "held on 1 idle GPU"),
         ({"state": "lost"}, "gpu-lost", "GPU 3 is lost"),
-        ({"state": "denied"}, "gpu-unreadable", "`amd-smi metric`"),
+        ({"state": "denied"}, "gpu-unreadable", "`amd-smi metric --usage`"),
     ],
 )
 async def test_what_sysfs_shows_is_found_and_never_acted_on_unattended(mixed, change, rule, words):

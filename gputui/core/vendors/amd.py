@@ -130,7 +130,7 @@ AMD = Vendor(
         ),
         ("driver-down", Remedy.DRAIN): "Drain it, then load the amdgpu module or reinstall it.",
         ("driver-unreadable", Remedy.TELL_SITE): "Try `amd-smi list` on the node.",
-        ("gpu-unreadable", Remedy.TELL_SITE): "Try `amd-smi metric` on the node.",
+        ("gpu-unreadable", Remedy.TELL_SITE): "Try `amd-smi metric --usage` on the node.",
         ("remap-failed", Remedy.REPAIR): _ACCEPTANCE_TEST,
         ("bad-page-limit", Remedy.REPAIR): _ACCEPTANCE_TEST,
         ("power-limit", Remedy.TELL_SITE): (
