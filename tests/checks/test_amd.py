@@ -12,7 +12,7 @@ from gputui.burnin.preflight import obstacle, read_probe
 from gputui.burnin.readiness import Answers, _note, problems
 from gputui.burnin.suites import load_suite, single_check
 from gputui.burnin.vendor_groups import vendor_groups
-from gputui.checks import coldstart, inventory, known_loss, memory, nccl, stress
+from gputui.checks import coldstart, inventory, known_loss, memory, nccl, pcie, stress
 from gputui.checks.workloads import common
 from gputui.checks.workloads.probe import device_id
 from gputui.core.check_results import Execution, GpuLoad, Hardware
@@ -22,6 +22,7 @@ from gputui.monitoring.tools_check import _software
 from tests.burnin.test_readiness import node as h100_node
 from tests.support.amd import BUSES
 from tests.support.labs import ScriptedLab
+from tests.support.needs import SAMPLES, need_path
 
 MODEL = "AMD Instinct MI300X"
 #: Each of HIP's devices' GPU, as on the real node of kfd-mi210.txt.
@@ -164,6 +165,35 @@ async def test_an_all_reduce_has_a_floor_for_the_links_that_its_ranks_use(ranks,
 def test_gpus_that_cannot_all_be_tested_or_named_are_not_tested(probe, words):
     cause = obstacle(stress.CHECK, probe, 0)
     assert (cause.verdict, words in str(cause)) == ("incomplete", True), cause
+
+
+async def test_amds_own_rccl_tests_output_passes():
+    output = need_path(SAMPLES / "amd" / "rccl-all-reduce-mi350x.txt").read_text()
+    models, programs = ("AMD Instinct MI350X",) * 8, frozenset({"all_reduce_perf"})
+    probe = replace(mi300x(), cuda_devices=models, programs=programs)
+    ran = Execution(ended="exited", status=0, output=output)
+    [result] = await ScriptedLab(["n1"], lambda *_: ran, probe=probe).judge(nccl.CHECK)
+    assert (result.verdict, result.metrics) == ("pass", {"xgmi_busbw_gbs": 367.51})
+    assert "(rccl-tests)" in result.summary
+
+
+async def test_pcie_blames_a_narrow_link_and_its_slow_device_as_one_gpu():
+    probe = mi300x()
+    gpus = tuple(replace(gpu, max_pcie_gen=5, max_pcie_width=16) for gpu in probe.hardware.gpus)
+    health = tuple(GpuHealth("ok", pcie_width=8 if gpu == 3 else 16) for gpu in range(8))
+    rates = [27 if gpu == 3 else 54 for gpu in HIP_ORDER]
+    ran = Execution(
+        ended="exited",
+        status=0,
+        records=[
+            {"gpu": d, "to_gpu_gbs": gbs, "from_gpu_gbs": gbs, "copies": 9, "wrong_copies": 0}
+            for d, gbs in enumerate(rates)
+        ],
+        load=(GpuLoad(max_pcie_gen=5),) * 8,
+        hardware=replace(probe.hardware, gpus=gpus, health=health),
+    )
+    [result] = await ScriptedLab(["n1"], lambda *_: ran, probe=probe).judge(pcie.CHECK)
+    assert blamed(result) == [("pcie", 3)]
 
 
 async def test_inventory_names_xgmi_and_the_amd_driver():

@@ -10,11 +10,13 @@ from gputui.monitoring import tools_check
 TORCH = """
 __version__ = "2.9.0"
 class version:
-    cuda = "12.8"
+    cuda, hip = "12.8", None
+class H100:
+    name = "H100"
 class cuda:
     is_available = staticmethod(lambda: True)
     device_count = staticmethod(lambda: 8)
-    get_device_name = staticmethod(lambda index: "H100")
+    get_device_properties = staticmethod(lambda index: H100)
 """
 
 
