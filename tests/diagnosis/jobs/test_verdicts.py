@@ -299,6 +299,12 @@ async def test_a_rank_on_an_unknown_gpu_is_not_drained_for_one_gpus_fault(fleet)
     assert verdict.evidence[1].startswith("its GPU is not known")
 
 
+async def test_a_rank_may_name_its_gpu_by_pci_address(fleet):
+    throttle(fleet["n02"], 0)
+    verdict = (await report_of(fleet, late(13, gpu="0000:10:00.0"), seconds=5)).verdict
+    assert (verdict.culprit.rank, verdict.advises_drain) == (13, True)
+
+
 async def test_a_job_whose_only_gpu_throttles_is_not_told_that_all_is_well(fleet):
     throttle(fleet["n01"], 0)
     verdict = (await report_of(fleet, job(["n01"], per_node=1), seconds=5)).verdict
