@@ -233,7 +233,9 @@ def _chain(node: Node, host: str) -> Iterator[DoctorStep]:
     if source := node.inventory.kernel_log:
         yield DoctorStep("kernel log", "ok", f"read through {source}")
     else:
-        yield DoctorStep("kernel log", "note", "unreadable", notices.NO_KERNEL_LOG.action)
+        rule = notices.NO_KERNEL_LOG
+        fix = node.vendor.applied([rule.finding("unreadable", 0)])[0].action
+        yield DoctorStep("kernel log", "note", "unreadable", fix)
     active = sum(port.state == "active" for port in node.health.ports or ())
     if node.health.ports:
         yield DoctorStep("infiniband", "ok" if active else "note", counted(active, "active port"))

@@ -154,7 +154,8 @@ def curves(trail: Sequence[Frame], gpu: int, metric: GpuMetric) -> Floats:
         back = _step_number(trail[-1], step_s) - _step_number(frame, step_s)
         if back < _CHART_FRAMES and gpu < frame.gpus.shape[1]:
             lines[0, -1 - back] = frame.gpus[MEAN, gpu, metric]
-            lines[1:, -1 - back] = frame.bands[:, gpu, BANDED.index(metric)]
+            if metric in BANDED:
+                lines[1:, -1 - back] = frame.bands[:, gpu, BANDED.index(metric)]
     return lines
 
 

@@ -104,6 +104,19 @@ async def test_the_node_screen_charts_the_sick_gpu_against_its_peers(sick):
         await eventually(lambda: len(listed(app)) == 12)
 
 
+async def test_an_amd_nodes_screen_has_no_room_for_what_only_nvidia_gives(make_fleet):
+    fleet = make_fleet("n1")
+    fleet["n1"].fit_amd()
+    fleet["n1"].set_identity(kernel_log=None)
+    fleet["n1"].read(gpu_link_tx_mbs=40_000)
+    await fleet.run_for(2)
+    app = GputuiApp(fleet)
+    async with app.run_test(size=(160, 60)) as pilot:
+        await pilot.press("enter")
+        await shows(app, "RETIRED", "Links out 40,000 MB/s", "unreadable: no event")
+        assert [word for word in ("TENSOR", "REMAP", "PCIe in") if word in text(app)] == []
+
+
 async def test_the_rack_map_tells_heat_by_height_too(sick):
     app = GputuiApp(sick)
     async with app.run_test(size=(80, 24)) as pilot:

@@ -3,6 +3,7 @@
 from gputui.core.model import Component, Remedy
 from gputui.core.vendors.vendor import ResetTool, Vendor, Warranty
 from gputui.node.kernel_messages import DEVICE
+from gputui.node.wire import GpuMetric
 
 # The device, then maybe the driver's name again, a RAS event's number, and the die.
 _GPU = (
@@ -92,6 +93,16 @@ AMD = Vendor(
     remapped="pages retired",
     is_proven=False,
     most_gpus=8,
+    remapped_title="RETIRED",
+    unread_metrics=frozenset(
+        {
+            GpuMetric.SM_ACTIVE_PCT,
+            GpuMetric.TENSOR_ACTIVE_PCT,
+            GpuMetric.DRAM_ACTIVE_PCT,
+            GpuMetric.PCIE_RX_MBS,
+            GpuMetric.PCIE_TX_MBS,
+        }
+    ),
     metric_labels={"vendor": "amd"},
     reset=_RESET,
     warranty=_WARRANTY,
@@ -127,6 +138,10 @@ AMD = Vendor(
         ),
         ("no-driver", Remedy.TELL_SITE): (
             "Load the amdgpu module, or leave this node out of the fleet if it has no GPU."
+        ),
+        ("no-kernel-log", Remedy.TELL_SITE): (
+            "Counters still arrive, but resets and fatal errors are missed. Join the nodes' group "
+            "systemd-journal."
         ),
         ("driver-down", Remedy.DRAIN): "Drain it, then load the amdgpu module or reinstall it.",
         ("driver-unreadable", Remedy.TELL_SITE): "Try `amd-smi list` on the node.",

@@ -54,6 +54,7 @@ NVIDIA = Vendor(
     remap_pending="has a memory row waiting to be remapped",
     remapped="rows remapped",
     is_proven=True,
+    without_kernel_log="at most Xids show here",
     metric_labels={"device": "nvidia{index}"},  # as dcgm-exporter's
     reset=_RESET,
     warranty=_WARRANTY,

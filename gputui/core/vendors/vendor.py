@@ -4,6 +4,7 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 
 from gputui.core.model import Component, Finding, Remedy
+from gputui.node.wire import GpuMetric
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -91,6 +92,12 @@ class Vendor:
     most_gpus: int | None = None
     #: The Prometheus labels that only its GPUs have. `{index}` is the GPU's.
     metric_labels: Mapping[str, str] = field(default_factory=dict)
+    #: The title of the column that counts what `remapped` names.
+    remapped_title: str = "REMAP"
+    #: What its back end never reads, so that the screens give it no room.
+    unread_metrics: frozenset[GpuMetric] = frozenset()
+    #: What shows of its driver's events while the kernel log is unreadable.
+    without_kernel_log: str = "no event shows here"
 
     def applied(self, findings: Iterable[Finding]) -> list[Finding]:
         """The findings of a node that has this vendor's GPUs."""

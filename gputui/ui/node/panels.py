@@ -8,7 +8,7 @@ import numpy as np
 from gputui.core.model import KernelEvent
 from gputui.core.telemetry import GpuHealth, Process
 from gputui.core.text import UNKNOWN, counted, duration, number
-from gputui.core.vendors import vendor_named
+from gputui.core.vendors import Vendor, vendor_named
 from gputui.diagnosis import peers
 from gputui.diagnosis.node import Node
 from gputui.diagnosis.window import Window, known
@@ -40,7 +40,13 @@ CHARTS = (
     Charted("GPU util", GpuMetric.UTIL_PCT, "%", 40, 100),
     Charted("PCIe in", GpuMetric.PCIE_RX_MBS, " MB/s", 1000),
 )
+_LINK_CHART = Charted("Links out", GpuMetric.GPU_LINK_TX_MBS, " MB/s", 1000)
 
+_METRIC_OF_COLUMN = {
+    "SM": GpuMetric.SM_ACTIVE_PCT,
+    "TENSOR": GpuMetric.TENSOR_ACTIVE_PCT,
+    "DRAM": GpuMetric.DRAM_ACTIVE_PCT,
+}
 # Each with the narrowest table that has room for it.
 _GPU_COLUMNS = (
     (Column("GPU", 3, right=True), 0),
@@ -75,6 +81,11 @@ def title(node: Node, width: int) -> Line:
     return clipped(name + findings_panel.identity(node), width)
 
 
+def chart_for(node: Node, charted: Charted) -> Charted:
+    """The chart itself, or another if the node's GPUs never give its metric."""
+    return _LINK_CHART if charted.metric in node.vendor.unread_metrics else charted
+
+
 def series(monitor: Monitor, node: Node, gpu: int, charted: Charted) -> Series:
     """The GPU's past, and that of a sample of the GPUs that are its peers now."""
     window, cohorts = monitor.window, monitor.rule_engine.snapshot.cohorts
@@ -104,9 +115,13 @@ def chart_title(charted: Charted, line: Series) -> str:
 def gpu_table(node: Node, window: Window, selected: int, width: int) -> list[Line]:
     if not node.gpus:
         return [[("No GPU has been seen on this node.", "muted")]]
-    columns = [column for column, needs in _GPU_COLUMNS if width >= needs]
+    columns = _gpu_columns(node.vendor, width)
     lines: list[Line] = [
-        [("   ", ""), *(c.cell(c.title, "muted bold") for c in columns), ("NOTE", "muted bold")]
+        [
+            ("   ", ""),
+            *(c.cell(c.title, "muted bold") for c in columns.values()),
+            ("NOTE", "muted bold"),
+        ]
     ]
     for gpu in fleet_status.gpus_of(node, window):
         fault = next((f for f in node.findings if f.gpu == gpu.index and f.is_fault), None)
@@ -120,11 +135,23 @@ def gpu_table(node: Node, window: Window, selected: int, width: int) -> list[Lin
                 (f"{fleet_status.SYMBOLS[fault.severity]} ", fault.severity)
                 if fault
                 else ("  ", ""),
-                *(c.cell(texts[c.title], "text bold" if chosen else "") for c in columns),
+                *(c.cell(texts[key], "text bold" if chosen else "") for key, c in columns.items()),
                 *_gpu_notes(gpu),
             ]
         )
     return [clipped(line, width) for line in lines]
+
+
+def _gpu_columns(vendor: Vendor, width: int) -> dict[str, Column]:
+    """By the keys of their texts."""
+    columns = {
+        column.title: column
+        for column, needs in _GPU_COLUMNS
+        if width >= needs and _METRIC_OF_COLUMN.get(column.title) not in vendor.unread_metrics
+    }
+    if "REMAP" in columns:
+        columns["REMAP"] = Column(vendor.remapped_title, len(vendor.remapped_title), right=True)
+    return columns
 
 
 def _gpu_texts(gpu: fleet_status.Gpu, host_ram_mib: float) -> dict[str, str]:
@@ -245,8 +272,6 @@ def event_lines(node: Node, now: float, width: int) -> list[Line]:
     if node.inventory is None:
         return [[("The kernel log has not been read.", "muted")]]
     if node.inventory.kernel_log is None:
-        return [
-            *lines,
-            *wrapped("The kernel log is unreadable: at most Xids show here.", "muted", width),
-        ]
+        note = f"The kernel log is unreadable: {node.vendor.without_kernel_log}."
+        return [*lines, *wrapped(note, "muted", width)]
     return lines or [[("No hardware event.", "muted")]]

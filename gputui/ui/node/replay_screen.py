@@ -131,7 +131,8 @@ class ReplayScreen(KeyedScreen):
 
     def redraw(self) -> None:
         self.query_one("#charts").display = self.scene.frame is not None
-        for charted, canvas in self._charts.items():
+        for usual, canvas in self._charts.items():
+            charted = panels.chart_for(self.scene.node, usual)
             series = replay_lines.series(self._view.trail, self.gpu, charted)
             canvas.retitle(panels.chart_title(charted, series))
             canvas.border_subtitle = replay_lines.extremes(self.scene.frame, self.gpu, charted)
@@ -231,7 +232,8 @@ class ReplayScreen(KeyedScreen):
         return replay_lines.time_bar(view.scene.at, view.spans, view.faults, view.cell_s, width)
 
     def _draw_chart(self, charted: Charted, width: int, height: int) -> list[Line]:
-        series = replay_lines.series(self._view.trail, self.gpu, charted)
+        shown = panels.chart_for(self.scene.node, charted)
+        series = replay_lines.series(self._view.trail, self.gpu, shown)
         return chart.draw(series, width, height, ink="accent", shade_band=self.app.no_color)
 
 

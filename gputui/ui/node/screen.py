@@ -116,6 +116,7 @@ class NodeScreen(ActingScreen):
         self.query_one(VerticalScroll).scroll_relative(y=rows, animate=False)
 
     def _draw_chart(self, charted: Charted, width: int, height: int) -> list[Line]:
-        series = panels.series(self.monitor, self.node, self.gpu, charted)
-        self._charts[charted].retitle(panels.chart_title(charted, series))
+        shown = panels.chart_for(self.node, charted)
+        series = panels.series(self.monitor, self.node, self.gpu, shown)
+        self._charts[charted].retitle(panels.chart_title(shown, series))
         return chart.draw(series, width, height, ink="accent", shade_band=self.app.no_color)

@@ -66,6 +66,17 @@ async def test_the_screen_moves_through_samples_minutes_gaps_and_incidents(site)
     assert app.return_value == 0
 
 
+async def test_an_amd_node_is_replayed_with_its_links_traffic(make_fleet):
+    fleet = started(make_fleet("n1"))
+    fleet["n1"].fit_amd()
+    fleet["n1"].read(gpu_link_tx_mbs=40_000)
+    await fleet.run_for(3)
+    await finish(fleet)
+    app = ReplayApp(fleet.site, "n1", NOON + 1)
+    async with app.run_test(size=(160, 60)):
+        await shows(app, "RETIRED", "Links out 40,000 MB/s")
+
+
 def test_json_gives_frames_gaps_and_lines_for_an_incident_or_a_time(site, invoke):
     fault = site.store.faults.of_node("n1")[-1]
     told = invoke("replay", "--incident", fault.id, "--json").json
