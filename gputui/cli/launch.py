@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     from gputui.actions.site import Site
 
 _NO_PLUG_INS = "PYDANTIC_DISABLE_PLUGINS"
+_DEMO_AMD_NODES = 4
 
 
 @pass_options
@@ -30,11 +31,21 @@ def live(options: Options) -> None:
 
 @click.command()
 @click.option(
-    "--size", default=48, type=click.IntRange(1, 16384), show_default=True, help="How many nodes."
+    "--size",
+    default=48,
+    type=click.IntRange(1, 16384),
+    show_default=True,
+    help="How many NVIDIA nodes.",
+)
+@click.option(
+    "--amd",
+    "amd_nodes",
+    type=click.IntRange(0, 16),
+    help=f"How many AMD nodes besides. Left out: {_DEMO_AMD_NODES}, or with --size none.",
 )
 @shared_options
 @pass_options
-def demo(options: Options, size: int) -> None:
+def demo(options: Options, size: int, amd_nodes: int | None = None) -> None:
     """Open the UI on a simulated fleet, where things start to fail within a minute.
 
     It touches no real node, scheduler or database, and reads no config.
@@ -42,7 +53,12 @@ def demo(options: Options, size: int) -> None:
     from gputui.demo.launch import simulated_site
 
     need_terminal()
-    with simulated_site(size, read_only=options.read_only, replays_after_s=1.5) as site:
+    if amd_nodes is None:
+        source = click.get_current_context().get_parameter_source("size")
+        amd_nodes = _DEMO_AMD_NODES if source is click.core.ParameterSource.DEFAULT else 0
+    with simulated_site(
+        size, read_only=options.read_only, replays_after_s=1.5, amd_nodes=amd_nodes
+    ) as site:
         _open(site, options)
 
 

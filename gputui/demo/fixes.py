@@ -13,7 +13,7 @@ Message = dict[str, Any]
 
 _OF_THE_JOB: set[FaultKind] = {"job-xid", "stuck-loader"}
 _FIXED_BY_RESET: set[FaultKind] = {"double-bit-error", "slow-clock"}
-_FIXED_BY_REBOOT: set[FaultKind] = _FIXED_BY_RESET | {"off-the-bus"}
+_FIXED_BY_REBOOT: set[FaultKind] = _FIXED_BY_RESET | {"off-the-bus", "fatal-error"}
 _FELL_OFF_THE_BUS = 15  # nvidia-smi's exit status
 
 
@@ -42,7 +42,11 @@ def reset(node: NodePlan, request: Message, elapsed_s: float) -> Message:
 def gpu_states(node: NodePlan, elapsed_s: float) -> Message:
     lost = {fault.gpu for fault in _begun(node, {"off-the-bus"}, elapsed_s)}
     holders = [{"pid": FIRST_PID, "name": "python3", "job": node.job.id}] if node.job else []
-    gpus = [{"name": _uuid(node, n), "state": "lost" if n in lost else "ok"} for n in range(GPUS)]
+    is_held = bool(_begun(node, {"fatal-error"}, elapsed_s))
+    gpus = [
+        {"name": _uuid(node, n), "state": "lost" if n in lost else "ok", "memory_held": is_held}
+        for n in range(GPUS)
+    ]
     return {"simulated": True, "gpus": gpus, "holders": holders}
 
 

@@ -10,6 +10,7 @@ from pathlib import Path
 from gputui.core.text import DAY_S
 from gputui.demo.scenario import GPUS, FaultKind, Loop, NodePlan, ScriptedFault
 from gputui.demo.training import FIRST_PID, PACE, SimulatedRanks
+from gputui.node.files import Files
 
 MODEL = "Simulated H100 80GB"
 PORTS = 8
@@ -50,6 +51,8 @@ class SimulatedGpu:
 class SimulatedNode:
     def __init__(self, plan: NodePlan, root: Path) -> None:
         self.root = root
+        self.files = Files(str(root))
+        self.vendor = plan.vendor
         self._plan = plan
         self._random = random.Random(plan.name)
         self._elapsed_s = 0.0

@@ -25,13 +25,14 @@ from gputui.core.config import (
 from gputui.core.errors import GputuiError
 from gputui.core.settings.recovery import RecoverySettings
 from gputui.core.text import DAY_S
+from gputui.demo.builds import BUILDS
 from gputui.demo.job_answers import ended_jobs
-from gputui.demo.past import simulated_past
-from gputui.demo.past_checks import CAPACITY, record_checks
+from gputui.demo.past import amd_periods, simulated_past
+from gputui.demo.past_checks import AMD_POOLS, CAPACITY, record_checks, record_gpu_checks
 from gputui.demo.past_telemetry import record_events, record_replays
 from gputui.demo.past_usage import simulated_usage
 from gputui.demo.plan import SimulatedPlan, simulated_plan
-from gputui.demo.scenario import GPUS, NodePlan, plan_fleet
+from gputui.demo.scenario import GPUS, NodePlan, plan_amd_nodes, plan_fleet
 from gputui.diagnosis.jobs.model import Bottleneck
 from gputui.store.records import JobInterval
 
@@ -40,15 +41,15 @@ SERVER_MODULE = "gputui.demo.server"
 
 @contextlib.contextmanager
 def simulated_site(
-    size: int, *, read_only: bool = False, replays_after_s: float = 0
+    size: int, *, read_only: bool = False, replays_after_s: float = 0, amd_nodes: int = 0
 ) -> Iterator[Site]:
-    """Yields the simulated site.
+    """Yields the simulated site: `size` nodes of H100s, and `amd_nodes` of MI300Xs.
 
     Past use and replays of past faults are the slowest to generate, so `replays_after_s` can put
     them off until after the first frame.
     """
-    fleet = plan_fleet(size)
-    plan = simulated_plan(fleet, time.time())
+    scaled, amd = plan_fleet(size), plan_amd_nodes(amd_nodes)
+    fleet, plan = scaled + amd, simulated_plan(scaled, time.time(), amd)
     with (
         tempfile.TemporaryDirectory(prefix="gputui-demo-", ignore_cleanup_errors=True) as name,
         socket.create_server(("127.0.0.1", 0), backlog=1024) as listener,
@@ -68,6 +69,7 @@ def simulated_site(
                     name,
                     str(size),
                     str(listener.fileno()),
+                    str(amd_nodes),
                 ],
                 stdin=subprocess.PIPE,
                 stderr=subprocess.DEVNULL,
@@ -78,13 +80,14 @@ def simulated_site(
         ):
             site.store.jobs.add(_yesterday(fleet))
             plan.record(site.store)
-            periods, faults = simulated_past(fleet, time.time())
+            periods, faults = simulated_past(scaled, time.time())
             with site.store.audited([]):
-                site.store.inventory.insert(periods)
+                site.store.inventory.insert(periods + amd_periods(amd, time.time()))
                 site.store.faults.insert(faults, "import")
                 site.store.job_records.insert(ended_jobs(fleet, time.time()), time.time())
             record_events(site.store, faults, time.time())
-            record_checks(site.store, fleet, time.time())
+            record_checks(site.store, scaled, time.time())
+            record_gpu_checks(site.store, amd, time.time())
 
             def record_slow_parts() -> None:
                 site.store.usage.add(list(simulated_usage(fleet, time.time())), time.time())
@@ -123,14 +126,19 @@ def _config(folder: Path, fleet: list[NodePlan], plan: SimulatedPlan) -> Config:
     racks = defaultdict(list)
     for node in fleet:
         racks[node.rack].append(node.name)
+    models = {BUILDS[node.vendor].model for node in fleet}
+    pools = CAPACITY.pools | {model: pool for model, pool in AMD_POOLS.items() if model in models}
     return Config(
         fleet=FleetSettings(name="SIMULATED", ssh_config=folder / "ssh_config"),
         scheduler=SchedulerSettings(kind="slurm", bin_dir=folder / "bin"),
         store=StoreSettings(path=folder / "gputui.db", minutes_days=365),
         checks=CheckSettings(shared_dir="/simulated"),
         # The server runs no command, and with no reboot_command the simulated Slurm is asked.
-        recovery=RecoverySettings(reset_command=["/simulated/nvidia-smi", "-r", "-i"]),
-        capacity=CAPACITY,
+        recovery=RecoverySettings(
+            reset_command=["/simulated/nvidia-smi", "-r", "-i"],
+            reset_commands={"amd": ["/simulated/amd-smi", "reset", "-G", "-g"]},
+        ),
+        capacity=CAPACITY.model_copy(update={"pools": pools}),
         racks=dict(racks),
         plan=plan.settings,
         tranches=plan.tranches,
@@ -175,7 +183,7 @@ def _write_slurm(folder: Path, fleet: list[NodePlan]) -> None:
         {
             **dict.fromkeys(("NodeList", "NodeHost", "NodeAddr"), node.name),
             "StateComplete": ("allocated" if node.job else "idle") + "+drain" * bool(node.drain),
-            "Gres": f"gpu:h100:{GPUS}",
+            "Gres": f"gpu:{BUILDS[node.vendor].gres}:{GPUS}",
             "User": node.drain.by if node.drain else "Unknown",
             "Reason": node.drain.reason if node.drain else "none",
         }

@@ -6,12 +6,15 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-from gputui.demo.hardware import MODEL
+from gputui.core.vendors import vendor_named
+from gputui.demo.builds import BUILDS, Build
+from gputui.demo.hardware import BUSES
 from gputui.demo.scenario import GPUS, FaultKind, NodePlan
 
 Record = dict[str, Any]
 
-_TFLOPS, _MEMORY_GBS, _MEMORY_BYTES = 660, 2600, 85_000_000_000
+#: Of the memory's bandwidth.
+DECODE_SHARE = 0.885
 
 
 @dataclass
@@ -24,6 +27,10 @@ class SimulatedStep:
     settings: dict[str, Any]
     ranks: int
     chance: random.Random
+
+    @property
+    def build(self) -> Build:
+        return BUILDS[self.node.vendor]
 
     def about(self, value: float) -> float:
         return value * self.chance.gauss(1, 0.012)
@@ -41,22 +48,34 @@ def _each_gpu(
     return lambda run: [{"gpu": gpu, **measure(run, gpu)} for gpu in range(GPUS)]
 
 
+def _probe(run: SimulatedStep) -> list[Record]:
+    return [
+        {
+            "torch": "simulated",
+            "torch_runtime": vendor_named(run.node.vendor).torch_runtime,
+            "cuda_devices": [run.build.model] * GPUS,
+            "device_ids": [{"pci": f"0000:{bus:02x}:00.0"} for bus in BUSES],
+            "cores": 112,
+        }
+    ]
+
+
 def _stress(run: SimulatedStep, gpu: int) -> Record:
     return {
-        "tflops": run.about(_TFLOPS * run.pace(gpu)),
+        "tflops": run.about(run.build.tflops * run.pace(gpu)),
         "products": round(600 * run.settings["seconds"]),
         "wrong_products": 17 * run.suffers("wrong-results", gpu),
         "nonfinite_products": 0,
         "digest": "simulated",
-        "platform": MODEL,
+        "platform": run.build.model,
     }
 
 
 def _memory(run: SimulatedStep, gpu: int) -> Record:
     return {
-        "tested_bytes": int(_MEMORY_BYTES * run.settings["share"]),
-        "total_bytes": _MEMORY_BYTES,
-        "copy_gbs": run.about(_MEMORY_GBS),
+        "tested_bytes": int(run.build.memory_bytes * run.settings["share"]),
+        "total_bytes": run.build.memory_bytes,
+        "copy_gbs": run.about(run.build.memory_gbs),
         "wrong_words": 0,
     }
 
@@ -72,8 +91,10 @@ def _pcie(run: SimulatedStep, gpu: int) -> Record:
 
 
 def _roofline(run: SimulatedStep, gpu: int) -> Record:
-    roof, intensities = _TFLOPS * run.pace(gpu), (2.0**power for power in range(13))
-    return {"points": [[i, run.about(min(roof, i * _MEMORY_GBS / 1000))] for i in intensities]}
+    roof, intensities = run.build.tflops * run.pace(gpu), (2.0**power for power in range(13))
+    return {
+        "points": [[i, run.about(min(roof, i * run.build.memory_gbs / 1000))] for i in intensities]
+    }
 
 
 def _serving(run: SimulatedStep, gpu: int) -> Record:
@@ -81,9 +102,9 @@ def _serving(run: SimulatedStep, gpu: int) -> Record:
         "prefill_tokens_per_s": run.about(1.3e6 * run.pace(gpu)),
         "prefill_tflops": run.about(560 * run.pace(gpu)),
         "decode_tokens_per_s": run.about(5.8e4),
-        "decode_gbs": run.about(2300),
+        "decode_gbs": run.about(DECODE_SHARE * run.build.memory_gbs),
         "decode_error": 0.001,
-        "cache_limit_bytes": int(0.95 * _MEMORY_BYTES),
+        "cache_limit_bytes": int(0.95 * run.build.memory_bytes),
         "cache_bytes_per_token": 16_384,
     }
 
@@ -93,7 +114,7 @@ def _all_reduce(run: SimulatedStep) -> list[Record]:
         "weak-cable",
         "bad-cable",
     }
-    busbw_gbs = run.about(472 if len(run.group) == 1 else 168 if cables else 365)
+    busbw_gbs = run.about(run.build.busbw_gbs if len(run.group) == 1 else 168 if cables else 365)
     return [{"rank": rank, "busbw_gbs": busbw_gbs, "wrong": 0} for rank in range(run.ranks)]
 
 
@@ -164,7 +185,7 @@ def _coldstart(run: SimulatedStep) -> list[Record]:
 
 
 WORKLOADS: dict[str, Callable[[SimulatedStep], list[Record]]] = {
-    "probe": lambda trial: [{"torch": "simulated", "cuda_devices": [MODEL] * GPUS, "cores": 112}],
+    "probe": _probe,
     "stress": _each_gpu(_stress),
     "memory": _each_gpu(_memory),
     "pcie": _each_gpu(_pcie),

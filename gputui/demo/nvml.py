@@ -14,8 +14,9 @@ from gputui.demo.hardware import (
     SimulatedNode,
 )
 from gputui.node.agent import Agent
-from gputui.node.driver import Driver
-from gputui.node.files import Files
+from gputui.node.backends import backend_of
+from gputui.node.driver import GpuPoller
+from gputui.node.nvml_backend import NvmlBackend
 from gputui.node.nvml_device import Device
 
 _LINKS = 18
@@ -89,7 +90,7 @@ class _SimulatedDevice(Device):
         return [0.9 * use.gpu, 0.9 * max(0, use.gpu - use.memory), 0.8 * use.memory]
 
 
-class _InProcessDriver(Driver):
+class _InProcessPoller(GpuPoller):
     def release(self) -> bool:
         return True
 
@@ -97,9 +98,12 @@ class _InProcessDriver(Driver):
 def simulated_agent(
     node: SimulatedNode, timings_dir: str | None = None, timings_every: int = 1
 ) -> Agent:
-    files = Files(str(node.root))
-    driver = _InProcessDriver(_simulated_nvml(node.gpus), files, _SimulatedDevice)
-    return Agent(files, driver, timings_dir=timings_dir, timings_every=timings_every)
+    """A back end that reads files needs no stand-in: the node has those files."""
+    files, kind = node.files, backend_of(node.files)
+    nvml = _simulated_nvml(node.gpus)
+    backend = NvmlBackend(files, nvml, _SimulatedDevice) if kind is NvmlBackend else kind(files)
+    poller = _InProcessPoller(backend)
+    return Agent(files, poller, timings_dir=timings_dir, timings_every=timings_every)
 
 
 def _simulated_nvml(gpus: Sequence[SimulatedGpu]) -> SimpleNamespace:

@@ -12,8 +12,9 @@ from msgspec import Struct
 from gputui.core.history_records import NewFault, ServicePeriod
 from gputui.core.model import Component
 from gputui.core.text import DAY_S
+from gputui.demo.builds import BUILDS
 from gputui.demo.hardware import BUSES, MODEL, serial_of
-from gputui.demo.scenario import DELIVERED, GPUS, NodePlan, numbered, read_scenario
+from gputui.demo.scenario import DELIVERED, GPUS, NodePlan, amd_tranche, numbered, read_scenario
 
 # No past fault is recent enough to merge with one of the live demo's.
 _QUIET_DAYS = 4
@@ -86,6 +87,28 @@ def simulated_past(fleet: list[NodePlan], now: float) -> tuple[list[ServicePerio
     generator.swap_parts()
     periods = [period for slot in generator.slots.values() for period in slot]
     return periods, sorted(generator.faults(), key=lambda fault: fault.started_at)
+
+
+def amd_periods(nodes: list[NodePlan], now: float) -> list[ServicePeriod]:
+    """The AMD tranche is too new to have had a fault."""
+    tranche = amd_tranche()
+    delivered_at = now - tranche.delivered_days_ago * DAY_S
+    return [
+        ServicePeriod(
+            serial_of(node.name, gpu),
+            node.name,
+            now - tranche.accepted_days_ago * DAY_S,
+            batch="M-0001",
+            rack=node.rack,
+            slot=f"0000:{bus:02x}:00.0",
+            model=BUILDS[node.vendor].model,
+            part_number="SIM-MI300X-OAM",
+            delivered_at=delivered_at,
+            warranty_ends_at=delivered_at + _WARRANTY_DAYS * DAY_S,
+        )
+        for node in nodes
+        for gpu, bus in enumerate(BUSES)
+    ]
 
 
 class _Generator:

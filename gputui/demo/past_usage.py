@@ -8,13 +8,14 @@ import numpy as np
 
 from gputui.core.text import DAY_S
 from gputui.core.usage_records import Entry, Label, Observed, Use
+from gputui.core.vendors import vendor_named
 from gputui.demo.scenario import GPUS, NodePlan
 from gputui.usage.holdings import Holder, Holding, entries_of
 
 _DAYS = 14
 # A larger fleet gets fewer and longer slices.
 _MOST_SLICES, _MOST_NODE_SLICES = 84, 8000
-_CAUSES = ("gpu fault", "hbm fault", "nvlink fault", "maintenance")
+_CAUSES = ("gpu fault", "hbm fault", "{} fault", "maintenance")
 _TEAMS = ("pretrain", "vision", "speech", "evals")
 
 
@@ -29,7 +30,8 @@ def simulated_usage(fleet: list[NodePlan], now: float) -> Iterator[Observed]:
             label = Label(_TEAMS[team], "research" if team % 2 else "product")
             holding = Holding(GPUS, (Holder(label, GPUS, GPUS),), Use.FREE)
             if chance.random() < 0.03:
-                holding = Holding(GPUS, (), Use.OUT_OF_SERVICE, chance.choice(_CAUSES))
+                cause = chance.choice(_CAUSES).format(vendor_named(node.vendor).link_component)
+                holding = Holding(GPUS, (), Use.OUT_OF_SERVICE, cause)
             elif team and chance.random() > demand:
                 holding = Holding(GPUS, (), Use.FREE)
             busy_s = holding.allocated * seconds * chance.uniform(0.95 - 0.2 * team, 1)

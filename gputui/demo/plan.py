@@ -1,7 +1,7 @@
 """The demo's training plan: its tranches, operators' changes to them, and the work done so far."""
 
 import datetime
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from msgspec import Struct
@@ -10,7 +10,7 @@ from gputui.core import config
 from gputui.core.plan_records import StageChange
 from gputui.core.text import DAY_S
 from gputui.core.times import day_of
-from gputui.demo.scenario import GPUS, NodePlan, read_scenario
+from gputui.demo.scenario import GPUS, NodePlan, amd_tranche, read_scenario
 from gputui.diagnosis.jobs.model import Bottleneck
 from gputui.planner.plan import Terms
 from gputui.store.records import JobInterval
@@ -70,7 +70,19 @@ class SimulatedPlan(NamedTuple):
                 store.plans.amend(change)
 
 
-def simulated_plan(fleet: list[NodePlan], now: float) -> SimulatedPlan:
+def _amd_tranche() -> _Tranche:
+    amd = amd_tranche()
+    delivered, accepted = -amd.delivered_days_ago, -amd.accepted_days_ago
+    stages = {
+        "gpus": _Stage(delivered, "vendor", delivered),
+        "burnin": _Stage(accepted, "on-call", accepted),
+    }
+    return _Tranche(amd.name, 0, 0, amd.region, stages)
+
+
+def simulated_plan(
+    fleet: list[NodePlan], now: float, amd: Sequence[NodePlan] = ()
+) -> SimulatedPlan:
     scenario, size = read_scenario(_Scenario), len(fleet)
     plan, recorded = scenario.plan, scenario.plan.recorded
     today, midnight = day_of(now), now - now % DAY_S
@@ -87,25 +99,29 @@ def simulated_plan(fleet: list[NodePlan], now: float) -> SimulatedPlan:
                 done = stage.done is not None
                 yield StageChange(tranche.name, name, day(when), done, day(stage.due))
 
-    tranches, changes, serving = [], list[StageChange](), 0
+    parts = []
     for each in plan.tranches:
         indexes = range(nodes_up_to(each.first - 1), nodes_up_to(each.last))
-        if not indexes:
+        parts.append((each, len(indexes), fleet[indexes.start : indexes.stop]))
+    parts.append((_amd_tranche(), len(amd), list(amd)))
+    tranches, changes, serving = [], list[StageChange](), 0
+    for each, count, nodes in parts:
+        if not count:
             continue
         stages = {n: config.Stage(due=day(s.due), owner=s.owner) for n, s in each.stages.items()}
         tranches.append(
             config.Tranche(
                 name=each.name,
-                gpus=len(indexes) * GPUS,
+                gpus=count * GPUS,
                 stages=stages,
                 terms=each.terms,
                 region=each.region,
                 order=f"SIMULATED-{each.name}",
                 vendor="Simulated Systems",
-            ).model_copy(update={"nodes": [n.name for n in fleet[indexes.start : indexes.stop]]})
+            ).model_copy(update={"nodes": [node.name for node in nodes]})
         )
         changes += changes_of(each)
-        serving += len(indexes) * all(stage.done is not None for stage in each.stages.values())
+        serving += count * all(stage.done is not None for stage in each.stages.values())
     settings = config.PlanSettings(
         start=day(plan.start),
         gpu_hours=plan.gpu_hours_a_node * size,

@@ -28,6 +28,7 @@ FaultKind = Literal[
     "stuck-loader",
     "wrong-results",
     "weak-cable",
+    "fatal-error",
 ]
 
 
@@ -97,6 +98,17 @@ class ScriptedFault(Struct, frozen=True):
     gpu: int = 0
 
 
+class AmdTranche(Struct, frozen=True):
+    """Its nodes are numbered from 1, and do not scale."""
+
+    name: str
+    region: str
+    delivered_days_ago: int
+    accepted_days_ago: int
+    jobs: list[Job]
+    faults: list[ScriptedFault]
+
+
 class _Scenario(Struct, frozen=True):
     nodes: int
     nodes_per_rack: int
@@ -104,6 +116,7 @@ class _Scenario(Struct, frozen=True):
     jobs: list[Job]
     drained: list[Drain]
     faults: list[ScriptedFault]
+    amd: AmdTranche
 
 
 class Placement(Struct, frozen=True):
@@ -128,6 +141,7 @@ class NodePlan(Struct):
     drain: Drain | None = None
     faults: list[ScriptedFault] = []
     reboots: int = 0
+    vendor: str = "nvidia"
 
     @property
     def boot_id(self) -> str:
@@ -179,6 +193,27 @@ def plan_fleet(size: int) -> list[NodePlan]:
     for job in scenario.jobs:
         place(job, [node for n, node in enumerate(fleet) if job.first <= number_at(n) <= job.last])
     return fleet
+
+
+def amd_tranche() -> AmdTranche:
+    return read_scenario(_Scenario).amd
+
+
+def plan_amd_nodes(count: int) -> list[NodePlan]:
+    scenario = read_scenario(_Scenario)
+    nodes = [
+        NodePlan(
+            name=f"mi{index + 1:02}",
+            rack=f"m{index // scenario.nodes_per_rack + 1:02}",
+            tranche=scenario.amd.name,
+            faults=[fault for fault in scenario.amd.faults if fault.node == index + 1],
+            vendor="amd",
+        )
+        for index in range(count)
+    ]
+    for job in scenario.amd.jobs:
+        place(job, nodes[job.first - 1 : job.last])
+    return nodes
 
 
 def place(job: Job, nodes: list[NodePlan]) -> None:

@@ -1,6 +1,7 @@
 """The demo's SSH server. It runs no command: it answers gputui's own two from in here.
 
-Run as `server.py FOLDER SIZE LISTENING_FD`. It ends with its stdin, and removes the folder.
+Run as `server.py FOLDER SIZE LISTENING_FD AMD_NODES`. It ends with its stdin, and removes the
+folder.
 """
 
 import asyncio
@@ -25,9 +26,10 @@ import uvloop
 
 from gputui.core.telemetry import Timings
 from gputui.demo import fixes
-from gputui.demo.hardware import TIMINGS_DIR, SimulatedNode
+from gputui.demo.builds import simulated_node
+from gputui.demo.hardware import TIMINGS_DIR
 from gputui.demo.nvml import simulated_agent
-from gputui.demo.scenario import GPUS, NodePlan, plan_fleet
+from gputui.demo.scenario import GPUS, NodePlan, plan_amd_nodes, plan_fleet
 from gputui.demo.slurm import BOOT_S
 from gputui.demo.steps import SimulatedSteps
 from gputui.fleet.collector import raise_open_files_limit
@@ -51,7 +53,7 @@ class _Source:
         self._plan, timings_every = plan, request["timings_every"]
         self._pairing = Pairing(request["paired"])
         self._paused, self._timings_every = paused, timings_every
-        self._hardware = SimulatedNode(plan, root)
+        self._hardware = simulated_node(plan, root)
         self._agent = simulated_agent(self._hardware, TIMINGS_DIR, timings_every)
         self._reports: dict[bytes | str, bytes] = {}
         self.listeners: dict[Process, NodePlan] = {}
@@ -64,7 +66,7 @@ class _Source:
         """Makes the hardware anew, after its plan has changed."""
         self._agent.close()
         shutil.rmtree(self._hardware.root)
-        self._hardware = SimulatedNode(self._plan, self._hardware.root)
+        self._hardware = simulated_node(self._plan, self._hardware.root)
         self._hardware.advance(elapsed_s)
         for gpu in self._hardware.gpus:
             gpu.xids.clear()  # they have been reported
@@ -112,7 +114,7 @@ def _twin_key(plan: NodePlan, index: int) -> object:
 
 
 class _Fleet:
-    def __init__(self, folder: Path, size: int) -> None:
+    def __init__(self, folder: Path, size: int, amd_nodes: int) -> None:
         self._folder = folder
         self._began = time.monotonic()
         self._interval_s = 1.0
@@ -128,6 +130,8 @@ class _Fleet:
             else twins.setdefault(_twin_key(plan, index), plan)
             for index, plan in enumerate(self._plans.values())
         }
+        for plan in plan_amd_nodes(amd_nodes):
+            self._plans[plan.name] = self._shown_as[plan.name] = plan
 
     async def serve(self, process: Process) -> None:
         name = process.get_extra_info("username")
@@ -215,8 +219,8 @@ class _LikeOpenSsh(asyncssh.SSHServer):
         send_no_empty_packets(conn)
 
 
-async def _serve(folder: Path, size: int, listening_fd: int) -> None:
-    fleet = _Fleet(folder, size)
+async def _serve(folder: Path, size: int, listening_fd: int, amd_nodes: int) -> None:
+    fleet = _Fleet(folder, size, amd_nodes)
     await asyncssh.listen(
         sock=socket.socket(fileno=listening_fd),
         server_factory=_LikeOpenSsh,
@@ -246,4 +250,4 @@ if __name__ == "__main__":
     gc.set_threshold(20_000)
     os.nice(10)  # real nodes would not take the bastion's cores from it
     threading.Thread(target=_end_with_stdin, args=[Path(sys.argv[1])]).start()
-    uvloop.run(_serve(Path(sys.argv[1]), int(sys.argv[2]), int(sys.argv[3])))
+    uvloop.run(_serve(Path(sys.argv[1]), *map(int, sys.argv[2:])))

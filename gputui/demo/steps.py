@@ -14,7 +14,8 @@ from typing import Any
 import msgspec
 
 from gputui.demo import evidence, fixes, job_answers, measurements
-from gputui.demo.hardware import PORTS, SimulatedNode
+from gputui.demo.builds import simulated_node
+from gputui.demo.hardware import PORTS
 from gputui.demo.nvml import simulated_agent
 from gputui.demo.scenario import Job, Load, NodePlan, place
 from gputui.node.hardware_watch import HardwareWatch
@@ -42,7 +43,7 @@ class SimulatedSteps:
         if request["op"] == "collect":
             return await asyncio.to_thread(self._collect, node)
         if request["op"] == "boot":
-            return {"id": node.boot_id, "uptime_s": None}
+            return {"id": node.boot_id, "uptime_s": None, "vendor": node.vendor}
         if request["op"] == "await-release":
             return fixes.gpu_states(node, time.monotonic() - self._began)
         if request["op"] == "reset":
@@ -90,14 +91,14 @@ class SimulatedSteps:
 
     def _collect(self, node: NodePlan) -> Message:
         with tempfile.TemporaryDirectory(dir=self._folder) as root:
-            hardware = SimulatedNode(node, Path(root))
+            hardware = simulated_node(node, Path(root))
             hardware.advance(time.monotonic() - self._began)
             return evidence.collected(node.name, hardware)
 
     def _step_report(self, run: measurements.SimulatedStep) -> Message:
         loaded = msgspec.structs.replace(run.node)
         place(_LOAD, [loaded])
-        hardware = SimulatedNode(loaded, Path(tempfile.mkdtemp(dir=self._folder)))
+        hardware = simulated_node(loaded, Path(tempfile.mkdtemp(dir=self._folder)))
         hardware.advance(elapsed_s := time.monotonic() - self._began)
         agent = simulated_agent(hardware)
         try:

@@ -1,13 +1,9 @@
 """The demo's recoveries: the real chain and screens, against simulated nodes."""
 
-import os
-import sys
-
 import pytest
 
 from gputui.actions.node_call import call_node
 from gputui.actions.reset_policy import Answer
-from gputui.demo import launch
 from gputui.demo.launch import simulated_site
 from gputui.demo.scenario import plan_fleet
 from gputui.monitoring import fleet_status
@@ -17,33 +13,6 @@ from tests.support.screens import cursor, shows, type_keys
 from tests.support.waiting import eventually
 
 pytestmark = pytest.mark.slow
-
-_DANGEROUS = ("sudo", "reboot", "shutdown", "systemctl", "nvidia-smi", "scontrol", "ipmitool")
-
-
-@pytest.fixture
-def ran(tmp_path, monkeypatch):
-    """The file that appears if anything runs a program that could change this host."""
-    (tmp_path / "traps").mkdir()
-    for name in _DANGEROUS:
-        (trap := tmp_path / "traps" / name).write_text(f"#!/bin/sh\necho $0 >> {tmp_path}/ran\n")
-        trap.chmod(0o700)
-    monkeypatch.setenv("PATH", f"{tmp_path}/traps:{os.environ['PATH']}")
-    return tmp_path / "ran"
-
-
-@pytest.fixture
-def early_faults(tmp_path, monkeypatch):
-    """The server's clock starts a minute on, so that every scripted fault has begun."""
-    (tmp_path / "server.py").write_text(
-        "import runpy, time\n"
-        "from gputui.demo import scenario\n"
-        "for fault in scenario._scenario()['faults']:\n"
-        "    fault['at_s'] -= 60\n"
-        f"runpy.run_module({launch.SERVER_MODULE!r}, run_name='__main__')\n"
-    )
-    monkeypatch.setenv("PYTHONPATH", os.pathsep.join([str(tmp_path), *sys.path]))
-    monkeypatch.setattr(launch, "SERVER_MODULE", "server")
 
 
 def test_the_lost_gpu_is_there_from_the_start():
