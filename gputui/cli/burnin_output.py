@@ -76,7 +76,10 @@ def conclude(options: Options, runs: RunStore, run_id: int) -> NoReturn:
 def show(options: Options, runs: RunStore, run_id: int) -> set[CheckVerdict]:
     run, results = runs.get(run_id), runs.results(run_id)
     if options.json:
-        say_json(run_json(run, results) | {"results": msgspec.to_builtins(results, str_keys=True)})
+        listed = [
+            msgspec.to_builtins(r, str_keys=True) | {"verdict": outcome_of(r)} for r in results
+        ]
+        say_json(run_json(run, results) | {"results": listed})
     else:
         for step in run.steps:
             _print_step(step.name, [result for result in results if result.step == step.name])

@@ -96,7 +96,8 @@ class CheckResult(Struct, frozen=True, kw_only=True):
     step: str = ""
     #: What its figures were judged against. None in a stored result: they were not recorded.
     thresholds: tuple[Threshold, ...] | None = None
-    #: The check does not apply to this node's GPUs, and did not run. Its verdict is `pass`.
+    #: The check does not apply to this node's GPUs, and did not run. It is stored as a `pass`, so
+    #: that it holds no node back, but is never shown as one.
     skipped: bool = False
 
     def but(self, **changes: object) -> "CheckResult":

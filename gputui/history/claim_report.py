@@ -6,7 +6,7 @@ from collections import Counter
 from collections.abc import Iterable, Iterator
 
 from gputui.burnin.reports.markdown import escaped, tabulated
-from gputui.burnin.reports.run_summary import Table
+from gputui.burnin.reports.run_summary import Table, outcome_of
 from gputui.core.repair_state import described, repair_status
 from gputui.core.text import DAY_S, as_cell, counted, figure, timestamp
 from gputui.history import claims, wording
@@ -164,7 +164,7 @@ def _tables(claim: Claim) -> dict[str, Table]:
             "Check results",
             "Time,Run,Node,Check,Verdict,Summary",
             (
-                (timestamp(c.at), c.run, r.node, r.check, r.verdict, r.summary)
+                (timestamp(c.at), c.run, r.node, r.check, outcome_of(r), r.summary)
                 for c in claim.checks
                 for r in [c.result]
             ),

@@ -188,7 +188,7 @@ def test_a_mixed_run_keeps_vendors_apart_and_skips_dcgm_on_amd(cluster, gputui, 
         for r in ran.json["results"]
         if r["verdict"] != "pass" or r["skipped"]
     }
-    assert not_passed == {("dcgm", "amd", "pass", True), ("dcgm", "nv", "incomplete", False)}
+    assert not_passed == {("dcgm", "amd", "skipped", True), ("dcgm", "nv", "incomplete", False)}
     jobs = {}
     for port, name, gpus in map(str.split, log.read_text().splitlines()):
         jobs.setdefault(port, set()).add(name)

@@ -119,6 +119,7 @@ class _Run:
     avg_busbw_gbs: float | None = None
     too_slow: bool = False
     crash: str = ""
+    ends_in_its_average: bool = False
 
     def read(self, line: str) -> None:
         if _CRASH.search(line):
@@ -206,6 +207,9 @@ class _Run:
             return CheckVerdict.FAIL, "the average bus bandwidth is below NCCL_TESTS_MIN_BW"
         if self.crash:
             return CheckVerdict.ERROR, f"it crashed: {self.crash}"
+        if self.ends_in_its_average:
+            why = "its last line has no line break, so it may be cut off. If it is whole, add one"
+            return CheckVerdict.INCOMPLETE, why
         if self.out_of_bounds is None or self.avg_busbw_gbs is None:
             return CheckVerdict.INCOMPLETE, "its output is cut off before the end"
         if self.peak_busbw_gbs is None:
@@ -240,7 +244,8 @@ class _Runs:
             return
         line, self._before_log = " ".join((self._before_log + text).split()), ""
         if may_be_cut and not text[-1:].isspace() and _AVERAGE.search(line):
-            return  # its number may have lost digits
+            self._run.ends_in_its_average = True  # whose number may have lost digits
+            return
         announced = _ANNOUNCEMENT.search(line) is not None
         self._recognised |= announced
         opens, run = announced or _START.search(line), self._run

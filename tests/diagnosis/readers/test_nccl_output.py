@@ -31,6 +31,10 @@ def test_a_real_pass_that_is_cut_short_neither_passes_nor_fails(data):
     assert output is None or output.verdict == "incomplete"
 
 
+def test_a_paste_that_ends_in_its_average_says_how_to_settle_it():
+    assert "no line break" in parse(NCCL_RUN[: NCCL_RUN.rindex("\n#")].rstrip()).summary
+
+
 def test_no_cut_of_a_second_run_hides_behind_the_first():
     for end in range(NCCL_RUN.index(" minBytes"), NCCL_RUN.rindex("\n#")):
         assert parse(NCCL_RUN + NCCL_RUN[:end]).verdict == "incomplete", end
