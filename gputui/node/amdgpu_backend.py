@@ -3,7 +3,7 @@
 from typing import TYPE_CHECKING, Callable, Dict, List
 
 from . import amdgpu_kfd
-from .amdgpu_gpu import AmdGpu
+from .amdgpu_gpu import MODELS, AmdGpu
 from .backend import PCI_DEVICES, Backend, DriverInfo, GpuReading, pci_classes
 from .files import Files
 from .sysfs import DeviceFiles
@@ -21,7 +21,7 @@ class AmdgpuBackend(Backend):
     vendor = "amd"
     kernel_keywords = (
         r"amdgpu.{0,200}?(?i:error|reset|fault|timeout|fail|throttl|bad page|oversubscribed"
-        r"|lost from|SMU: |Dumping IP|in page starting)|\[drm\] VRAM is lost"
+        r"|lost from|RAS records|SMU: |Dumping IP|in page starting)|\[drm\] VRAM is lost"
     )
     device_files = r"/dev/(?:kfd|dri/renderD\d+)"
     known_holders = ("amd-smi", "rocm-smi", "rdcd", "gpuagent", "amdgpu_top", "nvtop")
@@ -37,7 +37,11 @@ class AmdgpuBackend(Backend):
     def gpus_on_bus(cls, files: Files) -> List[str]:
         """A card with a display counts only if amdgpu drives it, and the node has no Instinct."""
         classes = pci_classes(files, _AMD)
-        instinct = [address for address in classes if classes[address] in _COMPUTE_CLASSES]
+        instinct = [
+            address
+            for address, kind in classes.items()
+            if kind in _COMPUTE_CLASSES or files.number(PCI_DEVICES + address + "/device") in MODELS
+        ]
         return sorted(instinct or (address for address in classes if _is_driven(files, address)))
 
     @classmethod

@@ -6,7 +6,7 @@ Two files are never read: a read clears `xgmi_error`, and `pcie_bw` measures for
 import errno
 import re
 import time
-from typing import Any, Callable, Dict, List, Optional
+from typing import Any, Callable, Dict, List, Optional, Set
 
 from . import amdgpu_kfd, amdgpu_metrics
 from .amdgpu_metrics import Metrics, first
@@ -72,6 +72,7 @@ class AmdGpu:
         self._health: Dict[str, Any] = {}
         self._metrics: Metrics = {}
         self._pcie_gen: Optional[int] = None
+        self._stated_links: Set[int] = set()
         self._link_rx, self._link_tx = Rate(1024 / 1e6), Rate(1024 / 1e6)
         self._samples = self._held_readings = 0
         self._state, self._state_since = "ok", 0.0
@@ -220,21 +221,29 @@ class AmdGpu:
         )
         speeds = self._link_gts("current_link_speed"), (first(table, "pcie_tenths_gts") or 0) / 10
         self._pcie_gen = min(filter(None, map(_generation, speeds)), default=None)
-        memory = own.ask("processes", lambda: amdgpu_kfd.memory_by_process(self._files))
-        users = amdgpu_kfd.users_of(self._pci, self._partitions(), memory or {})
+        users = own.ask(
+            "processes", lambda: amdgpu_kfd.users_of(self._files, self._pci, self._partitions())
+        )
+        is_unused = users == {} and self._files.exists(amdgpu_kfd.PROCESSES)
         replays = own.number("pcie_replay_count")
         return dict(
             self._ras.read(self._files.names(self._folder + "ras")),
             pcie_width=min(filter(None, widths), default=None),
             pcie_replays=first(table, "pcie_replays") if replays is None else replays,
-            # A link that is not wired also reads as down, so there is no total to give.
-            gpu_links_up=table["link_states"].count(1) if "link_states" in table else None,
-            memory_held=self._is_memory_held(values, is_unused=memory is not None and not users),
+            gpu_links_up=self._links_up(table.get("link_states", [])),
+            memory_held=self._is_memory_held(values, is_unused),
             processes=[
                 {"pid": pid, "memory_mib": size and min(size >> 20, _MOST_MIB)}
-                for pid, size in sorted(users.items())[:32]
+                for pid, size in sorted((users or {}).items())[:32]
             ],
+            processes_unknown=users is None or None,
         )
+
+    def _links_up(self, states: List[Optional[int]]) -> Optional[int]:
+        """A link that is not wired reads as down or has no state, so there is no total to give."""
+        stated = {link for link, state in enumerate(states) if state is not None}
+        self._stated_links |= stated
+        return states.count(1) if stated and stated == self._stated_links else None
 
     def _is_memory_held(self, values: Values, is_unused: bool) -> bool:
         """kfd sees no graphics programs, so this is said only of the Instinct models."""

@@ -9,6 +9,7 @@ TOPOLOGY = "/sys/class/kfd/kfd/topology/nodes/"
 PROCESSES = "/sys/class/kfd/kfd/proc/"
 
 _PROPERTY = re.compile(r"^(\w+) ([0-9]{1,20})$", re.M)
+_SIZE_FILE = re.compile(r"vram_[0-9]+$")
 
 
 class Partition(NamedTuple):
@@ -34,31 +35,22 @@ def partitions(files: Files) -> List[Partition]:
     return found
 
 
-def memory_by_process(files: Files) -> Dict[int, Dict[int, int]]:
-    """By pid, the bytes that it has on each partition that it uses. Raises OSError with no kfd."""
-    if not files.exists(PROCESSES):
-        raise FileNotFoundError(PROCESSES)
-    found = {}
-    for pid in filter(str.isdigit, files.names(PROCESSES)):
-        names = [name for name in files.names(PROCESSES + pid) if re.fullmatch(r"vram_\d+", name)]
-        sizes = {int(name[5:]): files.number(f"{PROCESSES}{pid}/{name}") for name in names}
-        found[int(pid)] = {gpu_id: size for gpu_id, size in sizes.items() if size and size > 0}
-    return found
+def users_of(files: Files, pci: str, partitions: List[Partition]) -> Dict[int, Optional[int]]:
+    """Each process on that GPU, with its bytes there if they are known.
 
-
-def users_of(
-    pci: str, partitions: List[Partition], memory: Dict[int, Dict[int, int]]
-) -> Dict[int, Optional[int]]:
-    """Each process on that GPU, with its bytes there.
-
-    If the GPU's ids are hidden, every process on a hidden GPU counts, so that it never looks free.
+    A GPU must never look free by mistake. So a process whose size cannot be read counts, and if the
+    GPU's ids are hidden, so does every process on a hidden GPU.
     """
     own = {each.gpu_id for each in partitions if each.pci == pci}
-    listed = {each.gpu_id for each in partitions}
+    listed, is_hidden = {each.gpu_id for each in partitions}, None in own or not own
     users: Dict[int, Optional[int]] = {}
-    for pid, sizes in sorted(memory.items()):
-        if own & sizes.keys():
-            users[pid] = sum(size for gpu_id, size in sizes.items() if gpu_id in own)
-        elif (None in own or not own) and sizes.keys() - listed:
-            users[pid] = None
+    for pid in filter(str.isdigit, files.names(PROCESSES)):
+        # It has a file for every partition of the node, which may be 64.
+        ids = {int(name[5:]) for name in files.names(PROCESSES + pid) if _SIZE_FILE.match(name)}
+        sizes = [files.number(f"{PROCESSES}{pid}/vram_{each}") for each in ids if each in own]
+        hidden = ids - listed if is_hidden else ()
+        if any(files.number(f"{PROCESSES}{pid}/vram_{each}") != 0 for each in hidden):
+            sizes.append(None)
+        if set(sizes) - {0} and files.exists(PROCESSES + pid):
+            users[int(pid)] = sum(size for size in sizes if size and size > 0) or None
     return users

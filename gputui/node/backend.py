@@ -84,9 +84,14 @@ def pci_classes(files: Files, vendor_id: int) -> Dict[str, int]:
     return {
         address: (files.number(PCI_DEVICES + address + "/class") or 0) >> 8
         for address in files.names(PCI_DEVICES)
-        if files.number(PCI_DEVICES + address + "/vendor") == vendor_id
+        if vendor_id == _vendor_of(files, PCI_DEVICES + address)
         and "DRIVER=vfio-pci" not in files.text(PCI_DEVICES + address + "/uevent")
     }
+
+
+def _vendor_of(files: Files, folder: str) -> Optional[int]:
+    """Were one GPU left out for a bad file, those after it would get the wrong numbers."""
+    return files.number(folder + "/vendor") or files.number(folder + "/subsystem_vendor")
 
 
 def known(fields: Dict[str, Any]) -> Dict[str, Any]:

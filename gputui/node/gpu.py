@@ -168,6 +168,9 @@ class Gpu:
         uncorrected = self._link_counter(_FIELDS_LINK_UNCORRECTED, present)
         errors = self._link_counter(_FIELDS_LINK_ERRORS, present)
         sram = self.device.filled("SramEccErrorStatus", "c_nvmlEccSramErrorStatus_v1_t")
+        processes = self._get("ComputeRunningProcesses")
+        # With MIG on, NVML lists them only for root.
+        should_list = not self._identity.get("partitioned")
         return {
             "ecc_corrected": _count(self._get("TotalEccErrors", 0, 1)),
             "ecc_uncorrected": _count(self._get("TotalEccErrors", 1, 1)),
@@ -190,8 +193,9 @@ class Gpu:
             "reports_xids": self.device.hears_xids(),
             "processes": [
                 {"pid": p.pid, "memory_mib": p.usedGpuMemory and p.usedGpuMemory >> 20}
-                for p in (self._get("ComputeRunningProcesses") or [])[:32]
+                for p in (processes or [])[:32]
             ],
+            "processes_unknown": (processes is None and should_list) or None,
         }
 
     def _link_counter(self, choices: Sequence[Sequence[int]], links: List[int]) -> Optional[int]:

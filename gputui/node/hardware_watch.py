@@ -16,6 +16,8 @@ from .xid_lines import kind_of_bare_xid
 _SHUTDOWN_MARGIN_C = 3
 # For GPUs that report only a thermal margin. They shut down at about -8.
 _LEAST_MARGIN_C = -5
+# For a GPU that states no shutdown temperature. It is that of an MI300X's hotspot.
+_USUAL_SHUTDOWN_C = 110
 _MAX_LINES = 200
 _SHUTDOWN_LIMITS = {
     GpuMetric.TEMPERATURE_C: "shutdown_temperature_c",
@@ -23,7 +25,9 @@ _SHUTDOWN_LIMITS = {
 }
 # With no driver, no GPU can be in use or be loaded.
 _NO_DRIVER = ("no-library", "not-loaded")
-_RELEASED_WITHIN_S = 10
+# Nor can one in these states.
+_OUT_OF_REACH = ("lost", "reset-required", "hung", "denied")
+_RELEASED_WITHIN_S = _LISTED_WITHIN_S = 10
 _PEAKS = {
     "max_temperature_c": GpuMetric.TEMPERATURE_C,
     "max_memory_temperature_c": GpuMetric.MEMORY_TEMPERATURE_C,
@@ -54,6 +58,10 @@ class HardwareWatch:
         while self._is_starting and time.monotonic() - self._began < STARTS_WITHIN_S + 2:
             time.sleep(0.05)
             self._poll()
+        give_up_at = time.monotonic() + _LISTED_WITHIN_S
+        while self._unlisted_gpus and time.monotonic() < give_up_at:
+            time.sleep(0.05)
+            self._poll()
         self._health_before = self._reports["health"]
         self._pids_before = self._pids
         self._reset_gpus.clear()
@@ -66,6 +74,17 @@ class HardwareWatch:
             for process in gpu["processes"]:
                 owner = " of " + process["user"] if process.get("user") else ""
                 return "GPU {} is in use by pid {}{}".format(index, process["pid"], owner)
+        return None
+
+    @property
+    def unguarded(self) -> Optional[str]:
+        """What the guards cannot see of a GPU that a load would reach."""
+        for index in self._unlisted_gpus:
+            return f"the processes on GPU {index} cannot be listed"
+        for index, (gpu, row) in enumerate(zip(self._reports["health"]["gpus"], self._rows)):
+            heat = row[GpuMetric.TEMPERATURE_C], row[GpuMetric.THERMAL_MARGIN_C]
+            if gpu["state"] not in _OUT_OF_REACH and heat == (None, None):
+                return f"GPU {index} gives no temperature"
         return None
 
     @property
@@ -84,8 +103,8 @@ class HardwareWatch:
     def overheating_gpu(self) -> Optional[int]:
         for index, (gpu, row) in enumerate(zip(self._reports["inventory"]["gpus"], self._rows)):
             for metric, limit in _SHUTDOWN_LIMITS.items():
-                now_c, shutdown_c = row[metric], gpu.get(limit)
-                if shutdown_c and now_c and now_c >= shutdown_c - _SHUTDOWN_MARGIN_C:
+                now_c, shutdown_c = row[metric], gpu.get(limit) or _USUAL_SHUTDOWN_C
+                if now_c and now_c >= shutdown_c - _SHUTDOWN_MARGIN_C:
                     return index
             margin_c = row[GpuMetric.THERMAL_MARGIN_C]
             if margin_c is not None and margin_c <= _LEAST_MARGIN_C:
@@ -143,6 +162,12 @@ class HardwareWatch:
     @property
     def _pids(self) -> Set[int]:
         return {each["pid"] for gpu in self._reports["health"]["gpus"] for each in gpu["processes"]}
+
+    @property
+    def _unlisted_gpus(self) -> List[int]:
+        """Those whose processes are unknown. A slow list arrives with the next health report."""
+        gpus = enumerate(self._reports["health"]["gpus"])
+        return [i for i, gpu in gpus if gpu["state"] == "ok" and gpu.get("processes_unknown")]
 
     @property
     def _is_starting(self) -> bool:

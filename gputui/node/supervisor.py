@@ -51,6 +51,8 @@ def _run_guarded(
     if spec["guard_heat"] and watch.unreadable:
         detail = f"its GPUs cannot be read ({watch.unreadable}), so no load may run unguarded"
         return {"ended": "busy", "detail": detail}
+    if spec["refuse_busy"] and watch.unguarded:
+        return {"ended": "busy", "detail": f"{watch.unguarded}; --on-busy runs it anyway"}
     deadline = time.monotonic() + spec["deadline_s"]
     subreaper.go()
     while subreaper.poll() is None:

@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import json
+import os
 import sys
 
 import pytest
@@ -77,6 +78,26 @@ async def test_no_load_runs_on_gpus_that_cannot_be_read(node, load):
     assert (execution.ended, "cannot be read (unreadable)" in execution.detail) == ("busy", True)
 
 
+async def test_no_load_runs_while_a_gpus_processes_cannot_be_listed(node, load):
+    node.path(PROCESSES + "41").mkdir()
+    os.mkfifo(node.path(f"{PROCESSES}41/vram_{node.gpus[5].kfd_gpu_id}"))
+    execution = await load()
+    assert (execution.ended, "on GPU 5 cannot be listed" in execution.detail) == ("busy", True)
+
+
+async def test_no_load_runs_if_one_gpu_gives_no_temperature(node, load):
+    for name in ("gpu_metrics", "hwmon/*/temp2_input", "hwmon/*/temp3_input"):
+        node.file(6, name).unlink()
+    execution = await load()
+    assert (execution.ended, "GPU 6 gives no temperature" in execution.detail) == ("busy", True)
+
+
+async def test_a_gpu_that_states_no_limits_is_guarded_all_the_same(node, load):
+    node.file(2, "hwmon/*/temp2_label").write_text("")
+    execution = await load(lambda: node.set(2, hotspot_c=107), ends=False)
+    assert (execution.ended, blamed(execution)) == ("overheated", [("cooling", 2)])
+
+
 @pytest.mark.parametrize("heat", [{"hotspot_c": 107}, {"memory_c": 96}], ids=str)
 async def test_the_load_is_stopped_near_shutdown(node, load, heat):
     node.file(2, "hwmon/*/temp3_crit").write_text("94000")
@@ -131,6 +152,17 @@ class ScriptedAgent:
         gpu = {"state": state, "processes": [{"pid": pid} for pid in pids]}
         health = {"type": "health", "driver": "ok", "gpus": [gpu, gpu]}
         return "\n".join(map(json.dumps, [{"type": "inventory", "vendor": "amd"}, health])).encode()
+
+
+class SlowToList(ScriptedAgent):
+    def tick(self, paused):
+        unknown = b'"processes_unknown": true, ' if len(self.ticks) > 1 else b""
+        return super().tick(paused).replace(b'"processes"', unknown + b'"processes"')
+
+
+def test_a_slow_list_of_processes_is_waited_for():
+    watch = HardwareWatch(SlowToList(("ok", []), ("ok", []), ("ok", [41])))
+    assert (watch.unguarded, watch.busy_with) == (None, "GPU 0 is in use by pid 41")
 
 
 def test_a_reset_is_seen_without_the_kernel_log():

@@ -179,11 +179,14 @@ def test_it_waits_for_running_jobs_and_a_check_refuses_them(hall, slurm):
     assert hall("burnin", "show", 2, "--wait").code == 0
 
 
-def test_a_gpu_process_is_refused_unless_overridden(hall):
-    hall.nodes["node01"].set(1, pid=4242)
+@pytest.mark.parametrize(
+    ("pid", "words"), [(4242, "GPU 1 is in use by pid 4242"), ("error 3", "GPU 1 cannot be listed")]
+)
+def test_a_gpu_that_may_be_in_use_is_refused_unless_overridden(hall, pid, words):
+    hall.nodes["node01"].set(1, pid=pid)
     ran = hall("check", "first", "-w", "node[01-02]", "--json")
     assert list(verdicts(ran).values()) == ["incomplete", "pass"]
-    assert "GPU 1 is in use by pid 4242" in ran.json["results"][0]["summary"]
+    assert words in ran.json["results"][0]["summary"]
     assert hall("check", "first", "-w", "node01", "--on-busy").code == 0
 
 

@@ -319,6 +319,61 @@ def test_errors_by_block_and_bad_pages(node):
     assert "ecc_uncorrected" not in Reader(node).sample()
 
 
+def test_a_silent_block_hides_no_new_error_of_another(node):
+    reader = Reader(node)
+    node.set(0, errors={("gfx", "ue"): 2})
+    seen = [reader.health().get("ecc_uncorrected")]
+    for umc in (0, 1):
+        node.set(0, errors={("umc", "ue"): umc})
+        node.file(0, "ras/aca_gfx").write_text("Query currently inaccessible\n")
+        seen.append(reader.health().get("ecc_uncorrected"))
+    assert seen == [2, None, 3]
+
+
+def test_the_old_errors_of_a_block_that_appears_late_are_no_growth(node):
+    reader = Reader(node)
+    seen = [reader.health()["ecc_uncorrected"]]
+    for count in (5, 6, 0, 1):  # its count restarts in between
+        node.file(0, "ras/aca_vcn").write_text(f"ue: {count}\nce: 0\n")
+        seen.append(reader.health()["ecc_uncorrected"])
+    assert seen == [0, 0, 1, 0, 1]
+
+
+def test_a_link_with_no_state_is_not_counted_as_down(node):
+    reader, seen = Reader(node), []
+    for last in (1, 0xFFFF, 0):
+        node.set(0, link_states=(0xFFFF, 1, 1, 1, 1, 1, 1, last))
+        seen.append(reader.health().get("gpu_links_up"))
+    assert seen == [7, None, 6]
+
+
+@pytest.mark.parametrize("name", ["class", "vendor", "device"])
+def test_a_bad_file_renumbers_no_gpu(node, name):
+    node.file(0, "subsystem_vendor").write_text("0x1002\n")
+    node.file(0, name).write_text("")
+    reader = Reader(node)
+    assert [reader.sample(gpu)["pci"] for gpu in (0, 1)] == [gpu.pci for gpu in node.gpus]
+
+
+@pytest.mark.parametrize("text", ["", "x", "-1"])
+def test_a_process_of_unknown_size_still_uses_its_gpu(node, hardware, text):
+    node.set(0, util_pct=0)
+    hardware.write(f"{amdgpu_kfd.PROCESSES}41/vram_{node.gpus[0].kfd_gpu_id}", text)
+    reader = Reader(node)
+    read = [reader.health() for _ in range(3)][-1]
+    assert (read["processes"], read["memory_held"]) == ([{"pid": 41, "memory_mib": None}], False)
+    assert reader.sample(1)["processes"] == []
+
+
+def test_a_gpu_reads_only_its_own_sizes(node, hardware):
+    for gpu in node.gpus:
+        hardware.write(f"{amdgpu_kfd.PROCESSES}41/vram_{gpu.kfd_gpu_id}", "4096")
+    reader = Reader(node)
+    reader.sample(0)
+    sizes = [path for path in reader.files.paths if path.startswith(amdgpu_kfd.PROCESSES)]
+    assert sizes == [f"{amdgpu_kfd.PROCESSES}41/vram_{node.gpus[0].kfd_gpu_id}"]
+
+
 def test_the_narrowest_pcie_hop_counts(node):
     node.set(0, pcie_width=8)
     node.file(1, "current_link_speed").write_text("16.0 GT/s PCIe\n")
