@@ -42,6 +42,7 @@ def due_nodes(
         node.name
         for node in nodes
         if node.state is State.OK
+        and node.vendor.is_proven
         and is_idle(node.scheduled)
         and not (node.jobs or node.pause or (node.repair and node.repair.unproven))
         and tested_at.get(node.name, 0.0) <= before

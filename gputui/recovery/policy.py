@@ -65,6 +65,7 @@ def faults_to_act_on(node: Node, inferred: Collection[str]) -> list[Finding]:
         if finding.is_fault
         and finding.remedy.drains
         and (finding.certain or finding.rule in inferred)
+        and node.vendor.is_proven_for(finding)
         and node.ack_of(finding) is None
     ]
 

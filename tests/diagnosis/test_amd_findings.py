@@ -7,15 +7,18 @@ import re
 import pytest
 from msgspec.structs import replace
 
-from gputui.core.model import KernelEvent
+from gputui.core.config import AutoSettings
+from gputui.core.model import KernelEvent, SchedulerNode
 from gputui.core.vendors import AMD, VENDORS
 from gputui.diagnosis import catalogue, log_prefixes
 from gputui.diagnosis.kernel_lines import parse_bare_message, parse_message, slot_of
+from gputui.diagnosis.readers import _job_signs
 from gputui.diagnosis.rules.kernel_events import judge
 from gputui.node.backends import BACKENDS
 from gputui.node.kernel_log import Record, thin_lines, thin_out
 from gputui.node.kernel_messages import GPU_EVENTS, KEYWORDS
 from gputui.node.wire import ThrottleReason
+from gputui.recovery.idle_checks import due_nodes
 from gputui.recovery.policy import faults_to_act_on
 from tests.support.needs import SAMPLES, need_path
 
@@ -60,7 +63,7 @@ def test_every_vendor_has_a_back_end_and_a_table_of_known_codes_and_rules():
     codes = {code for each in GPU_EVENTS.values() for code in each}
     assert {code for code, _ in AMD.kernel_lines} == codes
     advised = {rule for vendor in VENDORS.values() for rule, _ in vendor.advice}
-    assert advised <= catalogue.all_rules().keys()
+    assert advised <= {*catalogue.all_rules(), *(sign.rule.id for sign in _job_signs._SIGNS)}
 
 
 async def test_healthy_nodes_of_two_vendors_are_not_compared(mixed):
@@ -93,6 +96,8 @@ LINES = {
     "GPU reset(2) failed": "gpu-reset-failed critical reboot",
     "device lost from bus!": "gpu-lost critical reboot",
     "Saved bad pages 130 reaches threshold value 128": "bad-page-limit critical repair",
+    "RAS records:130 exceed threshold:128": "bad-page-limit critical repair",
+    "RAS records:130 exceed error threshold": "bad-page-limit critical repair",
     "ERROR: GPU HW Critical Temperature Fault(aka CTF)": "thermal-emergency critical repair",
     "qcm fence wait loop timeout expired": "ring-timeout warning check",
     "XCC 3: Queue preemption failed for queue with doorbell_id: 80": "ring-timeout warning check",
@@ -119,6 +124,7 @@ async def test_a_kernel_line(mixed, text):
     "text",
     [
         line(3, "WARN: GPU is throttled, expect performance decrease. PPT."),
+        line(3, "RAS records:120 exceeds 90% of threshold:128"),
         line(3, "0 uncorrectable hardware errors detected in umc block"),
         "amdgpu: GPU res[41]: segfault at 0 ip 0 sp 0 error 4 in GPU reset begin!",
         "traps: x[41] trap int3 in " + line(3, "GPU reset begin!"),
@@ -199,7 +205,7 @@ async def test_what_sysfs_shows_is_found_and_never_acted_on_unattended(mixed, ch
     [found] = mixed.by_name["n07"].findings
     text = " ".join([found.summary, found.action, *found.evidence])
     assert (found.rule, words in text, NVIDIAS_WORDS.search(text)) == (rule, True, None), text
-    assert faults_to_act_on(mixed.by_name["n07"], ()) == []
+    assert faults_to_act_on(mixed.by_name["n07"], inferred={rule}) == []
 
 
 async def test_the_same_fault_on_nvidia_is_acted_on_with_nvidias_advice(mixed):
@@ -207,6 +213,24 @@ async def test_the_same_fault_on_nvidia_is_acted_on_with_nvidias_advice(mixed):
     await mixed.run_for(2)
     [found] = faults_to_act_on(mixed.by_name["n01"], ())
     assert "NVIDIA's field diagnostic" in found.action
+
+
+async def test_idle_amd_nodes_are_not_checked_unattended(mixed):
+    nodes = [mixed.by_name["n01"], mixed.by_name["n07"]]
+    for node in nodes:
+        node.scheduled, node.jobs = SchedulerNode(name=node.name, state="idle"), ()
+    assert due_nodes(nodes, {}, AutoSettings(idle_check_days=7), mixed.now) == ["n01"]
+
+
+async def test_the_notice_of_an_unreadable_kernel_log_has_each_vendors_advice(mixed):
+    actions = []
+    for name in ("n07", "n01"):
+        mixed[name].inventory = replace(mixed[name].inventory, kernel_log=None)
+        await mixed.run_for(2)
+        actions += [notice.action for notice in mixed.notices]
+    amds, both = actions
+    assert "resets and fatal errors are missed" in amds
+    assert both == f"AMD: {amds} NVIDIA: {catalogue.all_rules()['no-kernel-log'].action}"
 
 
 async def test_a_hosts_own_fault_stays_certain(mixed):
@@ -222,6 +246,8 @@ async def test_a_hosts_own_fault_stays_certain(mixed):
         ({"holdback": ThrottleReason.HARDWARE_THERMAL}, ["thermal-emergency"]),
         ({"holdback": ThrottleReason.POWER_CAP, "clock_mhz": 1000}, []),
         ({"holdback": None, "clock_mhz": 1000}, []),
+        ({"holdback": ThrottleReason.POWER_CAP, "clock_mhz": 1000, "power_w": None}, []),
+        ({"holdback": 0, "clock_mhz": 500, "power_w": None}, ["slow-clock"]),
         ({"holdback": None, "clock_mhz": 500, "power_w": 400}, ["slow-clock"]),
     ],
 )

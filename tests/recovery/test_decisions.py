@@ -97,6 +97,11 @@ def test_a_rule_that_a_job_could_set_off_cannot_be_listed(rule):
         policy.inferred_rules(AutoSettings(rules=[rule]), ())
 
 
+@pytest.mark.parametrize("rule", ["thermal-slowdown", "slow-clock", "port-flapping", "gpu-hung"])
+def test_a_fault_that_readings_show_can_be_listed(rule):
+    assert policy.inferred_rules(AutoSettings(rules=[rule]), ()) == {rule}
+
+
 def faults(count, finding=MISMATCH, apart_s=1):
     return [Fault(f"n{n}", finding, NOW - n * apart_s) for n in range(count)]
 

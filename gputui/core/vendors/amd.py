@@ -26,6 +26,7 @@ _LINES = (
     ("init-failed", r"Fatal error during GPU init"),
     ("lost", r"device lost from bus!"),
     ("bad-page-limit", r"Saved bad pages \d+ reaches threshold value"),
+    ("bad-page-limit", r"RAS records:\d+ exceed (?:error )?threshold"),
     ("overheated", r"ERROR: GPU (?:HW Critical Temperature Fault|over temperature range)"),
     ("ring-timeout", r"ring \S+ timeout|qcm fence wait loop timeout|Queue preemption failed"),
     ("firmware-silent", r"Failed to send message \w+, response|SMU: I'm not done with your"),

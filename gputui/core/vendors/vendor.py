@@ -6,6 +6,8 @@ from dataclasses import dataclass, field
 from gputui.core.model import Component, Finding, Remedy
 from gputui.node.wire import GpuMetric
 
+_OF_GPUS = (Component.GPU, Component.HBM, Component.XGMI, Component.DRIVER)
+
 
 @dataclass(frozen=True, kw_only=True)
 class ResetTool:
@@ -58,7 +60,7 @@ class Vendor:
     remap_pending: str
     remapped: str
     #: Whether a real GPU has been seen to report faults as our rules expect. If not, none of its
-    #: GPUs' findings is certain, so automation does not act on them.
+    #: GPUs' findings is certain, and automation neither acts on them nor checks its idle nodes.
     is_proven: bool
     reset: ResetTool
     warranty: Warranty
@@ -99,12 +101,16 @@ class Vendor:
     #: What shows of its driver's events while the kernel log is unreadable.
     without_kernel_log: str = "no event shows here"
 
+    def is_proven_for(self, finding: Finding) -> bool:
+        """What is found of the host holds whichever GPUs it has."""
+        return self.is_proven or (finding.gpu is None and finding.component not in _OF_GPUS)
+
     def applied(self, findings: Iterable[Finding]) -> list[Finding]:
         """The findings of a node that has this vendor's GPUs."""
         adapted = []
         for found in findings:
             action = self.advice.get((found.rule, found.remedy), found.action)
-            certain = found.certain and (self.is_proven or found.gpu is None)
+            certain = found.certain and self.is_proven_for(found)
             is_same = (action, certain) == (found.action, found.certain)
             adapted.append(found if is_same else found.but(action=action, certain=certain))
         return adapted

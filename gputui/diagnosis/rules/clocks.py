@@ -25,8 +25,8 @@ POWER_BRAKE = Rule(
     certain=True,
 )
 #: A busy GPU's clock is well below its peers', unless it is power-capped at 87% or more of their
-#: power. If it is capped at under two thirds of their power, it need not be a statistical outlier;
-#: if its clocks were set by hand, the remedy is `tell-site`.
+#: power, or at an unknown power. If it is capped at under two thirds of their power, it need not be
+#: a statistical outlier; if its clocks were set by hand, the remedy is `tell-site`.
 SLOW_CLOCK = Rule(
     "slow-clock",
     Severity.WARNING,
@@ -66,8 +66,9 @@ def _slow_clock(fleet: Snapshot) -> Verdicts:
     power_w, peers_w = fleet[GpuMetric.POWER_W], fleet.peers(GpuMetric.POWER_W).median
     capped = fleet.throttled_by(ThrottleReason.POWER_CAP)
     # Capped while it draws about what its peers do, it has more work to do, and is healthy.
+    # So it may be if its power is unknown, as that of an MI250's second die is.
     may_be_capped = capped | ~fleet.knows(GpuMetric.HOLDBACK)
-    at_full_load = may_be_capped & (HARDER_WORK * power_w >= peers_w)
+    at_full_load = may_be_capped & ~(HARDER_WORK * power_w < peers_w)
     # Clocks vary widely among capped peers. That cannot explain a cap at far less power.
     noise_mhz = np.where(capped & (MAX_POWER_RATIO * power_w < peers_w), 0, _MIN_Z * sigma)
     limit_mhz = fleet.settings.threshold(SLOW_CLOCK) / 100 * median

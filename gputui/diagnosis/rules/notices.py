@@ -12,7 +12,7 @@ from gputui.core.text import counted
 from gputui.diagnosis.latch import Verdicts
 from gputui.diagnosis.node import Node
 from gputui.diagnosis.rule import Rule, Threshold
-from gputui.diagnosis.rules.heat import THERMAL
+from gputui.diagnosis.rules import heat
 from gputui.diagnosis.thermal import MAX_POWER_RATIO, NOMINAL_INLET_C, most_of
 from gputui.diagnosis.trend import HARDER_WORK, Snapshot
 from gputui.diagnosis.window import Floats
@@ -99,6 +99,13 @@ RULE_FAILING = Rule(
     remedy=Remedy.TELL_SITE,
 )
 
+_LACKING = {
+    UNKNOWN_KEYS: "unknown host key",
+    NO_XIDS: "Xids cannot be read",
+    NO_KERNEL_LOG: "kernel log unreadable",
+    NO_INFINIBAND: "no InfiniBand",
+}
+
 HOT_RACK_AFTER_S = 10
 _MIN_RACK_NODES = 3
 _RACK_SHARE = 0.75
@@ -162,7 +169,7 @@ def without_drain_in_warm_rack(
     A rack's first GPUs throttle before `hot-rack` fires. It may never fire, if the racks that
     this one is compared with are as hot, or idle.
     """
-    if finding.rule != THERMAL.id or not finding.advises_drain:
+    if finding.rule != heat.THERMAL.id or not finding.advises_drain:
         return finding
     own = node.index, finding.gpu
     others = [member.index for member in members if member is not node and member.live]
@@ -190,17 +197,29 @@ def _quantile(values: Floats, share: float) -> float:
 
 
 def source_notices(nodes: Sequence[Node], now: float) -> Iterator[Finding]:
-    live = [(n.inventory, n.health) for n in nodes if n.live and n.inventory and n.health]
-    without_log = [health for inventory, health in live if inventory.kernel_log is None]
-    without_xids = [h for h in without_log if not all(gpu.reports_xids for gpu in h.gpus)]
-    for rule, summary, lacking in (
-        (UNKNOWN_KEYS, "unknown host key", sum(bool(n.problem and n.problem.offer) for n in nodes)),
-        (NO_XIDS, "Xids cannot be read", len(without_xids)),
-        (NO_KERNEL_LOG, "kernel log unreadable", len(without_log) - len(without_xids)),
-        (NO_INFINIBAND, "no InfiniBand", sum(health.ports == () for _, health in live)),
-    ):
-        if lacking:
-            yield rule.finding(f"{summary} on {counted(lacking, 'node')}", now)
+    lacking: dict[Rule, list[Node]] = {rule: [] for rule in _LACKING}
+    for node in nodes:
+        if node.problem and node.problem.offer:
+            lacking[UNKNOWN_KEYS].append(node)
+        if not (node.live and node.inventory and node.health):
+            continue
+        if node.inventory.kernel_log is None:
+            has_xids = all(gpu.reports_xids for gpu in node.health.gpus)
+            lacking[NO_KERNEL_LOG if has_xids else NO_XIDS].append(node)
+        if node.health.ports == ():
+            lacking[NO_INFINIBAND].append(node)
+    for rule, those in lacking.items():
+        if those:
+            notice = rule.finding(f"{_LACKING[rule]} on {counted(len(those), 'node')}", now)
+            yield _advised_for(those, notice)
+
+
+def _advised_for(nodes: Sequence[Node], notice: Finding) -> Finding:
+    vendors = {node.vendor.title: node.vendor for node in nodes}
+    actions = {title: vendor.applied([notice])[0].action for title, vendor in vendors.items()}
+    if len(distinct := set(actions.values())) == 1:
+        return notice.but(action=distinct.pop())
+    return notice.but(action=" ".join(f"{title}: {actions[title]}" for title in sorted(actions)))
 
 
 # Released names.
