@@ -107,10 +107,10 @@ def _oldest_verdict_s(reviews_log: Path, since: float) -> float:
 
 
 def _own_processes(ui: Terminal) -> list[psutil.Process]:
-    return [ui.process, *filter(_is_collector, ui.process.children())]
+    return [ui.process, *filter(is_collector, ui.process.children())]
 
 
-def _is_collector(child: psutil.Process) -> bool:
+def is_collector(child: psutil.Process) -> bool:
     try:
         return "gputui.fleet.collector" in child.cmdline()
     except psutil.Error:  # a command that has just ended

@@ -12,7 +12,7 @@ from pathlib import Path
 
 import psutil
 import terminal
-from live import cpu_seconds
+from live import cpu_seconds, is_collector
 
 from gputui.core.config import Config
 from gputui.demo.launch import simulated_site
@@ -70,7 +70,7 @@ def _beside(
         before_s = cpu_seconds([recorder, ui.process])
         ui.watch(seconds)
         both_s = cpu_seconds([recorder, ui.process]) - before_s
-        if any("gputui.fleet.collector" in child.cmdline() for child in ui.process.children()):
+        if any(map(is_collector, ui.process.children())):
             sys.exit("The UI did not stay attached.")
     return {
         "attached_s": round(statistics.median(attached_s), 2),

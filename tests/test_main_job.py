@@ -3,6 +3,7 @@
 import psutil
 import pytest
 
+from tests.support.processes import children_running
 from tests.support.tmux import Tmux
 from tests.support.waiting import until
 
@@ -120,7 +121,7 @@ def test_b_burns_a_tranche_in_with_real_torch_and_a_kill_loses_nothing(
     tmux.press("b")
     tmux.shows("known-loss")
     tmux.press("y")
-    [run] = until(lambda: [p for p in ui.children() if "gputui.burnin.process" in p.cmdline()])
+    [run] = until(lambda: children_running(ui, "gputui.burnin.process"))
     try:
         until(lambda: list(tmp_path.glob("work/*/*/1-nccl-*")), deadline_s=300)
     finally:

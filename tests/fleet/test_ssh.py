@@ -14,6 +14,7 @@ from gputui.actions.operations import Operations
 from gputui.core.model import State
 from gputui.monitoring.monitor import Monitor
 from tests.support import servers
+from tests.support.processes import children_running
 from tests.support.waiting import eventually, until
 
 pytestmark = pytest.mark.slow
@@ -231,9 +232,7 @@ async def test_a_collector_that_dies_is_replaced(cluster, watch):
     cluster.node("n1")
     async with watch("n1") as monitor:
         await all_ok(monitor)
-        [collector] = [
-            c for c in psutil.Process().children() if "gputui.fleet.collector" in c.cmdline()
-        ]
+        [collector] = children_running(psutil.Process(), "gputui.fleet.collector")
         os.kill(collector.pid, signal.SIGKILL)
         assert "collector" in (await problem_of(monitor, "n1")).summary
         await all_ok(monitor)
