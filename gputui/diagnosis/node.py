@@ -305,7 +305,15 @@ class Node:
             # NVML's events have no sequence number, so use the microsecond of arrival.
             return KernelEvent(self._boot_id, "nvml", int(now * 1e6) + place, now, message)
 
-        return self.take_events(event(place, *xid) for place, xid in enumerate(report.events))
+        # A lost GPU has its own finding. With no address, its Xid would add one for "a GPU".
+        healths = self.health.gpus if self.health else ()
+        unnamed_and_lost = {
+            (index, OFF_THE_BUS)
+            for index, (gpu, health) in enumerate(zip(self.gpus, healths, strict=False))
+            if gpu.pci is None and health.state == "lost"
+        }
+        xids = (xid for xid in report.events if xid not in unnamed_and_lost)
+        return self.take_events(event(place, *xid) for place, xid in enumerate(xids))
 
     def take_events(self, events: Iterable[KernelEvent]) -> list[KernelEvent]:
         return [e for e in events if e.boot_id == self._boot_id and self.events.add(e)]

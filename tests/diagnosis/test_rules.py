@@ -432,13 +432,27 @@ async def test_a_node_with_no_way_to_hear_xids_is_not_passed_over(fleet):
     assert [(notice.rule, notice.blind) for notice in fleet.notices] == [("no-xids", True)]
 
 
-async def test_a_gpu_that_was_lost_before_it_was_seen_is_named_by_its_number(make_fleet):
+@pytest.mark.parametrize(
+    ("in_log", "in_nvml", "summary"),
+    [
+        (True, False, "GPU 3 fell off the bus (Xid 79)"),
+        (True, True, "GPU 3 fell off the bus (Xid 79)"),
+        (False, True, "GPU 3 is lost"),
+    ],
+)
+async def test_a_gpu_that_was_lost_before_it_was_seen_is_named_by_its_number(
+    make_fleet, in_log, in_nvml, summary
+):
     fleet = make_fleet()
     fleet["n01"].set_identity(3, uuid=None, serial=None, pci=None)
     fleet["n01"].set_health(3, state="lost")
-    fleet["n01"].log(f"NVRM: Xid ({GPU3}): 79, GPU has fallen off the bus.")
+    if in_log:
+        fleet["n01"].log(f"NVRM: Xid ({GPU3}): 79, GPU has fallen off the bus.")
+    if in_nvml:
+        fleet["n01"].nvml_xid(3, 79)
     await fleet.run_for(2)
-    assert fleet.all_findings() == {"n01": ["GPU 3 fell off the bus (Xid 79)"]}
+    [found] = fleet.by_name["n01"].findings
+    assert found.summary.startswith(summary)
 
 
 async def test_a_first_report_in_the_middle_of_a_tick_is_not_stale(make_fleet):
