@@ -22,7 +22,7 @@ def save(app: GputuiApp, name: str) -> None:
 
 
 async def draw_recovery() -> None:
-    with simulated_site(48) as site:
+    with simulated_site(48, amd_nodes=4) as site:
         app = GputuiApp(Monitor(site, await site.hosts()))
         async with app.run_test(size=(110, 28)) as pilot:
             await asyncio.sleep(CONNECT_S)
@@ -33,7 +33,7 @@ async def draw_recovery() -> None:
 
 
 async def main() -> None:
-    with simulated_site(48) as site:
+    with simulated_site(48, amd_nodes=4) as site:
         app = GputuiApp(Monitor(site, await site.hosts()))
         async with app.run_test(size=(140, 36)) as pilot:
             await asyncio.sleep(FAULTS_APPEAR_S)
@@ -44,7 +44,7 @@ async def main() -> None:
             await pilot.pause(2)
             save(app, "node.svg")
             await pilot.resize_terminal(160, 48)
-            await pilot.press("2", "down")
+            await pilot.press("2", "down", "down")  # past the two hung jobs
             await pilot.pause(2)
             save(app, "jobs.svg")
             await pilot.press("4")
