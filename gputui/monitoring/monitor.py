@@ -201,7 +201,8 @@ class Monitor:
                 if self.site.scheduler is not None:
                     tasks.create_task(self._follow_scheduler(self.site.scheduler))
         finally:
-            await self._writer.exchange(self.nodes, time.time(), last=True)
+            async with self._exchanging:
+                await self._writer.exchange(self.nodes, time.time(), last=True)
 
     @contextlib.asynccontextmanager
     async def running(self) -> AsyncIterator["Monitor"]:
@@ -622,9 +623,12 @@ class Monitor:
             await self._exchange(time.time())
 
     async def _exchange(self, now: float) -> None:
-        async with self._exchanging:  # or an older reading could replace a newer one
-            if state := await self._writer.exchange(self.nodes, now):
-                self._apply_operator_state(state)
+        async def in_turn() -> None:
+            async with self._exchanging:  # or an older reading could replace a newer one
+                if state := await self._writer.exchange(self.nodes, now):
+                    self._apply_operator_state(state)
+
+        await asyncio.shield(in_turn())  # a cancelled write would lose what it had taken
 
     def _apply_operator_state(self, state: OperatorState) -> None:
         if state == self._operator_state:
