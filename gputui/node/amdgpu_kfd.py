@@ -42,15 +42,17 @@ def users_of(files: Files, pci: str, partitions: List[Partition]) -> Dict[int, O
     GPU's ids are hidden, so does every process on a hidden GPU.
     """
     own = {each.gpu_id for each in partitions if each.pci == pci}
-    listed, is_hidden = {each.gpu_id for each in partitions}, None in own or not own
+    listed = {each.gpu_id for each in partitions}
+    is_hidden = None in own or not own
     users: Dict[int, Optional[int]] = {}
     for pid in filter(str.isdigit, files.names(PROCESSES)):
+        folder = PROCESSES + pid
         # It has a file for every partition of the node, which may be 64.
-        ids = {int(name[5:]) for name in files.names(PROCESSES + pid) if _SIZE_FILE.match(name)}
-        sizes = [files.number(f"{PROCESSES}{pid}/vram_{each}") for each in ids if each in own]
-        hidden = ids - listed if is_hidden else ()
-        if any(files.number(f"{PROCESSES}{pid}/vram_{each}") != 0 for each in hidden):
-            sizes.append(None)
-        if set(sizes) - {0} and files.exists(PROCESSES + pid):
-            users[int(pid)] = sum(size for size in sizes if size and size > 0) or None
+        ids = {int(name[5:]) for name in files.names(folder) if _SIZE_FILE.match(name)}
+        own_sizes = [files.number(f"{folder}/vram_{each}") for each in ids if each in own]
+        hidden_ids = ids - listed if is_hidden else ()
+        hidden_sizes = [files.number(f"{folder}/vram_{each}") for each in hidden_ids]
+        may_use_it = any(size != 0 for size in own_sizes + hidden_sizes)
+        if may_use_it and files.exists(folder):  # the process may have just ended
+            users[int(pid)] = sum(size for size in own_sizes if size and size > 0) or None
     return users

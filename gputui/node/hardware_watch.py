@@ -3,7 +3,7 @@
 import json
 import os
 import time
-from typing import Any, Dict, List, Optional, Set
+from typing import Any, Callable, Dict, List, Optional, Set
 
 from .agent import Agent
 from .backend import SAMPLES_PER_HEALTH
@@ -55,13 +55,8 @@ class HardwareWatch:
         self._reset_gpus: Set[int] = set()
         self._began = time.monotonic()
         self._poll()
-        while self._is_starting and time.monotonic() - self._began < STARTS_WITHIN_S + 2:
-            time.sleep(0.05)
-            self._poll()
-        give_up_at = time.monotonic() + _LISTED_WITHIN_S
-        while self._unlisted_gpus and time.monotonic() < give_up_at:
-            time.sleep(0.05)
-            self._poll()
+        self._poll_while(lambda: self._is_starting, self._began + STARTS_WITHIN_S + 2)
+        self._poll_while(lambda: bool(self._unlisted_gpus), time.monotonic() + _LISTED_WITHIN_S)
         self._health_before = self._reports["health"]
         self._pids_before = self._pids
         self._reset_gpus.clear()
@@ -133,12 +128,10 @@ class HardwareWatch:
 
     def await_release(self) -> None:
         """amdgpu lists an ended process until its memory is free. The next step would refuse."""
-        give_up_at = time.monotonic() + _RELEASED_WITHIN_S
-        while (
-            any(map(_has_ended, self._pids - self._pids_before)) and time.monotonic() < give_up_at
-        ):
-            time.sleep(0.05)
-            self._poll()
+        self._poll_while(
+            lambda: any(map(_has_ended, self._pids - self._pids_before)),
+            time.monotonic() + _RELEASED_WITHIN_S,
+        )
 
     def step_report(self) -> Dict[str, Any]:
         for _ in range(SAMPLES_PER_HEALTH + 1):  # so that the slow counters are read once more
@@ -173,6 +166,11 @@ class HardwareWatch:
     def _is_starting(self) -> bool:
         health = self._reports["health"]
         return health["driver"] == "starting" or any(g["state"] == "slow" for g in health["gpus"])
+
+    def _poll_while(self, condition: Callable[[], bool], give_up_at: float) -> None:
+        while condition() and time.monotonic() < give_up_at:
+            time.sleep(0.05)
+            self._poll()
 
     def _poll(self) -> None:
         for message in map(json.loads, self._agent.tick(paused=False).decode().splitlines()):
