@@ -437,7 +437,7 @@ async def test_a_node_with_no_way_to_hear_xids_is_not_passed_over(fleet):
     [
         (True, False, "GPU 3 fell off the bus (Xid 79)"),
         (True, True, "GPU 3 fell off the bus (Xid 79)"),
-        (False, True, "GPU 3 is lost"),
+        (False, True, "GPU 3 is lost: it fell off the bus"),
     ],
 )
 async def test_a_gpu_that_was_lost_before_it_was_seen_is_named_by_its_number(
@@ -451,8 +451,7 @@ async def test_a_gpu_that_was_lost_before_it_was_seen_is_named_by_its_number(
     if in_nvml:
         fleet["n01"].nvml_xid(3, 79)
     await fleet.run_for(2)
-    [found] = fleet.by_name["n01"].findings
-    assert found.summary.startswith(summary)
+    assert fleet.all_findings() == {"n01": [summary]}
 
 
 async def test_a_first_report_in_the_middle_of_a_tick_is_not_stale(make_fleet):
