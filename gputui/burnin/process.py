@@ -21,6 +21,7 @@ from gputui.core.check_results import CheckVerdict, Run, RunPlan, node_verdicts
 from gputui.core.config import Config
 from gputui.core.errors import GputuiError
 from gputui.fleet.collector import raise_open_files_limit
+from gputui.store import run_locks
 from gputui.store.database import DatabaseGoneError
 from gputui.store.store import Store
 
@@ -36,6 +37,7 @@ class RunProcess:
         #: True if this process was started only to cancel a run whose own process died.
         stored, _, self._inherited = self._runs.status(run_id)
         self._plan = plan or stored
+        self._lock_identity = run_locks.identity(site.database_path)
         self._holds = Holds(site, run_id)
         self._remote_steps = RemoteSteps(self._plan, site.config, site.ssh)
 
@@ -75,11 +77,17 @@ class RunProcess:
     async def _work_until_cancelled(self) -> bool:
         work = asyncio.create_task(self._work())
         while not (await asyncio.wait([work], timeout=_CANCEL_POLL_S))[0]:
+            database = self._site.database_path
+            has_lost_lock = run_locks.identity(database) != self._lock_identity
             # With its database gone, nobody could read this run's results or cancel it.
-            if not self._site.database_path.exists() or self._runs.is_cancelling(self._run_id):
+            is_cancelled = not database.exists() or self._runs.is_cancelling(self._run_id)
+            if is_cancelled or has_lost_lock:
                 work.cancel()
                 await asyncio.wait([work])
-                return True
+                if is_cancelled:
+                    return True
+                # The run reads as interrupted now, so another process may resume it.
+                raise GputuiError("Its lock file, beside the database, was deleted.")
         try:
             work.result()
         except DatabaseGoneError:  # a write noticed first, and the nodes still need cleaning

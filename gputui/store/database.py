@@ -7,6 +7,7 @@ import sqlite3
 import time
 from collections.abc import AsyncIterator, Iterator
 from pathlib import Path
+from typing import BinaryIO
 
 from gputui.core.errors import GputuiError, InputError
 from gputui.store.locks import LockHeldError as LockHeldError
@@ -64,13 +65,27 @@ def open_database(path: Path) -> sqlite3.Connection:
             raise
     except (OSError, sqlite3.Error) as error:
         raise UnavailableError(str(StoreError(path, error))) from None
+    except StoreError as error:
+        raise UnavailableError(str(error)) from None
     return db
 
 
+def lock_path(database: Path, purpose: str) -> Path:
+    return database.with_name(f"{database.name}.{purpose}.lock")
+
+
 def lock_file(database: Path, purpose: str) -> Path:
-    path = database.with_name(f"{database.name}.{purpose}.lock")
+    """`lock_path`, with the file created for the whole team if it is not there."""
+    path = lock_path(database, purpose)
     _create_if_absent(path)
     return path
+
+
+def open_lock_file(database: Path, purpose: str) -> BinaryIO:
+    try:
+        return lock_file(database, purpose).open("r+b")
+    except OSError as error:
+        raise StoreError(database, error) from None
 
 
 @contextlib.contextmanager
@@ -80,9 +95,8 @@ def file_lock(database: Path, purpose: str, *, wait_s: float | None = None) -> I
     Raises `LockHeldError` after `wait_s`, or at once if the holder is stopped. A task waits with
     `async_file_lock`: a thread that waits here cannot be cancelled, and delays the process's exit.
     """
-    path = lock_file(database, purpose)
-    with path.open("r+") as file:
-        for pause_s in pauses_until_locked(file.fileno(), path, _or_default(wait_s)):
+    with open_lock_file(database, purpose) as file:
+        for pause_s in _pauses_until_locked(file, database, wait_s):
             time.sleep(pause_s)
         with signed(file.fileno()):
             yield
@@ -95,20 +109,20 @@ async def async_file_lock(
     """The same lock as `file_lock`. It waits on the event loop, so the wait can be cancelled."""
     import asyncio  # most commands that read the database need none
 
-    with contextlib.ExitStack() as stack:
-        try:
-            path = lock_file(database, purpose)
-            descriptor = stack.enter_context(path.open("r+")).fileno()
-            for pause_s in pauses_until_locked(descriptor, path, _or_default(wait_s)):
-                await asyncio.sleep(pause_s)
-        except OSError as error:
-            raise StoreError(database, error) from None
-        with signed(descriptor):
+    with open_lock_file(database, purpose) as file:
+        for pause_s in _pauses_until_locked(file, database, wait_s):
+            await asyncio.sleep(pause_s)
+        with signed(file.fileno()):
             yield
 
 
-def _or_default(wait_s: float | None) -> float:
-    return _LOCK_TIMEOUT_S if wait_s is None else wait_s
+def _pauses_until_locked(file: BinaryIO, database: Path, wait_s: float | None) -> Iterator[float]:
+    try:
+        yield from pauses_until_locked(
+            file.fileno(), Path(file.name), _LOCK_TIMEOUT_S if wait_s is None else wait_s
+        )
+    except OSError as error:  # such as NFS without its lock service
+        raise StoreError(database, error) from None
 
 
 def file_identity(path: Path) -> tuple[int, int] | None:

@@ -8,26 +8,39 @@ import os
 import struct
 from pathlib import Path
 
-from gputui.store.database import lock_file
+from gputui.store.database import StoreError, file_identity, lock_path, open_lock_file
 
+_PURPOSE = "runs"
 _FLOCK = struct.Struct("hhqqi4x")
 
 
 def acquire(database: Path, run_id: int) -> int | None:
     """A descriptor that holds the lock until it is closed everywhere, or None if it is taken."""
-    descriptor = os.open(lock_file(database, "runs"), os.O_RDWR)
-    try:
-        fcntl.fcntl(descriptor, fcntl.F_OFD_SETLK, _byte(run_id))
-    except (BlockingIOError, PermissionError):
-        os.close(descriptor)
-        return None
-    return descriptor
+    with open_lock_file(database, _PURPOSE) as file:
+        try:
+            fcntl.fcntl(file, fcntl.F_OFD_SETLK, _byte(run_id))
+        except (BlockingIOError, PermissionError):
+            return None
+        except OSError as error:
+            raise StoreError(database, error) from None
+        return os.dup(file.fileno())
 
 
 def is_held(database: Path, run_id: int) -> bool:
-    with lock_file(database, "runs").open("rb") as file:
-        kind, *_ = _FLOCK.unpack(fcntl.fcntl(file, fcntl.F_OFD_GETLK, _byte(run_id)))
+    """Creates nothing, so a reader needs no right to write, and brings no deleted folder back."""
+    try:
+        with lock_path(database, _PURPOSE).open("rb") as file:
+            kind, *_ = _FLOCK.unpack(fcntl.fcntl(file, fcntl.F_OFD_GETLK, _byte(run_id)))
+    except FileNotFoundError:
+        return False
+    except OSError as error:
+        raise StoreError(database, error) from None
     return bool(kind != fcntl.F_UNLCK)
+
+
+def identity(database: Path) -> tuple[int, int] | None:
+    """Changes when the file is deleted. A lock in the old one then keeps nobody out."""
+    return file_identity(lock_path(database, _PURPOSE))
 
 
 def _byte(run_id: int) -> bytes:

@@ -15,7 +15,8 @@ from gputui.store.baselines import Baselines
 from gputui.store.collected import Collected
 from gputui.store.connection import Connection
 from gputui.store.coverage import Coverage
-from gputui.store.database import StoreError, async_file_lock, file_lock
+from gputui.store.database import StoreError as StoreError
+from gputui.store.database import async_file_lock, file_lock
 from gputui.store.faults import Faults
 from gputui.store.inventory import Inventory
 from gputui.store.job_records import JobRecords
@@ -75,15 +76,9 @@ class Store:
     def journal_mode(self) -> str:
         return str(self._sql.query("PRAGMA journal_mode")[0][0])
 
-    @contextlib.contextmanager
-    def exclusively(self) -> Iterator[None]:
+    def exclusively(self) -> contextlib.AbstractContextManager[None]:
         """Locks out other operators, so that two cannot both take the last place under a limit."""
-        with contextlib.ExitStack() as stack:
-            try:
-                stack.enter_context(file_lock(self.path, "drain"))
-            except OSError as error:
-                raise StoreError(self.path, error) from None
-            yield
+        return file_lock(self.path, "drain")
 
     def drain_lock(self) -> contextlib.AbstractAsyncContextManager[None]:
         """`exclusively` for a task, whose wait can be cancelled."""

@@ -7,6 +7,7 @@ import pytest
 from msgspec.structs import replace
 
 from gputui.node.boot import BOOT_ID
+from gputui.store.database import lock_path
 from tests.recovery.conftest import HEAL, NEW_BOOT
 from tests.support.amd import AmdNode
 from tests.support.waiting import until
@@ -280,3 +281,18 @@ def test_it_warns_of_the_need_for_torch_and_stops_with_its_database(rig, invoke)
     assert "evidence stored: 1 of 4 items; `gputui audit -w node03` has the details\n" in ran.err
     assert (ran.code, "was deleted, so recovery 1 has stopped" in ran.err) == (1, True)
     assert "node03" in rig.slurm.reasons()
+
+
+def test_it_stops_when_its_lock_file_is_deleted_and_so_reboots_once(rig, invoke):
+    rig.configure("node03").set(3, **LOST)
+    job = rig.slurm.start_job("node03")
+    recover(invoke)
+    rig.waits_for(job)
+    [process] = rig.run_processes()
+    lock_path(rig.store.path, "runs").unlink()
+    until(lambda: process not in rig.run_processes())
+    run = rig.store.runs.get(1)
+    assert (run.state, "lock file" in run.note) == ("interrupted", True)
+    invoke("burnin", "resume", 1)
+    rig.slurm.run("scancel", job)
+    assert (rig.ended().outcome, rig.ran("reboots")) == ("recovered", ["node03"])

@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import os
+import shutil
 import signal
 import subprocess
 import sys
@@ -12,7 +13,7 @@ import pytest
 from gputui.actions.drain import Drain
 from gputui.actions.pause import Pause
 from gputui.core.errors import GputuiError
-from gputui.store import database, locks
+from gputui.store import database, locks, run_locks
 from gputui.store.database import DatabaseGoneError, LockHeldError, async_file_lock, file_lock
 from gputui.store.store import Store
 
@@ -115,3 +116,27 @@ async def test_a_deleted_database_shows_and_refuses_every_action(
         fleet.site.store.check_writable()
     assert not (path.parent / "called").exists()
     assert path.exists() == replaced
+
+
+def test_asking_about_a_run_brings_no_deleted_file_back(tmp_path):
+    path = tmp_path / "team" / "team.db"
+    lock = run_locks.acquire(path, 1)
+    assert (run_locks.is_held(path, 1), run_locks.is_held(path, 2)) == (True, False)
+    assert run_locks.acquire(path, 1) is None
+    shutil.rmtree(path.parent)
+    assert (run_locks.is_held(path, 1), path.parent.exists()) == (False, False)
+    os.close(lock)
+
+
+async def test_a_lock_file_that_cannot_be_opened_is_one_message(path):
+    for purpose in ("drain", "runs", "migrate"):
+        database.lock_path(path, purpose).mkdir()
+    with pytest.raises(database.UnavailableError, match="Is a directory"):
+        Store(path)
+    with pytest.raises(database.StoreError, match="Is a directory"), file_lock(path, "drain"):
+        pass
+    with pytest.raises(database.StoreError, match="Is a directory"):
+        await async_file_lock(path, "drain").__aenter__()
+    for ask in (run_locks.acquire, run_locks.is_held):
+        with pytest.raises(database.StoreError, match="Is a directory"):
+            ask(path, 1)
