@@ -44,6 +44,7 @@ from gputui.fleet.messages import Batch, Garbled, LinkDown, LinkUp, Reported, St
 from gputui.fleet.schedulers.protocol import Scheduler
 from gputui.fleet.schedulers.racks import nodes_by_rack
 from gputui.monitoring.finding_changes import FindingChange, FindingTracker
+from gputui.monitoring.operator_view import OperatorView
 from gputui.monitoring.pacing import CollectorTime, Pacer, stale_after_s
 from gputui.monitoring.scheduler_reader import SchedulerReader, SchedulerReading
 from gputui.node.driver import STARTS_WITHIN_S
@@ -106,8 +107,6 @@ class Monitor:
         self.rule_engine = RuleEngine(self.nodes, self.window, site.rule_settings)
         self.jobs = JobBoard(self.nodes, self.window, self.interval_s)
         self.notices: tuple[Finding, ...] = ()
-        #: The active acknowledgements. A notice's node is empty.
-        self.acks: dict[FaultKey, Ack] = {}
         #: Called after each tick, and after each reading of the scheduler.
         self.listeners: list[Callable[[], None]] = []
         self.tracker = tracker or FindingTracker()
@@ -147,7 +146,7 @@ class Monitor:
         self._scheduler_was_read = site.scheduler is None
         self._stored_events: dict[str, list[KernelEvent]] = {}
         self._open_faults: dict[FaultKey, float] = {}
-        self._operator_state = OperatorState({}, {}, 0, {})
+        self._operator_view = OperatorView(self.by_name)
         self._feed = Feed(
             Start(
                 hosts=list(hosts.values()),
@@ -169,11 +168,16 @@ class Monitor:
     @property
     def revision(self) -> Hashable:
         """It changes when any operator does something that is audited, and when a run ends."""
-        return self._operator_state.changes, self._operator_state.latest
+        return self._operator_view.state.changes, self._operator_view.state.latest
+
+    @property
+    def acks(self) -> dict[FaultKey, Ack]:
+        """The active acknowledgements. A notice's node is empty."""
+        return self._operator_view.acks
 
     @property
     def automation(self) -> AutoState:
-        return self._operator_state.automation
+        return self._operator_view.state.automation
 
     @property
     def is_all_mirrored(self) -> bool:
@@ -341,7 +345,7 @@ class Monitor:
             if self._ticks % self.jobs.every_ticks == 0:
                 await self._review_jobs(now)
             self._ticks += 1
-        self._update_acks(now)
+        self._operator_view.update_acks(now)
         notices = [*self._own_notices(now), *self.rule_engine.notices, *self.jobs.hangs]
         notices += mirror.notices(now) if mirror else ()
         self.notices = merged(self.site.rule_settings.applied(notices), self.notices)
@@ -437,8 +441,7 @@ class Monitor:
         self._feed.renumber(moves.new_index)
         self._take_stored(stored)
         self._scheduler_reader.update_nodes()
-        self._show_acks()
-        self._show_operator_state()
+        self._operator_view.update_nodes()
         if self._mirror is not None:
             self._mirror.assign(now)
         self._link_own_nodes(now)
@@ -631,43 +634,12 @@ class Monitor:
         await asyncio.shield(in_turn())  # a cancelled write would lose what it had taken
 
     def _apply_operator_state(self, state: OperatorState) -> None:
-        if state == self._operator_state:
+        if state == self._operator_view.state:
             return
-        if state.changes != self._operator_state.changes:
+        if state.changes != self._operator_view.state.changes:
             self._scheduler_due.set()
-        self._operator_state = state
-        self._update_acks(time.time())
-        self._show_operator_state()
+        self._operator_view.take(state, time.time())
         self._feed.set_paused(self._paused())
-
-    def _show_operator_state(self) -> None:
-        state = self._operator_state
-        for node in self.nodes:
-            pause, returned_at = (
-                state.pauses.get(node.name),
-                state.returned_at.get(node.name, 0.0),
-            )
-            node.needs_review |= (pause, returned_at) != (node.pause, node.returned_at)
-            node.pause, node.repair = pause, state.repairs.get(node.name)
-            if (reset_at := state.reset_at.get(node.name)) and reset_at != node.reset_at:
-                node.reset_at, node.needs_review = reset_at, True
-            node.recovery = state.recoveries.get(node.name)
-            if returned_at != node.returned_at:
-                node.return_to_service(returned_at)
-
-    def _update_acks(self, now: float) -> None:
-        """Acknowledgements expire by our own clock, even while the database cannot be read."""
-        acks = {key: ack for key, ack in self._operator_state.acks.items() if now < ack.until}
-        if acks != self.acks:
-            self.acks = acks
-            self._show_acks()
-
-    def _show_acks(self) -> None:
-        for node in self.nodes:
-            node.acks.clear()
-        for (name, part, rule), ack in self.acks.items():
-            if name in self.by_name:
-                self.by_name[name].acks[part, rule] = ack
 
     async def _follow_scheduler(self, scheduler: Scheduler) -> None:
         while True:
