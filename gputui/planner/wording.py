@@ -56,6 +56,9 @@ def against_promise(outlook: Projection) -> str:
     if not outlook.causes:
         return "That is as promised."
     late = outlook.finish - outlook.promised
+    if outlook.finish_week == period_of(outlook.promised):
+        direction = "later" if late > 0 else "sooner"
+        return f"That is {length(late)} {direction} than promised, in the same week."
     return f"That is {length(late)} {'after' if late > 0 else 'before'} the promised {promised}."
 
 

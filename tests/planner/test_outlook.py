@@ -8,6 +8,7 @@ from gputui.core.goodput import best_interval_s, goodput, mean_time_to_failure_s
 from gputui.planner.plan import Outage, Plan, Reliability, Stage, Tranche
 from gputui.planner.projection import Projection
 from gputui.planner.uncertainty import fitted_shape, kept_share
+from gputui.planner.wording import against_promise
 
 REFERENCE = [(4, 128), (10, 256), (16, 512)]
 MONDAY = datetime.date(2026, 9, 7)
@@ -57,6 +58,17 @@ def test_worked_cases(case, exact, week):
     assert (outlook.finish, outlook.finish_week) == (pytest.approx(exact, abs=5e-4), week)
     assert outlook.done_by(outlook.finish) == pytest.approx(case.gpu_hours)
     assert outlook.promised + sum(c.weeks for c in outlook.causes) == pytest.approx(outlook.finish)
+
+
+@pytest.mark.parametrize(
+    ("optics", "said"),
+    [
+        (17, "That is 4.0 days later than promised, in the same week."),
+        (18, "That is 8.0 days after the promised week 25."),
+    ],
+)
+def test_a_slip_within_the_promised_week_is_not_after_that_week(optics, said):
+    assert against_promise(Projection(staged(gpus=16, optics=optics))) == said
 
 
 def test_dates():
