@@ -59,7 +59,7 @@ def pauses_until_locked(descriptor: int, path: Path, wait_s: float) -> Iterator[
     """Takes the lock. Between tries it yields the time to sleep, so that any caller can wait."""
     began = running_at = time.monotonic()
     named: list[Holder | None] = []
-    while not _try_to_lock(descriptor):
+    while not try_to_lock(descriptor):
         now, holder = time.monotonic(), _holder(descriptor)
         stopped = holder is not None and holder.state() == "stopped"
         running_at = running_at if stopped else now
@@ -88,7 +88,7 @@ def signed(descriptor: int) -> Iterator[None]:
             os.ftruncate(descriptor, 0)
 
 
-def _try_to_lock(descriptor: int) -> bool:
+def try_to_lock(descriptor: int) -> bool:
     try:
         fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
     except BlockingIOError:

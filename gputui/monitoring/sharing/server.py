@@ -2,7 +2,6 @@
 
 import asyncio
 import contextlib
-import fcntl
 import itertools
 import socket
 import time
@@ -16,6 +15,7 @@ from gputui.monitoring.sharing import access, identity
 from gputui.monitoring.sharing.frames import Frame, Hello, encoded
 from gputui.monitoring.sharing.publisher import Publisher
 from gputui.store.database import lock_file
+from gputui.store.locks import try_to_lock
 
 if TYPE_CHECKING:
     from gputui.monitoring.monitor import Monitor
@@ -58,7 +58,7 @@ async def share(monitor: "Monitor", log: EventLog) -> None:
     while True:
         try:
             with lock_file(path.with_suffix(""), "socket").open("r+b") as lock:
-                while not _try_lock(lock.fileno()):  # noqa: ASYNC110
+                while not try_to_lock(lock.fileno()):  # noqa: ASYNC110
                     await asyncio.sleep(_TRY_LOCK_EVERY_S)
                 await Server(monitor, log).run()
         except OSError as error:
@@ -68,14 +68,6 @@ async def share(monitor: "Monitor", log: EventLog) -> None:
             cause = explained(error.exceptions[0] if isinstance(error, ExceptionGroup) else error)
             log.note_part(_PART, cause)
         await asyncio.sleep(_RETRY_S)
-
-
-def _try_lock(descriptor: int) -> bool:
-    try:
-        fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-    except BlockingIOError:
-        return False
-    return True
 
 
 class Server:
