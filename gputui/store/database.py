@@ -173,6 +173,9 @@ def _application_id(path: Path) -> int | None:
         sqlite3.connect(f"{path.absolute().as_uri()}?immutable=1", uri=True)
     ) as db:
         try:
+            # In a checkpoint the header counts pages that are not in the file yet. SQLite calls
+            # that malformed unless this is on. An immutable file is still never written.
+            db.execute("PRAGMA writable_schema = ON")
             return int(db.execute("PRAGMA application_id").fetchone()[0])
         except sqlite3.DatabaseError as error:
             if error.sqlite_errorcode != sqlite3.SQLITE_NOTADB:

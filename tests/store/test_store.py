@@ -1,4 +1,5 @@
 import contextlib
+import shutil
 import sqlite3
 import stat
 import subprocess
@@ -65,6 +66,19 @@ def test_a_network_filesystem_gets_a_rollback_journal(tmp_path, monkeypatch):
     for name in ("new.db", "moved.db"):
         with contextlib.closing(Store(tmp_path / name)) as store:
             assert store.journal_mode == "delete"
+
+
+def test_it_opens_in_the_middle_of_a_checkpoint(tmp_path):
+    """A checkpoint copies the first page first, which then counts pages that the file lacks."""
+    source, path = tmp_path / "source.db", tmp_path / "x.db"
+    store = Store(source)
+    shutil.copy(f"{source}-wal", f"{path}-wal")
+    [(page_size,)] = store._sql.query("PRAGMA page_size")
+    store.close()
+    path.write_bytes(source.read_bytes()[:page_size])
+    with contextlib.closing(Store(path)) as store:
+        assert store._sql.query("PRAGMA integrity_check") == [("ok",)]
+        assert store._sql.query("SELECT count(*) FROM audit") == [(0,)]
 
 
 @pytest.mark.slow
