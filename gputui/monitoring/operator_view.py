@@ -35,8 +35,9 @@ class OperatorView:
         state = self.state
         for name, node in self._nodes.items():
             pause, returned_at = state.pauses.get(name), state.returned_at.get(name, 0.0)
-            node.needs_review |= (pause, returned_at) != (node.pause, node.returned_at)
+            before = node.pause, node.repair, node.returned_at
             node.pause, node.repair = pause, state.repairs.get(name)
+            node.needs_review |= (node.pause, node.repair, returned_at) != before
             if (reset_at := state.reset_at.get(name)) and reset_at != node.reset_at:
                 node.reset_at, node.needs_review = reset_at, True
             node.recovery = state.recoveries.get(name)

@@ -3,13 +3,13 @@
 import functools
 import json
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import NamedTuple
 
 from gputui.core.text import DAY_S
 from gputui.store.connection import Connection
 from gputui.store.frames.frames import HOUR_S, MINUTE_S, Frame, Resolution, Span, distinct, runs
-from gputui.store.frames.packing import pack, unpack
+from gputui.store.frames.packing import pack_rows, unpack
 from gputui.store.frames.rollup import thinned
 from gputui.store.retention import Retention as Retention
 from gputui.store.retention import expire
@@ -40,6 +40,8 @@ _FRESH = _Tier("fresh", Resolution.MINUTE, MINUTE_S)
 _MINUTES = _Tier("minutes", Resolution.MINUTE, HOUR_S)
 _HOURS = _Tier("hours", Resolution.HOUR, HOUR_S)
 _TIERS = (_SAMPLES, _FRESH, _MINUTES, _HOURS)
+#: A node, a tier, and the time at which the row begins.
+_RowKey = tuple[str, _Tier, int]
 
 
 class TelemetryStore:
@@ -50,14 +52,13 @@ class TelemetryStore:
 
     def add(self, frames: Iterable[tuple[str, Frame]]) -> None:
         """Frames with their nodes' names. A time that is stored already is not stored again."""
-        rows = defaultdict(list)
+        rows: defaultdict[_RowKey, list[Frame]] = defaultdict(list)
         for node, frame in frames:
             tier = next(tier for tier in _TIERS if tier.resolution is frame.resolution)
             rows[node, tier, tier.row_of(frame.began_at)].append(frame)
         if rows:
             with self._sql.writing():
-                for (node, tier, row), new in rows.items():
-                    self._merge(node, tier, row, new)
+                self._merge(rows)
 
     def frames(self, node: str, resolution: Resolution, since: float, until: float) -> list[Frame]:
         """The frames that overlap this period, in order."""
@@ -158,19 +159,23 @@ class TelemetryStore:
             )
         ]
 
-    def _merge(self, node: str, tier: _Tier, row: int, new: Sequence[Frame]) -> None:
-        stored = self._sql.query(
-            "SELECT frames FROM telemetry WHERE node = ? AND shelf = ? AND at = ?",
-            [node, tier.name, row],
-        )
-        old = [frame for (packed,) in stored for frame in unpack(packed)]
-        frames = distinct([*old, *new])
-        if list(map(id, frames)) != list(map(id, old)):
-            spans = json.dumps([(run[0].began_at, run[-1].ended_at) for run in runs(frames)])
+    def _merge(self, rows: Mapping[_RowKey, Sequence[Frame]]) -> None:
+        changed = {}
+        for (node, tier, row), new in rows.items():
+            stored = self._sql.query(
+                "SELECT frames FROM telemetry WHERE node = ? AND shelf = ? AND at = ?",
+                [node, tier.name, row],
+            )
+            old = [frame for (packed,) in stored for frame in unpack(packed)]
+            frames = distinct([*old, *new])
+            if list(map(id, frames)) != list(map(id, old)):
+                spans = json.dumps([(run[0].began_at, run[-1].ended_at) for run in runs(frames)])
+                changed[node, tier.name, row, spans] = frames
+        for key, packed in zip(changed, pack_rows(list(changed.values())), strict=True):
             self._sql.db.execute(
                 "INSERT OR REPLACE INTO telemetry (node, shelf, at, spans, frames)"
                 " VALUES (?, ?, ?, ?, ?)",
-                [node, tier.name, row, spans, pack(frames)],
+                [*key, packed],
             )
 
     def _move(
@@ -194,7 +199,7 @@ class TelemetryStore:
                 rows = self._sql.query(f"SELECT frames {where}", values)
                 frames = distinct(frame for (packed,) in rows for frame in unpack(packed))
                 db.execute(f"DELETE {where}", values)
-                self._merge(node, target, row, change(frames))
+                self._merge({(node, target, row): change(frames)})
         return True
 
     def _expire(self, tier: _Tier, before: float) -> bool:

@@ -49,19 +49,27 @@ class _Conditions:
     def __init__(self) -> None:
         self._log: deque[tuple[float, bytes]] = deque(maxlen=_CONDITIONS_KEPT)
         self._summary: object = None
+        #: The node has been reviewed since its details were noted.
+        self._may_differ = False
 
     def note(self, node: Node, now: float, *, in_detail: bool) -> None:
         """Counters and the wording of findings change all the time, and count only `in_detail`."""
         found = [(finding.key, finding.severity) for finding in node.findings]
         driver = node.health and node.health.driver
         summary = node.live, found, driver, node.inventory, node.scheduled, node.jobs, node.pause
-        if summary == self._summary and not in_detail:
+        self._may_differ = summary == self._summary and not in_detail
+        if self._may_differ:
             return
         self._summary, packed = summary, _condition(node).packed()
         if not self._log or self._log[-1][1] != packed:
             self._log.append((now, packed))
         while len(self._log) > 1 and self._log[1][0] < now - BEFORE_S - MINUTE_S:
             self._log.popleft()
+
+    def catch_up(self, node: Node, now: float) -> None:
+        """Whatever changes a node has it reviewed, and most nodes have not been."""
+        if self._may_differ or node.needs_review or not self._log:
+            self.note(node, now, in_detail=True)
 
     def before(self, moment: float) -> bytes:
         return next((each for at, each in reversed(self._log) if at < moment), _NOTHING_KNOWN)
@@ -150,7 +158,7 @@ class TelemetryWriter:
         round_ticks = math.ceil(MINUTE_S / self._step_s)
         for node in self._nodes[self._ticks % round_ticks :: round_ticks]:
             yield
-            self._conditions[node.index].note(node, at, in_detail=True)
+            self._conditions[node.index].catch_up(node, at)
         due = sorted((c.due_at, index) for index, c in self._captures.items() if c.due_at <= now)
         for _, index in due[:_COPIES_A_TICK]:
             yield

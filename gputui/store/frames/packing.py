@@ -6,6 +6,7 @@ MEAN. Those are small numbers, so with the bytes grouped by significance they co
 
 import math
 import zlib
+from collections import defaultdict
 from collections.abc import Sequence
 
 import msgspec
@@ -29,6 +30,23 @@ class _PackedFrames(Struct, array_like=True):
 
 def pack(frames: Sequence[Frame]) -> bytes:
     """Packs frames of one node and one resolution."""
+    return _pack_alike([frames])[0]
+
+
+def pack_rows(rows: Sequence[Sequence[Frame]]) -> list[bytes]:
+    """As `pack` on each row, but several times quicker for a fleet's minute."""
+    alike = defaultdict(list)
+    for place, frames in enumerate(rows):
+        alike[tuple((f.gpus.shape, f.bands.shape) for f in frames)].append(place)
+    packed: dict[int, bytes] = {}
+    for places in alike.values():
+        packed.update(zip(places, _pack_alike([rows[place] for place in places]), strict=True))
+    return [packed[place] for place in range(len(rows))]
+
+
+def _pack_alike(rows: Sequence[Sequence[Frame]]) -> list[bytes]:
+    """The rows have as many frames as each other, of the same shapes."""
+    frames = [frame for row in rows for frame in row]
     parts = (
         np.stack([frame.hosts for frame in frames]),
         stacked([frame.gpus for frame in frames]),
@@ -36,23 +54,30 @@ def pack(frames: Sequence[Frame]) -> bytes:
     )
     unknown, columns = [], []
     for part in parts:
-        missing = np.isnan(part)
-        whole = np.rint(np.where(missing, 0, part)).astype(np.int32)
-        whole[:, MEAN + 1 :] -= whole[:, MEAN : MEAN + 1]
-        whole[1:, MEAN] -= whole[:-1, MEAN].copy()
-        unknown.append(missing.ravel(order="F"))
-        columns.append(whole.ravel(order="F"))
-    signed = np.concatenate(columns)
-    zigzag = ((signed << 1) ^ (signed >> 31)).astype("<u4")
+        values = part.reshape(len(rows), len(rows[0]), *part.shape[1:])
+        missing = np.isnan(values)
+        whole = np.rint(np.where(missing, 0, values)).astype(np.int32)
+        whole[:, :, MEAN + 1 :] -= whole[:, :, MEAN : MEAN + 1]
+        whole[:, 1:, MEAN] -= whole[:, :-1, MEAN].copy()
+        unknown.append(missing.reshape(len(rows), -1, order="F"))
+        columns.append(whole.reshape(len(rows), -1, order="F"))
+    signed = np.concatenate(columns, axis=1)
+    zigzag = ((signed << 1) ^ (signed >> 31)).astype("<u4", order="C")
+    planes = zigzag.view(np.uint8).reshape(len(rows), -1, 4).swapaxes(1, 2).copy()
+    flags = np.packbits(np.concatenate(unknown, axis=1), axis=1)
+    shapes = [part.shape[1:] for part in parts]
+    return [
+        _compressed(row, shapes, its_flags.tobytes(), its_planes.tobytes())
+        for row, its_flags, its_planes in zip(rows, flags, planes, strict=True)
+    ]
+
+
+def _compressed(
+    frames: Sequence[Frame], shapes: list[tuple[int, ...]], unknown: bytes, readings: bytes
+) -> bytes:
     conditions = {each: n for n, each in enumerate(dict.fromkeys(f.condition for f in frames))}
-    stored = _PackedFrames(
-        frames[0].resolution,
-        [(f.began_at, f.ended_at, f.samples, conditions[f.condition]) for f in frames],
-        [part.shape[1:] for part in parts],
-        np.packbits(np.concatenate(unknown)).tobytes(),
-        zigzag.view(np.uint8).reshape(-1, 4).tobytes(order="F"),
-        list(conditions),
-    )
+    times = [(f.began_at, f.ended_at, f.samples, conditions[f.condition]) for f in frames]
+    stored = _PackedFrames(frames[0].resolution, times, shapes, unknown, readings, list(conditions))
     return zlib.compress(msgspec.msgpack.encode(stored), 4)
 
 

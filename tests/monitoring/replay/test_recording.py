@@ -15,8 +15,8 @@ from gputui.monitoring.playback import Playback, curves
 from gputui.monitoring.writers import telemetry
 from gputui.node.wire import GpuMetric, HostMetric, ThrottleReason
 from gputui.store.database import StoreError
-from gputui.store.frames.frames import BANDED, LEAST, MEAN, MOST, Frame, Resolution
-from gputui.store.frames.packing import pack, unpack
+from gputui.store.frames.frames import BANDED, LEAST, MEAN, MOST, Condition, Frame, Resolution
+from gputui.store.frames.packing import pack, pack_rows, unpack
 from gputui.store.records import Observations, ObservedFault
 from gputui.store.telemetry import Retention
 from tests.support.footage import NOON, XID_79, finish, started
@@ -59,6 +59,33 @@ def test_packing_keeps_whole_units_and_what_is_unknown(data, widths):
         np.testing.assert_array_equal(back.bands[:, :width], np.rint(given_.bands))
         assert np.isnan(back.gpus[:, width:]).all()
     assert unpack(pack(frames)[:-9]) == []
+
+
+def test_rows_that_are_packed_together_are_as_if_each_were_packed_alone():
+    chance = np.random.default_rng(0)
+
+    def frame(width):
+        shapes = (3, len(HostMetric)), (3, width, len(GpuMetric)), (2, width, len(BANDED))
+        parts = [chance.choice(np.float32([np.nan, -7, 0, 640, 1e6]), shape) for shape in shapes]
+        return Frame(Resolution.MINUTE, 0.0, 60.0, 60, *parts, chance.bytes(2))
+
+    widths = [chance.integers(0, 3, chance.integers(1, 3)).tolist() for _ in range(60)]
+    frames = [list(map(frame, each)) for each in widths]
+    assert pack_rows(frames) == list(map(pack, frames))
+
+
+async def test_a_counter_that_makes_no_finding_is_in_the_next_minute(make_fleet):
+    fleet = started(make_fleet("n1"))
+    await fleet.run_for(70)
+    fleet["n1"].set_health(0, ecc_corrected=3)
+    await fleet.run_for(115)
+    await fleet.store_now()
+    first, *_, last = (
+        Condition.unpacked(frame.condition) for frame in stored(fleet, "n1", Resolution.MINUTE)
+    )
+    assert not first.health.gpus[0].ecc_corrected
+    assert not last.findings
+    assert last.health.gpus[0].ecc_corrected == 3
 
 
 async def test_a_minute_has_its_mean_extremes_flags_and_peers_and_unknown_stays_unknown(make_fleet):
