@@ -167,5 +167,5 @@ class ActingScreen(BaseScreen):
 
     def verdict(self, node: Node, width: int, height: int) -> list[Line]:
         can_act = not self.monitor.site.read_only
-        cost = wording.holds_back(self.monitor.jobs.on_node(node.name), node.name)
+        cost = wording.holds_back(self.monitor.jobs.reports, node.name)
         return findings_panel.verdict(node, cost, time.time(), width, height, can_act=can_act)

@@ -30,7 +30,7 @@ def of_timed(
 
     It yields between its passes over the ranks, since thousands of them would stall the UI.
     """
-    running = [rank_report for rank_report in heard if rank_report.running]
+    running = [r for r in heard if r.told.state == "running"]
     over = not running and not unheard
     breakdown = yield from breakdown_in_steps(heard if over else running)
     yield
@@ -61,8 +61,8 @@ def of_timed(
         gpus=len(everyone),
         verdict=verdict,
         counters=setting.counters,
-        ranks=tuple(rank_report.rank for rank_report in heard),
-        world=max(rank_report.told.world or 0 for rank_report in everyone) or None,
+        ranks=tuple([rank_report.rank for rank_report in heard]),
+        world=max({r.told.world or 0 for r in everyone}) or None,
         first_step_s=max(first_steps_s, default=None),
         hang=hang and hang.finding,
         ended_at=max(rank_report.quiet_since for rank_report in heard) if over else None,

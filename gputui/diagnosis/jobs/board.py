@@ -116,7 +116,7 @@ class JobBoard:
 
     def take(self, node: Node, timings: Timings, at: float) -> None:
         self.invalid_files[node.name] = timings.invalid_files
-        readings = [ranks.reading_of(each, node, at) for each in timings.ranks]
+        readings = ranks.readings_of(timings.ranks, node, at)
         points = {key: traces.point_of(each) for key, each in ranks.by_job(readings).items()}
         self._rank_reports[node.index], self._points[node.index] = readings, points
         self._node_points[node.index] = (
@@ -134,7 +134,7 @@ class JobBoard:
         }
         reports: dict[JobKey, JobReport] = {}
         yield
-        for key, readings in ranks.by_job(r for each in self._rank_reports for r in each).items():
+        for key, readings in self._readings_by_job().items():
             yield
             current = ranks.current(readings)
             yield
@@ -152,6 +152,16 @@ class JobBoard:
             del self._recent[key]
         yield
         self._show(report for key, report in reports.items() if key not in self.mirrored)
+
+    def _readings_by_job(self) -> dict[JobKey, list[RankReport]]:
+        jobs: defaultdict[JobKey, list[RankReport]] = defaultdict(list)
+        for readings, keys in zip(self._rank_reports, self._points, strict=True):
+            if len(keys) == 1 and readings:  # as on most nodes, which spares a look at each rank
+                jobs[next(iter(keys))] += readings
+            elif readings:
+                for key, its_readings in ranks.by_job(readings).items():
+                    jobs[key] += its_readings
+        return jobs
 
     def _show(self, own: Iterable[JobReport]) -> None:
         mirrored = (report for report, _ in self.mirrored.values())
@@ -180,11 +190,13 @@ class JobBoard:
         faults: Faults,
         history: JobHistory,
     ) -> Generator[None, None, JobReport]:
-        reporting = [r for r in readings if fresh[r.node_index] or not r.running]
-        unreachable = [r for r in readings if not fresh[r.node_index] and r.running]
-        yield
         allocation, recent = footprint.of_ranks(readings), self._recent[key]
         yield
+        reporting, unreachable = readings, []
+        if not all(fresh[index] for index in allocation.nodes):
+            reporting = [r for r in readings if fresh[r.node_index] or not r.running]
+            unreachable = [r for r in readings if not fresh[r.node_index] and r.running]
+            yield
         running = any(reading.running for reading in readings)
         if running:
             points = [self._points[i].get(key) for i in allocation.nodes if fresh[i]]
@@ -199,7 +211,9 @@ class JobBoard:
         if not running:  # its nodes' present findings say nothing about it
             return report
         nodes = self._all_nodes(key, allocation)
-        unplaced = {reading.node_index for reading in readings if reading.rank.gpu is None}
+        unplaced = set()
+        if len(allocation.gpus) < len(readings):
+            unplaced = {reading.node_index for reading in readings if reading.rank.gpu is None}
         found = self._suspects(key, nodes, allocation, faults, allocation.nodes - unplaced)
         report = suspects.with_suspects(report, found)
         report = suspects.with_unseen(report, self._unseen(nodes), len(nodes))

@@ -1,10 +1,12 @@
 """The GPUs that a job holds, and their counters from NVML and the hosts."""
 
+import itertools
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
+from numpy.typing import NDArray
 
 from gputui.diagnosis.jobs.model import JobKey
 from gputui.diagnosis.jobs.ranks import RankReport
@@ -41,7 +43,7 @@ class JobAllocation:
 
     def gpus_now(self, nodes: Sequence[Node], window: Window) -> JobGpus:
         values = np.full((len(self.gpus), len(GpuMetric)), np.nan, dtype=np.float32)
-        places = np.array(self.gpus, dtype=np.intp).reshape(-1, 2)
+        places = self._places()
         sampled = places[:, 1] < window.width
         values[sampled] = window.gpus[places[sampled, 0], places[sampled, 1]]
         limits = {i: nodes[i].gpus[0].power_limit_w if nodes[i].gpus else None for i in self.nodes}
@@ -52,11 +54,14 @@ class JobAllocation:
         )
 
     def counters(self, window: Window) -> Floats:
-        places = np.array(self.gpus, dtype=np.intp).reshape(-1, 2)
+        places = self._places()
         nodes, gpus = places[places[:, 1] < window.width].T
         of_gpus = known_mean(window.gpus[nodes, gpus])
         of_hosts = known_mean(window.hosts[sorted(self.nodes)][:, _HOST_METRICS])
         return np.concatenate([of_gpus[_GPU_METRICS], of_hosts, of_gpus[_ACTIVITY_METRICS]])
+
+    def _places(self) -> NDArray[np.intp]:
+        return np.fromiter(itertools.chain.from_iterable(self.gpus), np.intp).reshape(-1, 2)
 
 
 def known_mean(rows: Floats) -> Floats:

@@ -38,12 +38,13 @@ def hang_of(
     key: JobKey, heard: Sequence[RankReport], unheard: Sequence[RankReport], faults: blame.Faults
 ) -> Hang | None:
     """`unheard` were last seen running on nodes that no longer answer."""
-    running = [reading for reading in heard if reading.running]
-    if not running:
+    if any(r.told.quiet_s <= _TIMEOUT_WITH_WAITS_S and r.running for r in heard):
+        return None
+    if not (running := [reading for reading in heard if reading.running]):
         return None
     newest = min(running, key=lambda reading: reading.told.quiet_s)
     quiet_s = newest.told.quiet_s
-    if quiet_s <= _TIMEOUT_WITH_WAITS_S or quiet_s <= _timeout_s(heard, running, unheard):
+    if quiet_s <= _timeout_s(heard, running, unheard):
         return None
 
     absent = {"on a node that does not answer": [*unheard]} | _blocking_ranks(heard, running)
@@ -194,7 +195,8 @@ def _where_to_look(suspects: Sequence[RankReport]) -> str:
 
 def with_casualties(verdict: JobDiagnosis, heard: Sequence[RankReport], over: bool) -> JobDiagnosis:
     """Adds ranks that died, failed or had a GPU error. In an ended job they decide the advice."""
-    gone, errors = _dead_ranks(heard), _gpu_errors(heard)
+    troubled = [r for r in heard if r.told.state != "running" or r.told.error]
+    gone, errors = _dead_ranks(troubled), _gpu_errors(troubled)
     evidence = [f"{_who(readings)}: {why}" for why, readings in (errors | gone).items() if readings]
     if not evidence:
         return verdict

@@ -4,7 +4,7 @@ import functools
 import itertools
 import operator
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 
 from msgspec import Struct
 
@@ -71,53 +71,78 @@ class RankReport(Struct, frozen=True, gc=False):
 
 
 def reading_of(told: RankTimings, node: Node, at: float) -> RankReport:
-    pace = pace_of(told.recent)
-    shares = _own_shares(told.recent) if told.recent else ()
-    gpu, step_s = _gpu_of(told, node), pace.step_s if pace else None
-    rank = Rank(
-        told.rank, node.name, gpu, told.state, told.phase, told.quiet_s, told.steps, step_s, *shares
-    )
-    return RankReport(_key(told.job_id, told.job, told.user), node.index, rank, told, pace, at)
+    return readings_of([told], node, at)[0]
+
+
+def readings_of(ranks: Iterable[RankTimings], node: Node, at: float) -> list[RankReport]:
+    readings, name, by_uuid = [], node.name, _gpus_by_uuid(node)
+    for told in ranks:
+        pace = pace_of(told.recent)
+        shares = _own_shares(told.recent) if told.recent else ()
+        gpu, step_s = _gpu_of(told, node, by_uuid), pace.step_s if pace else None
+        rank = Rank(
+            told.rank, name, gpu, told.state, told.phase, told.quiet_s, told.steps, step_s, *shares
+        )
+        key = _key(told.job_id, told.job, told.user)
+        readings.append(RankReport(key, node.index, rank, told, pace, at))
+    return readings
 
 
 def step_s_of(span: Span) -> float:
     """Without checkpoints and evaluations. It is not above 0 if the span holds no step."""
     if span.steps < 1:
         return 0.0
-    return (span.wall_s - (span.checkpoint_s or 0) - (span.evaluation_s or 0)) / span.steps
+    return (span.wall_s - (span.checkpoint_s or 0.0) - (span.evaluation_s or 0.0)) / span.steps
 
 
 def pace_of(span: Span | None) -> Pace | None:
     if span is None or (step_s := step_s_of(span)) <= 0:
         return None
-    loading_s = min(step_s, (span.dataloader_s or 0) / span.steps)
-    copying_s = min(step_s - loading_s, (span.pcie_s or 0) / span.steps)
-    own_s = max(loading_s + copying_s, step_s - (span.collective_s or 0) / span.steps)
-    return Pace(step_s, loading_s, copying_s, own_s, (span.pause_s or 0) / span.steps)
+    # A fleet has tens of thousands of ranks, and `min` and `max` would triple the cost of this.
+    steps = span.steps
+    if (loading_s := (span.dataloader_s or 0.0) / steps) > step_s:
+        loading_s = step_s
+    if (copying_s := (span.pcie_s or 0.0) / steps) > step_s - loading_s:
+        copying_s = step_s - loading_s
+    if (own_s := step_s - (span.collective_s or 0.0) / steps) < loading_s + copying_s:
+        own_s = loading_s + copying_s
+    return Pace(step_s, loading_s, copying_s, own_s, (span.pause_s or 0.0) / steps)
 
 
 def _own_shares(span: Span) -> tuple[float | None, ...]:
     """Compute, dataloader, PCIe, checkpoint, collective and evaluation."""
-    blocked = (
-        span.dataloader_s,
-        span.pcie_s,
-        span.checkpoint_s,
-        span.collective_s,
-        span.evaluation_s,
+    loading, copying, saving = span.dataloader_s, span.pcie_s, span.checkpoint_s
+    waiting, evaluating = span.collective_s, span.evaluation_s
+    blocked_s = (
+        (loading or 0.0)
+        + (copying or 0.0)
+        + (saving or 0.0)
+        + (waiting or 0.0)
+        + (evaluating or 0.0)
     )
-    blocked_s = sum(filter(None, blocked))
-    wall_s = max(span.wall_s, blocked_s)
-    return 1 - blocked_s / wall_s, *[None if part is None else part / wall_s for part in blocked]
+    wall_s = blocked_s if blocked_s > span.wall_s else span.wall_s
+    # None and 0 stay as they are.
+    return (
+        1 - blocked_s / wall_s,
+        loading and loading / wall_s,
+        copying and copying / wall_s,
+        saving and saving / wall_s,
+        waiting and waiting / wall_s,
+        evaluating and evaluating / wall_s,
+    )
 
 
-def _gpu_of(timings: RankTimings, node: Node) -> int | None:
+def _gpus_by_uuid(node: Node) -> dict[str, int]:
+    listed = reversed(list(enumerate(node.gpus)))
+    return {gpu.uuid.removeprefix("GPU-"): index for index, gpu in listed if gpu.uuid}
+
+
+def _gpu_of(timings: RankTimings, node: Node, by_uuid: Mapping[str, int]) -> int | None:
     if isinstance(timings.gpu, int):
         return timings.gpu if timings.gpu < len(node.gpus) else None
     if timings.gpu:
-        uuid = timings.gpu.removeprefix("GPU-")
-        for index, identity in enumerate(node.gpus):
-            if identity.uuid and identity.uuid.removeprefix("GPU-") == uuid:
-                return index
+        if (index := by_uuid.get(timings.gpu.removeprefix("GPU-"))) is not None:
+            return index
         if (at_address := node.gpu_at(timings.gpu)) is not None:
             return at_address
     gpus = enumerate(node.health.gpus if node.health else ())
@@ -141,8 +166,9 @@ def current(readings: list[RankReport]) -> list[RankReport]:
             for r in readings
             if r.running or r.quiet_since >= last_start or r.started_at == last_start
         ]
-    if len(set(map(RANK_NUMBER, readings))) == len(readings):
-        return sorted(readings, key=RANK_NUMBER)
+    numbers = list(map(RANK_NUMBER, readings))
+    if len(set(numbers)) == len(readings):
+        return list(readings) if numbers == sorted(numbers) else sorted(readings, key=RANK_NUMBER)
     # On a shared file system every node sees every file. The rank runs on the one that it names.
     once: dict[object, RankReport] = {}
     for reading in readings:

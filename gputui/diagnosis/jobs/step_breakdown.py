@@ -1,15 +1,17 @@
 """Where a job's time goes, from its ranks' timings."""
 
+import operator
 import statistics
 from collections.abc import Generator, Iterable, Sequence
 from typing import NamedTuple
 
+import numpy as np
 from msgspec import structs
 
 from gputui.core.telemetry import Checkpoint, Span
 from gputui.core.timeslice import at_once
 from gputui.diagnosis.jobs.model import LoaderStats, Shares, Work
-from gputui.diagnosis.jobs.ranks import Pace, RankReport
+from gputui.diagnosis.jobs.ranks import RANK_NUMBER, Pace, RankReport
 
 #: A smaller loss is not worth an operator's time, and is within the noise of a shared host.
 NOTABLE_SHARE = 0.10
@@ -20,6 +22,7 @@ _OUT_OF_STEP = 1.5
 _CHECKPOINTS_TO_AVERAGE = 3
 _REGULAR_WITHIN_SAVES = 1.1
 _MAX_CHECKPOINT_SHARE = 0.99
+_PACE, _SPAN = operator.attrgetter("pace"), operator.attrgetter("told.recent")
 
 
 class Late(NamedTuple):
@@ -49,34 +52,40 @@ def breakdown_in_steps(
     readings: Sequence[RankReport],
 ) -> Generator[None, None, StepBreakdown | None]:
     """It yields between its passes over the ranks."""
-    paced = [(r, r.pace, r.told.recent) for r in readings if r.pace and r.told.recent]
+    paced = [reading for reading in readings if reading.pace and reading.told.recent]
     if not paced:
         return None
+    paces: list[Pace] = list(map(_PACE, paced))
+    spans: list[Span] = list(map(_SPAN, paced))
     yield
-    waits_known = all(span.collective_s is not None for _, _, span in paced)
+    waits_known = not [span for span in spans if span.collective_s is None]
     # Ranks that wait for each other keep one pace. A rank that seems slower has been waiting
     # for another's checkpoint or evaluation.
-    steps_s = [pace.step_s for _, pace, _ in paced]
+    steps_s = [pace.step_s for pace in paces]
     step_s = min(steps_s) if waits_known else statistics.median_low(steps_s)
-    work_s = _own_s if waits_known else _input_s
     yield
-    paced.sort(key=lambda entry: work_s(entry[1]))
-    middle, typical, _ = paced[(len(paced) - 1) // 2]
+    work_s = [pace.own_s if waits_known else pace.dataloader_s + pace.pcie_s for pace in paces]
+    order = np.argsort(work_s, kind="stable").tolist()
+    middle = order[(len(order) - 1) // 2]
+    typical = paces[middle]
     yield
 
     late = []
-    if len({reading.told.rank for reading in readings}) == len(readings):  # else, several jobs
-        least_s = max(_MIN_LATENESS_S, NOTABLE_SHARE * step_s)
-        waiting_s = typical.step_s - work_s(typical)
-        for reading, pace, _ in reversed(paced):
-            # Nobody is held back for longer than they wait, or by a rank that they outrun.
-            if (by_s := min(work_s(pace) - work_s(typical), waiting_s)) < least_s:
-                break
-            if work_s(pace) <= _OUT_OF_STEP * typical.step_s:
-                late.append(Late(reading, pace, by_s, _cause(pace, typical, by_s)))
+    least_s, waiting_s = (
+        max(_MIN_LATENESS_S, NOTABLE_SHARE * step_s),
+        typical.step_s - work_s[middle],
+    )
+    for place in reversed(order):
+        # Nobody is held back for longer than they wait, or by a rank that they outrun.
+        if (by_s := min(work_s[place] - work_s[middle], waiting_s)) < least_s:
+            break
+        if work_s[place] <= _OUT_OF_STEP * typical.step_s:
+            pace = paces[place]
+            late.append(Late(paced[place], pace, by_s, _cause(pace, typical, by_s)))
+    if late and len(set(map(RANK_NUMBER, readings))) < len(readings):  # several jobs
+        late = []
 
     yield
-    spans = [span for _, _, span in paced]
     # Not every rank loads data: a pipeline's middle stages do not.
     loads = any(span.dataloader_s is not None for span in spans)
     copies = any(span.pcie_s is not None for span in spans)
@@ -101,7 +110,7 @@ def breakdown_in_steps(
         straggler=held_s * scale if waits_known or late else None,
         evaluation=evaluating,
     )
-    return StepBreakdown(step_s, shares, typical, late, feeding_of(middle), checkpoint)
+    return StepBreakdown(step_s, shares, typical, late, feeding_of(paced[middle]), checkpoint)
 
 
 def feeding_of(reading: RankReport) -> LoaderStats:
@@ -114,14 +123,6 @@ def feeding_of(reading: RankReport) -> LoaderStats:
         span.pcie_bytes / span.pcie_s / 1e9 if span.pcie_s else None,
         None if span.pageable_bytes is None else min(1.0, span.pageable_bytes / span.pcie_bytes),
     )
-
-
-def _own_s(pace: Pace) -> float:
-    return pace.own_s
-
-
-def _input_s(pace: Pace) -> float:
-    return pace.dataloader_s + pace.pcie_s
 
 
 def _rest(named_s: float, scale: float, between_steps: float) -> float:
@@ -144,15 +145,16 @@ def _checkpoint_of(readings: Iterable[RankReport]) -> Checkpoint | None:
     saves = [reading.told.checkpoint for reading in readings if reading.told.checkpoint]
     if not saves:
         return None
-    longest = max(saves, key=lambda save: save.stall_s)
-    written = sum(save.bytes or 0 for save in saves)
+    longest = max(saves, key=operator.attrgetter("stall_s"))
+    written = sum([save.bytes for save in saves if save.bytes])
     return structs.replace(longest, bytes=written or None)
 
 
 def _checkpoint_share(spans: Sequence[Span], checkpoint: Checkpoint | None) -> float | None:
     """The worst rank's, as the others wait for it."""
     timed = [span for span in spans if span.checkpoint_s is not None]
-    worst = max(timed, key=lambda span: (span.checkpoint_s or 0) / span.wall_s, default=None)
+    shares = [(span.checkpoint_s or 0.0) / span.wall_s for span in timed]
+    worst = timed[shares.index(max(shares))] if timed else None
     saves = (worst.checkpoints or 0) if worst else 0
     every_s = checkpoint.every_s if checkpoint else 0
     if checkpoint and every_s and saves < _CHECKPOINTS_TO_AVERAGE:

@@ -1,10 +1,12 @@
 """The last few minutes of step time and stalls, for charts."""
 
+import itertools
 import math
 from collections.abc import Sequence
 
 import numpy as np
 
+from gputui.core.telemetry import RankTimings
 from gputui.diagnosis.jobs.footprint import known_mean
 from gputui.diagnosis.jobs.model import Trace
 from gputui.diagnosis.jobs.ranks import RankReport, step_s_of
@@ -17,14 +19,20 @@ UNKNOWN_POINT = (math.nan,) * len(Trace)
 
 def point_of(readings: Sequence[RankReport]) -> Sequence[float]:
     """What the ranks of a job on one node did just now. A checkpoint on one stalls them all."""
-    points = [_point(reading) for reading in readings if reading.running]
+    points = [_point(r.told) for r in readings if r.told.state == "running"]
     if not points:
         return UNKNOWN_POINT
-    *others, saving = (
-        [v for v in column if not math.isnan(v)] for column in zip(*points, strict=True)
-    )
-    means = [sum(values) / len(values) if values else math.nan for values in others]
-    return *means, max(saving, default=math.nan)
+    steps_s, loading, copying, saving = zip(*points, strict=True)
+    most_saving = max(itertools.filterfalse(math.isnan, saving), default=math.nan)
+    return _mean(steps_s), _mean(loading), _mean(copying), most_saving
+
+
+def _mean(values: Sequence[float]) -> float:
+    """Of those that are known."""
+    if math.isnan(total := sum(values)):
+        values = list(itertools.filterfalse(math.isnan, values))
+        total = sum(values)
+    return total / len(values) if values else math.nan
 
 
 def combined(points: Sequence[Sequence[float]]) -> Floats:
@@ -34,12 +42,11 @@ def combined(points: Sequence[Sequence[float]]) -> Floats:
     return point
 
 
-def _point(reading: RankReport) -> Sequence[float]:
-    timings = reading.told
+def _point(timings: RankTimings) -> Sequence[float]:
     if (span := timings.latest) is None or (step_s := step_s_of(span)) <= 0:
         return UNKNOWN_POINT
     # Totals move only when a step ends. A long stall shows while it lasts, not after it.
-    if timings.quiet_s > max(3.0, 2 * step_s):
+    if timings.quiet_s > 3.0 and timings.quiet_s > 2 * step_s:
         phases = ("dataloader", "pcie", "checkpoint")
         return math.nan, *(100.0 * (timings.phase == phase) for phase in phases)
     wall_s = span.wall_s
