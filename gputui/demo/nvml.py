@@ -14,7 +14,9 @@ from gputui.demo.hardware import (
     SimulatedNode,
 )
 from gputui.node.agent import Agent
+from gputui.node.backend import GpuReading
 from gputui.node.backends import backend_of
+from gputui.node.background_call import BackgroundCall
 from gputui.node.driver import GpuPoller
 from gputui.node.nvml_backend import NvmlBackend
 from gputui.node.nvml_device import Device
@@ -90,9 +92,19 @@ class _SimulatedDevice(Device):
         return [0.9 * use.gpu, 0.9 * max(0, use.gpu - use.memory), 0.8 * use.memory]
 
 
+class _DirectCall(BackgroundCall[GpuReading]):
+    """A simulated GPU never hangs, and hundreds of threads would slow the demo's server."""
+
+    def start(self) -> None:
+        self.result = self._work()
+
+
 class _InProcessPoller(GpuPoller):
     def release(self) -> bool:
         return True
+
+    def _call_of(self, read: Callable[[], GpuReading]) -> BackgroundCall[GpuReading]:
+        return _DirectCall(read)
 
 
 def simulated_agent(

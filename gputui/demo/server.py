@@ -33,8 +33,8 @@ from gputui.demo.scenario import GPUS, NodePlan, plan_amd_nodes, plan_fleet
 from gputui.demo.slurm import BOOT_S
 from gputui.demo.steps import SimulatedSteps
 from gputui.fleet.collector import raise_open_files_limit
-from gputui.fleet.ssh.connector import send_no_empty_packets
-from gputui.node.pairing import Pairing
+from gputui.fleet.ssh.packets import log_no_packets, send_no_empty_packets
+from gputui.node.bundling import Bundler
 from gputui.node.wire import MARKER, PAUSE, RUN, interval_in, until_next_tick_s
 
 Process = asyncssh.SSHServerProcess[bytes]
@@ -44,6 +44,7 @@ Request = dict[str, Any]
 _UNIQUE_UP_TO = 64
 _TWINS_PER_JOB = 4
 _TIMINGS = msgspec.json.Decoder(Timings)
+_ROLES = {payload.remote_command(None, role): role for role in ("agent", "steps")}
 
 
 class _Source:
@@ -51,7 +52,7 @@ class _Source:
 
     def __init__(self, plan: NodePlan, root: Path, paused: bool, request: Request) -> None:
         self._plan, timings_every = plan, request["timings_every"]
-        self._pairing = Pairing(request["paired"])
+        self._bundler = Bundler(request["bundled"])
         self._paused, self._timings_every = paused, timings_every
         self._hardware = simulated_node(plan, root)
         self._agent = simulated_agent(self._hardware, TIMINGS_DIR, timings_every)
@@ -75,7 +76,7 @@ class _Source:
 
     def sample(self, elapsed_s: float, interval_s: float) -> bytes:
         self._hardware.advance(elapsed_s)
-        return self._pairing.to_send(self._agent.tick(self._paused, packed=True), interval_s)
+        return self._bundler.to_send(self._agent.tick(self._paused, packed=True), interval_s)
 
     def broadcast(self, lines: bytes) -> None:
         reports = {
@@ -135,8 +136,7 @@ class _Fleet:
 
     async def serve(self, process: Process) -> None:
         name = process.get_extra_info("username")
-        roles = {payload.remote_command(None, role): role for role in ("agent", "steps")}
-        if process.command not in roles or name not in self._plans:
+        if process.command not in _ROLES or name not in self._plans:
             process.stderr.write(b"This node is simulated: it has no shell.\r\n")
             process.exit(1)
             return
@@ -146,7 +146,7 @@ class _Fleet:
             await process.stdin.readexactly(int(await process.stdin.readline()))
             request = json.loads(await process.stdin.readline())
             process.stdout.write(MARKER)
-            if roles[str(process.command)] == "steps":
+            if _ROLES[str(process.command)] == "steps":
                 answer = await self._steps.answer(self._plans[name], request)
                 if request["op"] == "reset":
                     self._restart(self._plans[name])
@@ -217,6 +217,11 @@ class _Fleet:
 class _LikeOpenSsh(asyncssh.SSHServer):
     def connection_made(self, conn: asyncssh.SSHServerConnection) -> None:
         send_no_empty_packets(conn)
+        conn.reload_config = _keep_options  # type: ignore[method-assign]
+
+
+async def _keep_options() -> None:
+    """asyncssh would read its keys and options again at each login."""
 
 
 async def _serve(folder: Path, size: int, listening_fd: int, amd_nodes: int) -> None:
@@ -246,6 +251,7 @@ def _end_with_stdin(folder: Path) -> None:
 
 if __name__ == "__main__":
     raise_open_files_limit()
+    log_no_packets()
     gc.freeze()
     gc.set_threshold(20_000)
     os.nice(10)  # real nodes would not take the bastion's cores from it

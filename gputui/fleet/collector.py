@@ -7,7 +7,7 @@ import os
 import resource
 import sys
 import time
-from collections import defaultdict
+from collections import defaultdict, deque
 from pathlib import Path
 
 import msgspec
@@ -29,14 +29,18 @@ from gputui.fleet.messages import (
     frame,
     read_frame,
 )
+from gputui.fleet.ssh.packets import log_no_packets
 from gputui.fleet.stream import Sample
 from gputui.fleet.transport import Transport, transport_for
-from gputui.node.pairing import PAIRED_AT_S
-from gputui.node.wire import until_next_tick_s
+from gputui.node.bundling import BUNDLED_AT_S, bundled_ticks
 
 _BATCH_S = 0.1
 # The monitor decodes a batch in one go, and keys wait meanwhile.
-_MOST_EVENTS = 64
+_MOST_EVENTS, _MOST_RELEASED = 64, 1024
+# Within a tick: after the agents have sampled, and before the monitor judges.
+_RELEASE_AT_S = 0.45
+# A timer may fire a little early, and would then be due again at once.
+_TIMER_SLACK_S = 0.005
 # When the monitor stops reading, samples are dropped first, and finally the collector exits.
 _DROP_SAMPLES_BYTES = 4 << 20
 _GIVE_UP_BYTES = 64 << 20
@@ -58,34 +62,49 @@ class Outbox:
         self._pipe = pipe
         self._events: list[Event] = []
         self._rows: defaultdict[int, dict[int, bytes]] = defaultdict(dict)
-        self._next_samples: dict[int, Sample] = {}
-        self._flush_due = self._next_due = False
+        self._queues: dict[int, deque[Sample]] = {}
+        self._flush_due = self._release_due = False
         self._busy_s = _busy_s()
 
     def event(self, event: Event) -> None:
         self._events.append(event)
         if len(self._events) >= _MOST_EVENTS:
-            self._flush()
+            self._flush(with_samples=self._is_read)
         else:
             self._flush_soon()
 
     def sample(self, node: int, sample: Sample) -> None:
-        self._next_samples.pop(node, None)
+        self._queues.pop(node, None)
         self._rows[sample.gpus][node] = sample.row
         self._flush_soon()
 
-    def next_sample(self, node: int, sample: Sample) -> None:
-        if not self._next_due:
-            self._next_due = True
-            asyncio.get_running_loop().call_later(
-                until_next_tick_s(PAIRED_AT_S), self._pass_on_next
-            )
-        self._next_samples[node] = sample
+    def queue(self, node: int, samples: list[Sample], most: int) -> None:
+        if not self._release_due:
+            self._release_soon()
+        if node not in self._queues:
+            self._queues[node] = deque(maxlen=most)  # a late bundle must not delay the next
+        self._queues[node] += samples
 
-    def _pass_on_next(self) -> None:
-        self._next_due = False
-        for node, sample in list(self._next_samples.items()):
-            self.sample(node, sample)
+    def _release_soon(self) -> None:
+        self._release_due = True
+        wait_s = (_RELEASE_AT_S - time.time()) % BUNDLED_AT_S
+        asyncio.get_running_loop().call_later(wait_s + _TIMER_SLACK_S, self._release)
+
+    def _release(self) -> None:
+        """The oldest queued sample of each node."""
+        self._release_due, is_read = False, self._is_read
+        for count, (node, queue) in enumerate(self._queues.items(), start=1):
+            if queue:
+                sample = queue.popleft()
+                self._rows[sample.gpus][node] = sample.row
+            if count % _MOST_RELEASED == 0 or count == len(self._queues):
+                self._flush(with_samples=is_read)
+        if self._queues:
+            self._release_soon()
+
+    @property
+    def _is_read(self) -> bool:
+        return self._pipe.get_write_buffer_size() < _DROP_SAMPLES_BYTES
 
     def _flush_soon(self) -> None:
         if not self._flush_due:
@@ -94,16 +113,15 @@ class Outbox:
 
     def _flush_now(self) -> None:
         self._flush_due = False
-        self._flush()
+        self._flush(with_samples=self._is_read)
 
-    def _flush(self) -> None:
-        unread = self._pipe.get_write_buffer_size()
-        if unread > _GIVE_UP_BYTES or self._pipe.is_closing():
+    def _flush(self, *, with_samples: bool) -> None:
+        if self._pipe.get_write_buffer_size() > _GIVE_UP_BYTES or self._pipe.is_closing():
             os._exit(1)
         samples = [
             Samples(gpus, list(rows), b"".join(rows.values()))
             for gpus, rows in self._rows.items()
-            if unread < _DROP_SAMPLES_BYTES
+            if with_samples
         ]
         before_s, self._busy_s = self._busy_s, _busy_s()
         self._pipe.write(frame(Batch(time.time(), self._events, samples, self._busy_s - before_s)))
@@ -119,9 +137,10 @@ class _Links(dict[int, Link]):
         self._running: dict[int, tuple[str, asyncio.Task[None]]] = {}
 
     def follow(self, settings: Start, transport: Transport) -> None:
+        bundled = bundled_ticks(sum(map(bool, settings.hosts)))
         for node, host in enumerate(settings.hosts):
             if host and node not in self:
-                self[node] = Link(node, settings, transport, self._outbox)
+                self[node] = Link(node, settings, transport, self._outbox, bundled)
                 self._running[node] = host, self._tasks.create_task(self[node].run())
             elif not host and node in self:
                 del self[node]
@@ -178,6 +197,7 @@ def raise_open_files_limit() -> None:
 
 if __name__ == "__main__":
     raise_open_files_limit()
+    log_no_packets()
     gc.freeze()
     gc.set_threshold(20_000)  # a fleet's connections are many objects, and long-lived
     os.nice(5)  # on a busy bastion the screen comes first

@@ -17,17 +17,21 @@ from gputui.fleet.messages import (
     Batch,
     Command,
     Event,
+    Garbled,
     Heartbeat,
     LinkDown,
+    Reported,
     RetryNow,
     Samples,
     SetHosts,
     SetInterval,
     SetPaused,
     Start,
+    Undecoded,
     frame,
     read_frame,
 )
+from gputui.fleet.stream import report_in
 
 LEASE_S = 60.0
 _RESTART_AFTER_S = 2.0
@@ -182,8 +186,16 @@ def _pieces(body: bytes) -> Iterator[Batch]:
     """Splits a batch. The samples come last, so that none arrives before its node's reports."""
     batch = _decode_batch(body)
     for first in range(0, len(batch.events), _EVENTS_AT_ONCE):
-        yield Batch(batch.at, batch.events[first : first + _EVENTS_AT_ONCE], [])
+        events = batch.events[first : first + _EVENTS_AT_ONCE]
+        yield Batch(batch.at, list(map(_decoded, events)), [])
     yield msgspec.structs.replace(batch, events=[])
+
+
+def _decoded(event: Event) -> Event:
+    if not isinstance(event, Undecoded):
+        return event
+    report = report_in(event.line)
+    return Garbled(event.node, 1) if report is None else Reported(event.node, report)
 
 
 async def _wait_for_exit(collector: asyncio.subprocess.Process) -> None:

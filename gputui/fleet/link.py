@@ -9,14 +9,14 @@ from typing import Protocol
 
 from gputui.core.hostlist import THIS_HOST
 from gputui.core.model import LinkProblem
-from gputui.core.telemetry import Timings
 from gputui.core.text import clean
 from gputui.fleet import payload, problems
 from gputui.fleet.liveness import MonitorState
-from gputui.fleet.messages import Event, Garbled, LinkDown, LinkUp, Reported, Start
+from gputui.fleet.messages import Event, Garbled, LinkDown, LinkUp, Reported, Start, Undecoded
 from gputui.fleet.ssh import builtin
 from gputui.fleet.stream import MAX_LINE_BYTES, Sample, StreamDecoder
 from gputui.fleet.transport import Transport
+from gputui.node.bundling import BUNDLED_AT_S
 from gputui.node.wire import PAUSE, RUN, every
 
 _LEASE_S = 60.0
@@ -28,8 +28,6 @@ _MAX_BACKOFF_S = 30.0
 # sshd drops logins at random when it is busy, so these are retried before they are reported.
 _QUIET_RETRIES = 2
 _QUIET_FOR_S = 3.0
-#: From this many nodes, agents send their samples in pairs, so a reading is a second older.
-PAIRED_FROM_NODES = 2000
 
 
 class Sink(Protocol):
@@ -37,8 +35,8 @@ class Sink(Protocol):
 
     def sample(self, node: int, sample: Sample) -> None: ...
 
-    def next_sample(self, node: int, sample: Sample) -> None:
-        """The second of a pair, which belongs to the next tick."""
+    def queue(self, node: int, samples: list[Sample], most: int) -> None:
+        """Samples to pass on one a tick. Of those that wait, only the newest `most` are kept."""
 
 
 def backoff_s(failures: int, jitter: Callable[[float, float], float] = random.uniform) -> float:
@@ -49,13 +47,15 @@ def backoff_s(failures: int, jitter: Callable[[float, float], float] = random.un
 class _Session:
     """One run of the agent, from its launch to the problem that ends it."""
 
-    def __init__(self, node: int, python: str | None, sink: Sink, is_paired: bool) -> None:
+    def __init__(self, node: int, python: str | None, sink: Sink, in_bulk: bool) -> None:
         self._node = node
-        self.is_paired = is_paired
+        #: How many samples the agent sends together, at its present interval.
+        self.bundled = 1
+        self._undecoded: list[bytes] = []
         self._python = python
         self._sink = sink
         self._errors = b""
-        self.decoder = StreamDecoder()
+        self.decoder = StreamDecoder(self._undecoded.append if in_bulk else None)
         self.samples = 0
         self.heard_at = time.monotonic()
         self.problem: LinkProblem | None = None
@@ -69,18 +69,23 @@ class _Session:
             noise = clean(decoder.noise.decode(errors="replace").strip(), 300)
             self._sink.event(LinkUp(self._node, noise))
             self.changed.set()
-        pass_on = self._sink.sample
+        for line in self._undecoded:
+            self._sink.event(Undecoded(self._node, line))
+        self._undecoded.clear()
+        samples = []
         for message in messages:
             if isinstance(message, Sample):
-                self.samples += 1
-                self.heard_at = time.monotonic()
-                pass_on(self._node, message)
-                if self.is_paired:
-                    pass_on = self._sink.next_sample
+                samples.append(message)
             else:
                 self._sink.event(Reported(self._node, message))
-                if not isinstance(message, Timings):  # its sample is as urgent as it is
-                    pass_on = self._sink.sample
+        if samples:
+            self.samples += len(samples)
+            self.heard_at = time.monotonic()
+            if self.bundled > 1:
+                self._sink.queue(self._node, samples, self.bundled)
+            else:
+                for sample in samples:
+                    self._sink.sample(self._node, sample)
         if decoder.garbled_lines > garbled:
             self._sink.event(Garbled(self._node, decoder.garbled_lines))
         if decoder.bytes_since_sample > _GIVE_UP_AFTER_BYTES:
@@ -110,8 +115,12 @@ class _Session:
 
 
 class Link:
-    def __init__(self, node: int, settings: Start, transport: Transport, sink: Sink) -> None:
+    def __init__(
+        self, node: int, settings: Start, transport: Transport, sink: Sink, bundled: int = 1
+    ) -> None:
+        """With more than one tick `bundled`, the sink must queue samples and decode reports."""
         self._node = node
+        self._bundled = bundled
         self._settings = settings
         self._transport = transport
         self._sink = sink
@@ -155,8 +164,7 @@ class Link:
         while True:
             await self._monitor_runs.wait()
             began = time.monotonic()
-            is_paired = len(self._settings.hosts) >= PAIRED_FROM_NODES
-            session = _Session(self._node, self._settings.python, self._sink, is_paired)
+            session = _Session(self._node, self._settings.python, self._sink, self._bundled > 1)
             self._session = session
             try:
                 problem = await self._run_session(session)
@@ -201,13 +209,16 @@ class Link:
                     timings_dir=settings.timings_dir,
                     timings_every=settings.timings_every,
                     packed=True,
-                    paired=session.is_paired,
+                    bundled=self._bundled,
                 )
             )
             renewed_at = time.monotonic()
             while session.problem is None and self._monitor != "gone":
-                due_at = time.monotonic() + _CHECK_EVERY_S
-                await _wait(session.changed, _CHECK_EVERY_S)
+                session.bundled = self._bundled if self._interval_s == BUNDLED_AT_S else 1
+                stalls_at = session.heard_at + _STALLED_AFTER_S + self._interval_s
+                wait_s = min(_LEASE_S / 3, max(_CHECK_EVERY_S, stalls_at - time.monotonic()))
+                due_at = time.monotonic() + wait_s
+                await _wait(session.changed, wait_s)
                 is_due = session.changed.is_set() or time.monotonic() > renewed_at + _LEASE_S / 4
                 session.changed.clear()
                 # If this process is running late, samples may be waiting unread, and reconnecting

@@ -80,7 +80,14 @@ class Garbled(Struct, frozen=True, tag=True, array_like=True):
     lines: int
 
 
-Event = LinkUp | LinkDown | Reported | Garbled
+class Undecoded(Struct, frozen=True, tag=True, array_like=True, gc=False):
+    """A report as its agent wrote it. It goes only as far as the feed, which decodes it."""
+
+    node: int
+    line: bytes
+
+
+Event = LinkUp | LinkDown | Reported | Garbled | Undecoded
 
 
 class Samples(Struct, frozen=True, array_like=True):

@@ -52,7 +52,7 @@ def settings_line(
     timings_dir: str | None = None,
     timings_every: int = 1,
     packed: bool = False,
-    paired: bool = False,
+    bundled: int = 1,
 ) -> bytes:
     settings = {
         "interval_s": interval_s,
@@ -62,7 +62,7 @@ def settings_line(
         "timings_dir": timings_dir,
         "timings_every": timings_every,
         "packed": packed,
-        "paired": paired,
+        "bundled": bundled,
     }
     return json.dumps(settings).encode() + b"\n"
 

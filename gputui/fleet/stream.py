@@ -3,6 +3,7 @@
 import array
 import binascii
 import math
+from collections.abc import Callable
 
 import msgspec
 
@@ -12,7 +13,9 @@ from gputui.node.wire import MARKER, MAX_GPUS, PACKED, GpuMetric, HostMetric
 
 MAX_LINE_BYTES = 1 << 20
 _NOISE_KEPT_BYTES = 2048
-_HOST_BYTES, _GPU_BYTES = 4 * len(HostMetric), 4 * len(GpuMetric)
+_GPUS_BY_SIZE = {4 * (len(HostMetric) + n * len(GpuMetric)): n for n in range(MAX_GPUS + 1)}
+_SAMPLE_STARTS = (PACKED, b"[")
+_GARBLED = (ValueError, msgspec.MsgspecError, RecursionError)
 
 _decode_sample = msgspec.json.Decoder(list[float | None]).decode
 _decode_report = msgspec.json.Decoder(Report).decode
@@ -24,7 +27,9 @@ class Sample(msgspec.Struct, frozen=True, gc=False):
 
 
 class StreamDecoder:
-    def __init__(self) -> None:
+    def __init__(self, defer: Callable[[bytes], None] | None = None) -> None:
+        """`defer` is given each report's line, which is then left for `report_in` to decode."""
+        self._defer = defer
         self.started = False
         #: What the login printed ahead of the agent.
         self.noise = b""
@@ -45,35 +50,47 @@ class StreamDecoder:
         if len(self._partial) > MAX_LINE_BYTES:
             self.garbled_lines += not self._skipping
             self._partial, self._skipping = b"", True
-        messages = []
+        messages: list[Sample | Report] = []
         for line in lines:
-            try:
-                messages.append(self._decode(line))
-            except (ValueError, msgspec.MsgspecError, RecursionError):
+            message: Sample | Report | None
+            if len(line) > MAX_LINE_BYTES:
+                message = None
+            elif line.startswith(_SAMPLE_STARTS):
+                if message := _sample_in(line):
+                    self.bytes_since_sample = 0
+            elif self._defer and line.startswith(b"{"):
+                self._defer(line)
+                continue
+            else:
+                message = report_in(line)
+            if message is None:
                 self.garbled_lines += 1
+            else:
+                messages.append(message)
         return messages
 
-    def _decode(self, line: bytes) -> Sample | Report:
-        if len(line) > MAX_LINE_BYTES:
-            raise ValueError("too long")
+
+def _sample_in(line: bytes) -> Sample | None:
+    try:
         if line.startswith(PACKED):
             row = binascii.a2b_base64(line[1:], strict_mode=True)
-        elif line.startswith(b"["):
+        else:
             values = [math.nan if value is None else value for value in _decode_sample(line)]
             row = array.array("f", values).tobytes()
-        else:
-            return _report(line)
-        gpus, odd = divmod(len(row) - _HOST_BYTES, _GPU_BYTES)
-        if odd or not 0 <= gpus <= MAX_GPUS:
-            raise ValueError("not a sample")
-        self.bytes_since_sample = 0
-        return Sample(gpus, row)
+    except _GARBLED:
+        return None
+    gpus = _GPUS_BY_SIZE.get(len(row))
+    return None if gpus is None else Sample(gpus, row)
 
 
-def _report(line: bytes) -> Report:
+def report_in(line: bytes) -> Report | None:
+    """None if the line is garbled."""
     report: Report
-    if line.isascii() and b"\\" not in line and b"\x7f" not in line:
-        report = _decode_report(line)  # JSON itself forbids the other control characters
-    else:
-        report = msgspec.convert(cleaned(msgspec.json.decode(line)), Report)
+    try:
+        if line.isascii() and b"\\" not in line and b"\x7f" not in line:
+            report = _decode_report(line)  # JSON itself forbids the other control characters
+        else:
+            report = msgspec.convert(cleaned(msgspec.json.decode(line)), Report)
+    except _GARBLED:
+        return None
     return report

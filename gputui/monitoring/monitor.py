@@ -271,7 +271,7 @@ class Monitor:
                 case LinkDown(problem=problem):
                     node.problem = problem
                 case Garbled(lines=lines):
-                    node.garbled_lines = lines
+                    node.garbled_lines = max(lines, node.garbled_lines)
 
     async def set_fleet(self, hosts: Mapping[str, str]) -> None:
         """It takes effect at the next tick. The nodes that stay keep their links and their past."""

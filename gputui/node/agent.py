@@ -9,6 +9,7 @@ from typing import Any, Dict, List, Optional, Sequence, Tuple
 
 from .backend import SAMPLES_PER_HEALTH
 from .background_call import BackgroundCall, run_all
+from .bundling import Bundler
 from .driver import READ_WAIT_S, Report, bare_report
 from .files import Files
 from .host import Host, Values
@@ -16,7 +17,6 @@ from .infiniband import Fabric, Infiniband
 from .kernel_log import KernelLog
 from .loaders import LoaderWatch
 from .mounts import Mounts
-from .pairing import Pairing
 from .ras import RasWatch
 from .sampler import Sampler
 from .services import Services
@@ -177,10 +177,10 @@ def _sample(host: Values, gpus: List[Report]) -> List[Optional[float]]:
 
 def _serve(agent: Agent, settings: Dict[str, Any]) -> None:
     interval_s, lease_s, paused = settings["interval_s"], settings["lease_s"], settings["paused"]
-    packed, pairing = settings.get("packed", False), Pairing(settings.get("paired", False))
+    packed, bundler = settings.get("packed", False), Bundler(settings.get("bundled", 1))
     lease_ends = time.monotonic() + lease_s
     while time.monotonic() < lease_ends:
-        unsent = pairing.to_send(agent.tick(paused, packed), interval_s)
+        unsent = bundler.to_send(agent.tick(paused, packed), interval_s)
         while unsent:
             # A bastion that has vanished stops reading; the lease must end us even then.
             if not select.select([], [1], [], max(0.0, lease_ends - time.monotonic()))[1]:

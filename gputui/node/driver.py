@@ -43,7 +43,7 @@ class GpuPoller:
         if info is None:
             return bare_report("hung" if self._info.busy_for_s >= starts_within_s else "starting")
         if info.gpu_count != len(self._reads):
-            self._reads = [BackgroundCall(read) for read in self._backend.readers(info.gpu_count)]
+            self._reads = list(map(self._call_of, self._backend.readers(info.gpu_count)))
         run_all(self._reads, READ_WAIT_S)
         readings = [_reading_of(read, starts_within_s) for read in self._reads]
         self._look_up_processes(readings)
@@ -54,6 +54,9 @@ class GpuPoller:
             gpus=[gpu_report(reading, self._processes.result or {}) for reading in readings],
             xids=self._backend.take_xids(),
         )
+
+    def _call_of(self, read: Callable[[], GpuReading]) -> "BackgroundCall[GpuReading]":
+        return BackgroundCall(read)
 
     def _look_up_processes(self, readings: List[GpuReading]) -> None:
         self._pids = sorted({p["pid"] for r in readings for p in r.health.get("processes", ())})

@@ -110,8 +110,6 @@ async def _in_session(
             )
     except (OSError, asyncssh.Error) as error:
         raise problems.LinkError(problems.connection_problem(error)) from None
-    # asyncssh words a debug message for each packet, whether or not it is logged.
-    channel.log_received_packet = _log_nothing  # type: ignore[method-assign,assignment]
 
     def write(data: bytes) -> None:
         with contextlib.suppress(BrokenPipeError):  # `ended` reports it
@@ -121,10 +119,6 @@ async def _in_session(
         yield write
     finally:
         channel.abort()
-
-
-def _log_nothing(*_: object) -> None:
-    pass
 
 
 class _LocalProcess(asyncio.SubprocessProtocol):

@@ -12,18 +12,19 @@ import sys
 from collections import defaultdict
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from gputui.core.model import LinkProblem
 from gputui.core.text import last_line
 from gputui.fleet.problems import LinkError
-from gputui.fleet.ssh.grouping import ConfigFiles, NotUnderstoodError
+from gputui.fleet.ssh.grouping import ConfigFiles, NotUnderstoodError, Prediction
 from gputui.fleet.ssh.policy import POLICY_OPTIONS, Policy, policy_of
 
 _RESOLVE_WITHIN_S = 20
 MAX_HOPS = 8
 _CONFIRMATIONS = 2
+_NAMES = {"host", "hostname", "user"}
 
 _resolvers = ThreadPoolExecutor(8)
 
@@ -75,8 +76,17 @@ class _Group:
     lock: asyncio.Lock = field(default_factory=asyncio.Lock)
     #: `ssh -G` for its first host.
     output: str = ""
+    first: Route | None = None
     confirmed: int = 0
     refuted: bool = False
+
+    def route_to(self, host: str, prediction: Prediction) -> Route:
+        own = prediction.own
+        if self.first is None or "%" in self.output or not own.keys() <= _NAMES:
+            return parse(host, prediction.applied_to(self.output))
+        # With no token to expand, the names are all that differs.
+        user = own.get("user", self.first.user)
+        return replace(self.first, name=host, hostname=own["hostname"], user=user)
 
 
 class Routes:
@@ -128,10 +138,11 @@ class Routes:
                 return None
             if group.confirmed >= _CONFIRMATIONS:
                 self._derived.add(host)
-                return parse(host, prediction.applied_to(group.output))
+                return group.route_to(host, prediction)
             output = (await _ask(host, self._config_file)).stdout.decode(errors="replace")
             route, group.output = parse(host, output), group.output or output
-            group.refuted = route != parse(host, prediction.applied_to(group.output))
+            group.refuted = route != group.route_to(host, prediction)
+            group.first = group.first or route
             group.confirmed += 1
             return route
 

@@ -6,10 +6,9 @@ import socket
 import time
 from collections import defaultdict
 from collections.abc import Callable
-from typing import Any, NamedTuple, cast
+from typing import NamedTuple, cast
 
 import asyncssh
-from asyncssh.constants import MSG_IGNORE
 from asyncssh.public_key import SSHOpenSSHCertificate, decode_ssh_certificate
 
 from gputui.core.model import LinkProblem
@@ -20,6 +19,7 @@ from gputui.fleet.ssh.config import MAX_HOPS, Route, Routes, proxy_loop_error
 from gputui.fleet.ssh.credentials import Credentials, is_short_rsa
 from gputui.fleet.ssh.host_keys import KnownHosts, Trusted
 from gputui.fleet.ssh.limiter import LoginLimiter
+from gputui.fleet.ssh.packets import send_no_empty_packets
 from gputui.fleet.ssh.support import algorithms_for, unsupported_option
 
 Connection = asyncssh.SSHClientConnection
@@ -60,17 +60,6 @@ def jump_failure(problem: LinkProblem, last: JumpFailure | None) -> JumpFailure:
     if problem.stage == "login":
         wait_s = min(_LONGEST_RETRY_S, max(_REFUSED_RETRY_S, 2 * last.wait_s if last else 0))
     return JumpFailure(problem, wait_s, time.monotonic() + wait_s)
-
-
-def send_no_empty_packets(connection: Connection | asyncssh.SSHServerConnection) -> None:
-    """asyncssh sends one ahead of each real packet, which costs both ends. OpenSSH does not."""
-    send = connection.send_packet
-
-    def send_packet(pkttype: int, *args: bytes, handler: Any = None) -> None:
-        if pkttype != MSG_IGNORE:
-            send(pkttype, *args, handler=handler)
-
-    connection.send_packet = send_packet  # type: ignore[method-assign]
 
 
 class _HandshakeObserver(asyncssh.SSHClient):
