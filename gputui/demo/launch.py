@@ -92,6 +92,7 @@ def simulated_site(
             def record_slow_parts() -> None:
                 site.store.usage.add(list(simulated_usage(fleet, time.time())), time.time())
                 record_replays(site.store, periods, faults)
+                periods.clear()  # one for each GPU, which would stay until the demo ends
 
             replays = threading.Timer(replays_after_s, record_slow_parts)
             replays.start()

@@ -85,7 +85,8 @@ def gpus_of(node: Node, window: Window) -> list[Gpu]:
 
 
 def tally(nodes: Sequence[Node], window: Window) -> Tally:
-    answering = int(np.count_nonzero(~np.isnan(window.gpus).all(axis=2)))
+    doubtful = window.gpus[np.isnan(window.gpus[..., 0])]  # any one reading is an answer
+    answering = len(window.gpus) * window.width - int(np.isnan(doubtful).all(axis=1).sum())
     return Tally(Counter(node.state for node in nodes), answering, sum(n.gpu_count for n in nodes))
 
 

@@ -142,9 +142,8 @@ class JobBoard:
         yield
         timed_ids = {key.id for key, report in reports.items() if key.id and not report.ended_at}
         timed_ids |= {key.id for key in self.mirrored if key.id}
-        for key, allocation in footprint.of_untimed(
-            self._nodes, timed_ids, self._rank_reports
-        ).items():
+        others = yield from footprint.untimed_in_steps(self._nodes, timed_ids, self._rank_reports)
+        for key, allocation in others.items():
             yield
             if key not in reports:
                 reports[key] = self._of_untimed(key, allocation, faults, recalled, now)

@@ -2,12 +2,13 @@
 
 import itertools
 from collections import defaultdict
-from collections.abc import Collection, Iterable, Iterator, Sequence
+from collections.abc import Collection, Generator, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
 from numpy.typing import NDArray
 
+from gputui.core.timeslice import at_once
 from gputui.diagnosis.jobs.model import JobKey
 from gputui.diagnosis.jobs.ranks import RankReport
 from gputui.diagnosis.jobs.untimed import JobGpus
@@ -81,11 +82,18 @@ def of_ranks(readings: Sequence[RankReport]) -> JobAllocation:
 def of_untimed(
     nodes: Iterable[Node], timed_ids: Collection[str], readings: Sequence[Sequence[RankReport]]
 ) -> dict[JobKey, JobAllocation]:
+    return at_once(untimed_in_steps(nodes, timed_ids, readings))
+
+
+def untimed_in_steps(
+    nodes: Iterable[Node], timed_ids: Collection[str], readings: Sequence[Sequence[RankReport]]
+) -> Generator[None, None, dict[JobKey, JobAllocation]]:
     """`readings` are by node. A job is what the scheduler lists, or else a user's program."""
     allocations: defaultdict[JobKey, JobAllocation] = defaultdict(JobAllocation)
     for node in nodes:
         if node.jobs and all(job.id in timed_ids for job in node.jobs):
             continue
+        yield
         timed = [reading for reading in readings[node.index] if reading.running]
         timed_gpus = {reading.rank.gpu for reading in timed}
         # A rank that names neither its job's id nor its GPU can only be identified by its user.

@@ -14,6 +14,8 @@ from gputui.diagnosis.renumbering import Renumbering
 from gputui.diagnosis.window import Floats
 
 DEPTH = 300
+# A larger fleet keeps fewer points. They are 9 s apart there, so the least still span 15 minutes.
+_BUDGET_POINTS, _LEAST_DEPTH = 400_000, 100
 UNKNOWN_POINT = (math.nan,) * len(Trace)
 
 
@@ -68,30 +70,31 @@ class Traces:
     """A ring buffer of points for each of `count` jobs or nodes."""
 
     def __init__(self, count: int) -> None:
-        self._points = np.full((DEPTH, count, len(Trace)), np.nan, dtype=np.float32)
+        self._room = min(DEPTH, max(_LEAST_DEPTH, _BUDGET_POINTS // max(1, count)))
+        self._points = np.full((self._room, count, len(Trace)), np.nan, dtype=np.float32)
         self._first = self._added = 0
 
     def add(self, points: Floats) -> None:
-        self._points[self._added % DEPTH] = points
+        self._points[self._added % self._room] = points
         self._added += 1
 
     def add_earlier(self, points: Floats) -> None:
         """Before the oldest, if there is room."""
-        if self._added - self._first < DEPTH:
+        if self._added - self._first < self._room:
             self._first -= 1
-            self._points[self._first % DEPTH] = points
+            self._points[self._first % self._room] = points
 
     @property
     def depth(self) -> int:
-        return min(DEPTH, self._added - self._first)
+        return min(self._room, self._added - self._first)
 
     def newest_first(self) -> list[Floats]:
-        return [self._points[(self._added - 1 - age) % DEPTH] for age in range(self.depth)]
+        return [self._points[(self._added - 1 - age) % self._room] for age in range(self.depth)]
 
     def renumber(self, moves: Renumbering) -> None:
         self._points = moves.array(self._points, np.nan, axis=1)
 
     def of(self, index: int) -> Floats:
         """[time, Trace], oldest first."""
-        rows = np.arange(self._added - self.depth, self._added) % DEPTH
+        rows = np.arange(self._added - self.depth, self._added) % self._room
         return np.take(self._points[:, index], rows, axis=0)

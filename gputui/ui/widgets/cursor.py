@@ -59,7 +59,7 @@ class CursorList(Generic[T]):
         self.rows = self.listed()
         if self._followed is None:
             self.cursor = 0
-        else:
+        elif self.cursor >= len(self.rows) or self._key(self.rows[self.cursor]) != self._followed:
             keys = [self._key(row) for row in self.rows]
             self.move_to(keys.index(self._followed) if self._followed in keys else self.cursor)
 
