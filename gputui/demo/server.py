@@ -80,8 +80,8 @@ class _Source:
 
     def broadcast(self, lines: bytes) -> None:
         reports = {
-            line if kind == "kernel" else kind: line
-            for line in lines.splitlines(keepends=True)
+            line if kind == "kernel" else kind: line + b"\n"
+            for line in lines.split(b"\n")
             if line.startswith(b"{") and (kind := json.loads(line)["type"]) != "xids"
         }
         self._reports |= reports

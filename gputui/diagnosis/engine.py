@@ -30,6 +30,8 @@ _TICKS_PER_ROUND = 5
 _TICKS_PER_BASELINE = 120
 # A pass in Python over every node is made less often, by a tick for each this many nodes.
 _NODES_PER_TICK = 1000
+# So is that of a rule whose condition must last this long, since such rules cost the most.
+_SLOW_FROM_S, _LONGEST_SLOW_STEP_S = 30, 5
 _SEEN_BY_DRIVER = (Component.GPU, Component.DRIVER, Component.NVSWITCH)
 
 
@@ -207,18 +209,25 @@ class RuleEngine:
         yield
         self._load = self._load.after(self._window.gpus, step_s)
         self.snapshot = self._take_snapshot()
+        slow_step_s = self._slow_step_s(step_s)
         for plug_in, _, trends in self._rule_sets:
             try:
                 for trend in trends:
                     yield
-                    self._follow(trend, now, step_s)
+                    if trend.raise_after_s < _SLOW_FROM_S:
+                        self._follow(trend, now, step_s)
+                    elif slow_step_s:
+                        self._follow(trend, now, slow_step_s, refreshes_all=slow_step_s > step_s)
             except Exception as error:
                 self._failed(plug_in, error)
         self._inherited = {}
-        yield
-        self._follow_racks(now, step_s)
-        yield
-        self._update_baselines(step_s)
+        if slow_step_s:
+            yield
+            self._follow_racks(now, slow_step_s)
+            yield
+            self._update_baselines(slow_step_s)
+        for node in self._nodes[self._ticks % _TICKS_PER_BASELINE :: _TICKS_PER_BASELINE]:
+            self._baselines.save(node)
         yield
         if self._is_fleet_pass_due:
             self._source_notices = list(notices.source_notices(self._nodes, now))
@@ -278,13 +287,21 @@ class RuleEngine:
         fleet, past = self.snapshot, self._baselines
         past.heat = past.heat.after(fleet.whole_node_heat, fleet.above_usual_c, step_s)
         past.pcie_gen = np.fmax(past.pcie_gen, fleet[GpuMetric.PCIE_GEN])
-        for node in self._nodes[self._ticks % _TICKS_PER_BASELINE :: _TICKS_PER_BASELINE]:
-            past.save(node)
+
+    @property
+    def _ticks_per_fleet_pass(self) -> int:
+        return min(_TICKS_PER_ROUND, max(1, len(self._nodes) // _NODES_PER_TICK))
 
     @property
     def _is_fleet_pass_due(self) -> bool:
-        every_ticks = min(_TICKS_PER_ROUND, max(1, len(self._nodes) // _NODES_PER_TICK))
-        return (self._ticks - 1) % every_ticks == 0
+        return (self._ticks - 1) % self._ticks_per_fleet_pass == 0
+
+    def _slow_step_s(self, step_s: float) -> float:
+        """For how long this tick stands to the rules that are slow to raise. 0 if they skip it."""
+        every_ticks = max(1, min(self._ticks_per_fleet_pass, int(_LONGEST_SLOW_STEP_S / step_s)))
+        if (self._ticks - 1) % every_ticks == 0:
+            return every_ticks * step_s
+        return step_s if self._inherited else 0
 
     def _has_turn(self, index: int) -> bool:
         return (index + self._ticks) % _TICKS_PER_ROUND == 0
@@ -355,7 +372,7 @@ class RuleEngine:
             for node in self._nodes if changed else ():
                 node.needs_review |= node.model in changed
 
-    def _follow(self, trend: Trend, now: float, step_s: float) -> None:
+    def _follow(self, trend: Trend, now: float, step_s: float, refreshes_all: bool = False) -> None:
         verdicts = trend.judge(self.snapshot)
         rule = trend.rule.id
         before = self._latches.get(rule) or Latch.clear(verdicts.bad.shape)
@@ -367,10 +384,11 @@ class RuleEngine:
         latch = self._latches[rule] = before.after(verdicts, now, step_s, trend.raise_after_s)
         for place in map(tuple, np.argwhere(latch.raised | before.raised).tolist()):
             node = self._nodes[place[0]]
+            has_turn = refreshes_all or self._has_turn(node.index)
             if not latch.raised[place]:
                 self._lasting[node.index].pop((rule, place), None)
             # While it is clearing, a finding keeps the figures that it was raised on.
-            elif not before.raised[place] or (verdicts.bad[place] and self._has_turn(node.index)):
+            elif not before.raised[place] or (verdicts.bad[place] and has_turn):
                 finding = trend.finding(self.snapshot, place, float(latch.since[place]))
                 if rack := self._racks.get(node.rack or ""):
                     finding = notices.without_drain_in_warm_rack(finding, node, rack, self.snapshot)

@@ -1,7 +1,6 @@
 """Decodes an agent's bytes into samples and reports. Nothing that a node sends is trusted."""
 
 import array
-import binascii
 import math
 from collections.abc import Callable
 
@@ -9,7 +8,7 @@ import msgspec
 
 from gputui.core.telemetry import Report
 from gputui.core.text import cleaned
-from gputui.node.wire import MARKER, MAX_GPUS, PACKED, GpuMetric, HostMetric
+from gputui.node.wire import MARKER, MAX_GPUS, PACKED, GpuMetric, HostMetric, unpacked_row
 
 MAX_LINE_BYTES = 1 << 20
 _NOISE_KEPT_BYTES = 2048
@@ -71,16 +70,17 @@ class StreamDecoder:
 
 
 def _sample_in(line: bytes) -> Sample | None:
-    try:
-        if line.startswith(PACKED):
-            row = binascii.a2b_base64(line[1:], strict_mode=True)
-        else:
-            values = [math.nan if value is None else value for value in _decode_sample(line)]
-            row = array.array("f", values).tobytes()
-    except _GARBLED:
-        return None
+    row = unpacked_row(line) if line.startswith(PACKED) else _row_in_json(line)
     gpus = _GPUS_BY_SIZE.get(len(row))
     return None if gpus is None else Sample(gpus, row)
+
+
+def _row_in_json(line: bytes) -> bytes:
+    try:
+        values = [math.nan if value is None else value for value in _decode_sample(line)]
+    except _GARBLED:
+        return b""
+    return array.array("f", values).tobytes()
 
 
 def report_in(line: bytes) -> Report | None:

@@ -92,7 +92,7 @@ class Agent:
         lines.append(self._loaders.poll(driver["gpus"], time.monotonic()))
         sample = _sample(host, driver["gpus"])
         reports = b"".join(_json_line(line) for line in lines if line)
-        return reports + (packed_sample(sample) if packed else _json_line(sample))
+        return reports + ((packed and packed_sample(sample)) or _json_line(sample))
 
     def close(self) -> None:
         self._gpus.release()

@@ -7,7 +7,6 @@ monitor asks for packed samples instead, since it reads thousands a second.
 Stored telemetry knows a metric by its number. Append a new one, and never renumber or remove one.
 """
 
-import binascii
 import enum
 import re
 import struct
@@ -43,15 +42,23 @@ PAUSE = b"pause\n"
 _EVERY = re.compile(rb"^every (\d+(?:\.\d+)?)\n", re.M)
 
 
-#: Starts a packed sample: little-endian float32 values in base64, with NaN for unknown.
+#: Starts a packed sample: little-endian float32 values, with NaN for unknown. Ahead of them is a
+#: byte that they do not hold, which stands for each newline among them.
 PACKED = b"="
 _UNKNOWN, _LARGEST = float("nan"), 1e30
+_STAND_INS = bytes(range(256)).replace(b"\n", b"")
 
 
-def packed_sample(sample: Sequence[Optional[float]]) -> bytes:
-    """With its newline."""
+def packed_sample(sample: Sequence[Optional[float]]) -> Optional[bytes]:
+    """With its newline. None in the rare case that no byte is free."""
     values = [_UNKNOWN if v is None or abs(v) > _LARGEST else v for v in sample]
-    return PACKED + binascii.b2a_base64(struct.pack(f"<{len(values)}f", *values))
+    row = struct.pack(f"<{len(values)}f", *values)
+    stand_in = _STAND_INS.translate(None, row)[:1]
+    return PACKED + stand_in + row.replace(b"\n", stand_in) + b"\n" if stand_in else None
+
+
+def unpacked_row(line: bytes) -> bytes:
+    return line[2:].replace(line[1:2], b"\n")
 
 
 def until_next_tick_s(interval_s: float) -> float:

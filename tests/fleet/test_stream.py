@@ -80,6 +80,16 @@ def test_a_packed_sample_reads_as_its_json_does(data, gpus):
     assert sample.gpus == gpus
 
 
+def test_a_newline_among_a_samples_bytes_does_not_end_it():
+    values = [*struct.unpack("<2f", b"\n\r\n@\0\1\2@"), *[1.0] * (len(HostMetric) - 2)]
+    [sample] = started().feed(packed_sample(values))
+    assert sample.row == struct.pack(f"<{len(values)}f", *values)
+
+
+def test_a_sample_that_holds_every_byte_is_left_to_json():
+    assert packed_sample([struct.unpack("<f", bytes([n, 0, 0, 64]))[0] for n in range(256)]) is None
+
+
 def test_a_reading_too_large_to_pack_is_unknown():
     [sample] = started().feed(packed_sample([1e300] * len(HostMetric)))
     assert math.isnan(struct.unpack_from("f", sample.row)[0])
