@@ -85,18 +85,24 @@ def node_of(record: Sequence[str], gres_used: str = "") -> SchedulerNode:
     name, hostname, address, state, gres, user, reason = record
     base, *flags = _state_words(state)
     has_reason = reason not in ("", "none")
+    gpus, counts_partitions, allocated_share = _from_gres(gres, gres_used)
     return SchedulerNode(
         name=name,
         state=base,
         flags=frozenset(flags),
-        gpus=gpu_count(gres),
-        counts_partitions=_amd_gpus(gres).from_partitions,
+        gpus=gpus,
+        counts_partitions=counts_partitions,
         hostname=hostname if hostlist.is_name(hostname) else None,
         address=address if re.fullmatch(r"[\w:][\w.:-]*", address) else None,
         reason=reason if has_reason else None,
         reason_by=user if has_reason else None,
-        allocated_share=_allocated_share(gres, gres_used),
+        allocated_share=allocated_share,
     )
+
+
+@functools.lru_cache(maxsize=1024)  # most nodes are alike
+def _from_gres(gres: str, used: str) -> tuple[int, bool, float | None]:
+    return gpu_count(gres), _amd_gpus(gres).from_partitions, _allocated_share(gres, used)
 
 
 # From one listing to the next, few records change.
