@@ -19,6 +19,7 @@ from simulated.hardware import MODELS, RACK_NODES, REAL_SHAPES, Model
 from simulated.world import CABLED_PORTS, World
 
 from gputui.core.model import Finding
+from gputui.diagnosis import engine
 from gputui.history.statistics import rate
 
 #: Faults are planted at least this long before the end.
@@ -215,7 +216,10 @@ def main() -> None:
     parser.add_argument("--seed", type=int, default=1000)
     parser.add_argument("--json", action="store_true", help="end with the score as a line of JSON")
     parser.add_argument("--longhorn", type=Path, default=longhorn.FOLDER, help="its CSVs' folder")
+    parser.add_argument("--half-rate", action="store_true", help="judge as in a large fleet")
     args = parser.parse_args()
+    if args.half_rate:
+        engine.HALF_RATE_FROM_NODES = 0
     scored = score(args.quick, args.seed)
     real = scored["longhorn"] = longhorn.score(args.longhorn)
     job_trials = job_verdicts.QUICK if args.quick else job_verdicts.FULL

@@ -30,8 +30,10 @@ _TICKS_PER_ROUND = 5
 _TICKS_PER_BASELINE = 120
 # A pass in Python over every node is made less often, by a tick for each this many nodes.
 _NODES_PER_TICK = 1000
-# So is that of a rule whose condition must last this long, since such rules cost the most.
-_SLOW_FROM_S, _LONGEST_SLOW_STEP_S = 30, 5
+#: From this many nodes, the rules that are slow to raise, and cost the most, skip every other tick.
+#: With more than 2 s between judgements, they find a mildly hot GPU later or not at all.
+HALF_RATE_FROM_NODES = 2000
+_SLOW_FROM_S, _LONGEST_SLOW_STEP_S = 30, 2
 _SEEN_BY_DRIVER = (Component.GPU, Component.DRIVER, Component.NVSWITCH)
 
 
@@ -217,7 +219,7 @@ class RuleEngine:
                     if trend.raise_after_s < _SLOW_FROM_S:
                         self._follow(trend, now, step_s)
                     elif slow_step_s:
-                        self._follow(trend, now, slow_step_s, refreshes_all=slow_step_s > step_s)
+                        self._follow(trend, now, slow_step_s)
             except Exception as error:
                 self._failed(plug_in, error)
         self._inherited = {}
@@ -289,19 +291,16 @@ class RuleEngine:
         past.pcie_gen = np.fmax(past.pcie_gen, fleet[GpuMetric.PCIE_GEN])
 
     @property
-    def _ticks_per_fleet_pass(self) -> int:
-        return min(_TICKS_PER_ROUND, max(1, len(self._nodes) // _NODES_PER_TICK))
-
-    @property
     def _is_fleet_pass_due(self) -> bool:
-        return (self._ticks - 1) % self._ticks_per_fleet_pass == 0
+        every_ticks = min(_TICKS_PER_ROUND, max(1, len(self._nodes) // _NODES_PER_TICK))
+        return (self._ticks - 1) % every_ticks == 0
 
     def _slow_step_s(self, step_s: float) -> float:
-        """For how long this tick stands to the rules that are slow to raise. 0 if they skip it."""
-        every_ticks = max(1, min(self._ticks_per_fleet_pass, int(_LONGEST_SLOW_STEP_S / step_s)))
-        if (self._ticks - 1) % every_ticks == 0:
-            return every_ticks * step_s
-        return step_s if self._inherited else 0
+        """The seconds that this tick counts for to the slow rules, or 0 if they skip it."""
+        is_small = len(self._nodes) < HALF_RATE_FROM_NODES
+        if is_small or 2 * step_s > _LONGEST_SLOW_STEP_S or self._inherited:
+            return step_s
+        return 2 * step_s if self._ticks % 2 else 0
 
     def _has_turn(self, index: int) -> bool:
         return (index + self._ticks) % _TICKS_PER_ROUND == 0
@@ -372,7 +371,7 @@ class RuleEngine:
             for node in self._nodes if changed else ():
                 node.needs_review |= node.model in changed
 
-    def _follow(self, trend: Trend, now: float, step_s: float, refreshes_all: bool = False) -> None:
+    def _follow(self, trend: Trend, now: float, step_s: float) -> None:
         verdicts = trend.judge(self.snapshot)
         rule = trend.rule.id
         before = self._latches.get(rule) or Latch.clear(verdicts.bad.shape)
@@ -384,11 +383,10 @@ class RuleEngine:
         latch = self._latches[rule] = before.after(verdicts, now, step_s, trend.raise_after_s)
         for place in map(tuple, np.argwhere(latch.raised | before.raised).tolist()):
             node = self._nodes[place[0]]
-            has_turn = refreshes_all or self._has_turn(node.index)
             if not latch.raised[place]:
                 self._lasting[node.index].pop((rule, place), None)
             # While it is clearing, a finding keeps the figures that it was raised on.
-            elif not before.raised[place] or (verdicts.bad[place] and has_turn):
+            elif not before.raised[place] or (verdicts.bad[place] and self._has_turn(node.index)):
                 finding = trend.finding(self.snapshot, place, float(latch.since[place]))
                 if rack := self._racks.get(node.rack or ""):
                     finding = notices.without_drain_in_warm_rack(finding, node, rack, self.snapshot)

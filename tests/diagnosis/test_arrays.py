@@ -6,6 +6,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from gputui.diagnosis.jobs.traces import Traces
 from gputui.diagnosis.peers import MIN_COHORT, band, compare
 from gputui.diagnosis.window import Window
 from gputui.node.wire import GpuMetric, HostMetric
@@ -56,3 +57,12 @@ def test_the_past_survives_a_node_with_more_gpus():
     put(window, 4, 1e30)
     history = window.history([0, 0], [0, 3], GpuMetric.POWER_W)
     np.testing.assert_array_equal(history, [[10, math.nan], [20, 20], [math.nan, math.nan]])
+
+
+@pytest.mark.parametrize(("nodes", "depth"), [(1, 300), (1024, 300), (2000, 200), (16384, 100)])
+def test_a_larger_fleet_keeps_fewer_of_its_newest_points(nodes, depth):
+    traces = Traces(nodes)
+    for point in range(400):
+        traces.add(np.float32(point))
+    traces.add_earlier(np.float32(-1))
+    assert traces.of(nodes - 1)[:, 0].tolist() == list(range(400 - depth, 400))

@@ -7,6 +7,7 @@ import pytest
 
 from gputui.core.model import Pause, SchedulerNode, State
 from gputui.core.telemetry import Mount, Process
+from gputui.diagnosis import engine
 from gputui.node.wire import ThrottleReason
 from tests.support.scripted import IDLE
 
@@ -145,6 +146,23 @@ async def test_a_fault_is_found_on_its_node_alone(fleet, rule, fault, state, dra
     [finding] = node.findings
     assert (finding.rule, node.state, finding.advises_drain) == (rule, state, drain)
     assert began - 20 <= finding.since <= began + 1
+    assert list(fleet.all_findings()) == ["n05"]
+
+
+@pytest.mark.parametrize("after_s", [0, 1])
+@pytest.mark.parametrize(
+    ("rule", "fault", "within_s"), [(*f[:2], f[-1]) for f in FAULTS if f[-1] in (3, 30)]
+)
+async def test_a_large_fleet_finds_a_lasting_fault_within_a_tick_of_a_small_one(
+    fleet, monkeypatch, rule, fault, within_s, after_s
+):
+    monkeypatch.setattr(engine, "HALF_RATE_FROM_NODES", len(fleet.nodes))
+    await fleet.run_for(after_s)
+    fault(fleet["n05"])
+    await fleet.run_for(within_s - 2)
+    assert fleet.all_findings() == {}
+    await fleet.run_for(2)
+    assert [finding.rule for finding in fleet.by_name["n05"].findings] == [rule]
     assert list(fleet.all_findings()) == ["n05"]
 
 
