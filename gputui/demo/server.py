@@ -52,7 +52,7 @@ class _Source:
 
     def __init__(self, plan: NodePlan, root: Path, paused: bool, request: Request) -> None:
         self._plan, timings_every = plan, request["timings_every"]
-        self._bundler = Bundler(request["bundled"])
+        self._bundler = Bundler(request["bundle_ticks"])
         self._paused, self._timings_every = paused, timings_every
         self._hardware = simulated_node(plan, root)
         self._agent = simulated_agent(self._hardware, TIMINGS_DIR, timings_every)

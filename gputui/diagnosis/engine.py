@@ -30,10 +30,12 @@ _TICKS_PER_ROUND = 5
 _TICKS_PER_BASELINE = 120
 # A pass in Python over every node is made less often, by a tick for each this many nodes.
 _NODES_PER_TICK = 1000
-#: From this many nodes, the rules that are slow to raise, and cost the most, skip every other tick.
-#: With more than 2 s between judgements, they find a mildly hot GPU later or not at all.
+#: From this many nodes, rules that take long to raise skip every other tick: they cost the most.
 HALF_RATE_FROM_NODES = 2000
-_SLOW_FROM_S, _LONGEST_SLOW_STEP_S = 30, 2
+_LONG_TO_RAISE_S = 30
+# With more time between judgements, they find a mildly hot GPU later or not at all.
+_LONGEST_HALF_RATE_STEP_S = 2
+_TICKS_PER_HALF_RATE_ROUND = 15
 _SEEN_BY_DRIVER = (Component.GPU, Component.DRIVER, Component.NVSWITCH)
 
 
@@ -211,23 +213,23 @@ class RuleEngine:
         yield
         self._load = self._load.after(self._window.gpus, step_s)
         self.snapshot = self._take_snapshot()
-        slow_step_s = self._slow_step_s(step_s)
+        long_step_s = self._long_step_s(step_s)
         for plug_in, _, trends in self._rule_sets:
             try:
                 for trend in trends:
                     yield
-                    if trend.raise_after_s < _SLOW_FROM_S:
+                    if trend.raise_after_s < _LONG_TO_RAISE_S:
                         self._follow(trend, now, step_s)
-                    elif slow_step_s:
-                        self._follow(trend, now, slow_step_s)
+                    elif long_step_s:
+                        self._follow(trend, now, long_step_s)
             except Exception as error:
                 self._failed(plug_in, error)
         self._inherited = {}
-        if slow_step_s:
+        if long_step_s:
             yield
-            self._follow_racks(now, slow_step_s)
+            self._follow_racks(now, long_step_s)
             yield
-            self._update_baselines(slow_step_s)
+            self._update_baselines(long_step_s)
         for node in self._nodes[self._ticks % _TICKS_PER_BASELINE :: _TICKS_PER_BASELINE]:
             self._baselines.save(node)
         yield
@@ -295,12 +297,14 @@ class RuleEngine:
         every_ticks = min(_TICKS_PER_ROUND, max(1, len(self._nodes) // _NODES_PER_TICK))
         return (self._ticks - 1) % every_ticks == 0
 
-    def _slow_step_s(self, step_s: float) -> float:
-        """The seconds that this tick counts for to the slow rules, or 0 if they skip it."""
+    def _long_step_s(self, step_s: float) -> float:
+        """The seconds that this tick counts for in rules that take long to raise, or else 0."""
         is_small = len(self._nodes) < HALF_RATE_FROM_NODES
-        if is_small or 2 * step_s > _LONGEST_SLOW_STEP_S or self._inherited:
+        if is_small or 2 * step_s > _LONGEST_HALF_RATE_STEP_S or self._inherited:
             return step_s
-        return 2 * step_s if self._ticks % 2 else 0
+        # The round is odd, so that a fault which shows on every other sample is not always missed.
+        place = (self._ticks - 1) % _TICKS_PER_HALF_RATE_ROUND
+        return step_s if place == 0 else 0 if place % 2 else 2 * step_s
 
     def _has_turn(self, index: int) -> bool:
         return (index + self._ticks) % _TICKS_PER_ROUND == 0

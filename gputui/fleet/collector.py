@@ -20,6 +20,8 @@ from gputui.fleet.messages import (
     Command,
     Event,
     Heartbeat,
+    LinkDown,
+    LinkUp,
     RetryNow,
     Samples,
     SetHosts,
@@ -36,7 +38,7 @@ from gputui.node.bundling import BUNDLED_AT_S, bundled_ticks
 
 _BATCH_S = 0.1
 # The monitor decodes a batch in one go, and keys wait meanwhile.
-_MOST_EVENTS, _MOST_RELEASED = 64, 1024
+_MOST_EVENTS, _RELEASED_PER_BATCH = 64, 1024
 # Within a tick: after the agents have sampled, and before the monitor judges.
 _RELEASE_AT_S = 0.45
 # A timer may fire a little early, and would then be due again at once.
@@ -67,14 +69,16 @@ class Outbox:
         self._busy_s = _busy_s()
 
     def event(self, event: Event) -> None:
+        if isinstance(event, LinkUp | LinkDown):
+            self.forget(event.node)
         self._events.append(event)
         if len(self._events) >= _MOST_EVENTS:
-            self._flush(with_samples=self._is_read)
+            self._flush(with_samples=self._monitor_keeps_up)
         else:
             self._flush_soon()
 
     def sample(self, node: int, sample: Sample) -> None:
-        self._queues.pop(node, None)
+        self.forget(node)
         self._rows[sample.gpus][node] = sample.row
         self._flush_soon()
 
@@ -85,6 +89,10 @@ class Outbox:
             self._queues[node] = deque(maxlen=most)  # a late bundle must not delay the next
         self._queues[node] += samples
 
+    def forget(self, node: int) -> None:
+        """Drops its queued samples."""
+        self._queues.pop(node, None)
+
     def _release_soon(self) -> None:
         self._release_due = True
         wait_s = (_RELEASE_AT_S - time.time()) % BUNDLED_AT_S
@@ -92,18 +100,18 @@ class Outbox:
 
     def _release(self) -> None:
         """The oldest queued sample of each node."""
-        self._release_due, is_read = False, self._is_read
+        self._release_due, keeps_up = False, self._monitor_keeps_up
         for count, (node, queue) in enumerate(self._queues.items(), start=1):
             if queue:
                 sample = queue.popleft()
                 self._rows[sample.gpus][node] = sample.row
-            if count % _MOST_RELEASED == 0 or count == len(self._queues):
-                self._flush(with_samples=is_read)
+            if count % _RELEASED_PER_BATCH == 0 or count == len(self._queues):
+                self._flush(with_samples=keeps_up)
         if self._queues:
             self._release_soon()
 
     @property
-    def _is_read(self) -> bool:
+    def _monitor_keeps_up(self) -> bool:
         return self._pipe.get_write_buffer_size() < _DROP_SAMPLES_BYTES
 
     def _flush_soon(self) -> None:
@@ -113,7 +121,7 @@ class Outbox:
 
     def _flush_now(self) -> None:
         self._flush_due = False
-        self._flush(with_samples=self._is_read)
+        self._flush(with_samples=self._monitor_keeps_up)
 
     def _flush(self, *, with_samples: bool) -> None:
         if self._pipe.get_write_buffer_size() > _GIVE_UP_BYTES or self._pipe.is_closing():
@@ -137,15 +145,16 @@ class _Links(dict[int, Link]):
         self._running: dict[int, tuple[str, asyncio.Task[None]]] = {}
 
     def follow(self, settings: Start, transport: Transport) -> None:
-        bundled = bundled_ticks(sum(map(bool, settings.hosts)))
+        bundle_ticks = bundled_ticks(sum(map(bool, settings.hosts)))
         for node, host in enumerate(settings.hosts):
             if host and node not in self:
-                self[node] = Link(node, settings, transport, self._outbox, bundled)
+                self[node] = Link(node, settings, transport, self._outbox, bundle_ticks)
                 self._running[node] = host, self._tasks.create_task(self[node].run())
             elif not host and node in self:
                 del self[node]
                 ended, task = self._running.pop(node)
                 task.cancel()
+                self._outbox.forget(node)
                 transport.forget(ended)
 
     def set_monitor_state(self, state: MonitorState) -> None:

@@ -17,7 +17,6 @@ from gputui.fleet.messages import (
     Batch,
     Command,
     Event,
-    Garbled,
     Heartbeat,
     LinkDown,
     Reported,
@@ -192,10 +191,9 @@ def _pieces(body: bytes) -> Iterator[Batch]:
 
 
 def _decoded(event: Event) -> Event:
-    if not isinstance(event, Undecoded):
-        return event
-    report = report_in(event.line)
-    return Garbled(event.node, 1) if report is None else Reported(event.node, report)
+    if isinstance(event, Undecoded) and (report := report_in(event.line)) is not None:
+        return Reported(event.node, report)
+    return event
 
 
 async def _wait_for_exit(collector: asyncio.subprocess.Process) -> None:

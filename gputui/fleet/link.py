@@ -47,15 +47,15 @@ def backoff_s(failures: int, jitter: Callable[[float, float], float] = random.un
 class _Session:
     """One run of the agent, from its launch to the problem that ends it."""
 
-    def __init__(self, node: int, python: str | None, sink: Sink, in_bulk: bool) -> None:
+    def __init__(self, node: int, python: str | None, sink: Sink, defers_reports: bool) -> None:
         self._node = node
         #: How many samples the agent sends together, at its present interval.
-        self.bundled = 1
+        self.queued_ticks = 1
         self._undecoded: list[bytes] = []
         self._python = python
         self._sink = sink
         self._errors = b""
-        self.decoder = StreamDecoder(self._undecoded.append if in_bulk else None)
+        self.decoder = StreamDecoder(self._undecoded.append if defers_reports else None)
         self.samples = 0
         self.heard_at = time.monotonic()
         self.problem: LinkProblem | None = None
@@ -81,8 +81,8 @@ class _Session:
         if samples:
             self.samples += len(samples)
             self.heard_at = time.monotonic()
-            if self.bundled > 1:
-                self._sink.queue(self._node, samples, self.bundled)
+            if self.queued_ticks > 1:
+                self._sink.queue(self._node, samples, self.queued_ticks)
             else:
                 for sample in samples:
                     self._sink.sample(self._node, sample)
@@ -116,11 +116,11 @@ class _Session:
 
 class Link:
     def __init__(
-        self, node: int, settings: Start, transport: Transport, sink: Sink, bundled: int = 1
+        self, node: int, settings: Start, transport: Transport, sink: Sink, bundle_ticks: int = 1
     ) -> None:
-        """With more than one tick `bundled`, the sink must queue samples and decode reports."""
+        """With `bundle_ticks` above 1, the sink must queue samples and decode reports."""
         self._node = node
-        self._bundled = bundled
+        self._bundle_ticks = bundle_ticks
         self._settings = settings
         self._transport = transport
         self._sink = sink
@@ -164,7 +164,9 @@ class Link:
         while True:
             await self._monitor_runs.wait()
             began = time.monotonic()
-            session = _Session(self._node, self._settings.python, self._sink, self._bundled > 1)
+            session = _Session(
+                self._node, self._settings.python, self._sink, self._bundle_ticks > 1
+            )
             self._session = session
             try:
                 problem = await self._run_session(session)
@@ -209,12 +211,12 @@ class Link:
                     timings_dir=settings.timings_dir,
                     timings_every=settings.timings_every,
                     packed=True,
-                    bundled=self._bundled,
+                    bundle_ticks=self._bundle_ticks,
                 )
             )
             renewed_at = time.monotonic()
             while session.problem is None and self._monitor != "gone":
-                session.bundled = self._bundled if self._interval_s == BUNDLED_AT_S else 1
+                session.queued_ticks = self._bundle_ticks if self._interval_s == BUNDLED_AT_S else 1
                 stalls_at = session.heard_at + _STALLED_AFTER_S + self._interval_s
                 wait_s = min(_LEASE_S / 3, max(_CHECK_EVERY_S, stalls_at - time.monotonic()))
                 due_at = time.monotonic() + wait_s

@@ -81,7 +81,7 @@ class Garbled(Struct, frozen=True, tag=True, array_like=True):
 
 
 class Undecoded(Struct, frozen=True, tag=True, array_like=True, gc=False):
-    """A report as its agent wrote it. It goes only as far as the feed, which decodes it."""
+    """A report as its agent wrote it. The feed decodes it, and passes it on only if garbled."""
 
     node: int
     line: bytes

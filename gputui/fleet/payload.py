@@ -52,7 +52,7 @@ def settings_line(
     timings_dir: str | None = None,
     timings_every: int = 1,
     packed: bool = False,
-    bundled: int = 1,
+    bundle_ticks: int = 1,
 ) -> bytes:
     settings = {
         "interval_s": interval_s,
@@ -62,7 +62,7 @@ def settings_line(
         "timings_dir": timings_dir,
         "timings_every": timings_every,
         "packed": packed,
-        "bundled": bundled,
+        "bundle_ticks": bundle_ticks,
     }
     return json.dumps(settings).encode() + b"\n"
 

@@ -85,8 +85,8 @@ def gpus_of(node: Node, window: Window) -> list[Gpu]:
 
 
 def tally(nodes: Sequence[Node], window: Window) -> Tally:
-    doubtful = window.gpus[np.isnan(window.gpus[..., 0])]  # any one reading is an answer
-    answering = len(window.gpus) * window.width - int(np.isnan(doubtful).all(axis=1).sum())
+    lacking_first = window.gpus[np.isnan(window.gpus[..., 0])]  # they may have other metrics
+    answering = len(window.gpus) * window.width - int(np.isnan(lacking_first).all(axis=1).sum())
     return Tally(Counter(node.state for node in nodes), answering, sum(n.gpu_count for n in nodes))
 
 

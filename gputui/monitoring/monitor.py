@@ -40,7 +40,7 @@ from gputui.diagnosis.rules.notices import (
 )
 from gputui.diagnosis.window import Window
 from gputui.fleet.feed import Feed
-from gputui.fleet.messages import Batch, Garbled, LinkDown, LinkUp, Reported, Start
+from gputui.fleet.messages import Batch, Garbled, LinkDown, LinkUp, Reported, Start, Undecoded
 from gputui.fleet.schedulers.protocol import Scheduler
 from gputui.fleet.schedulers.racks import nodes_by_rack
 from gputui.monitoring.finding_changes import FindingChange, FindingTracker
@@ -272,6 +272,8 @@ class Monitor:
                     node.problem = problem
                 case Garbled(lines=lines):
                     node.garbled_lines = max(lines, node.garbled_lines)
+                case Undecoded():
+                    node.garbled_lines += 1
 
     async def set_fleet(self, hosts: Mapping[str, str]) -> None:
         """It takes effect at the next tick. The nodes that stay keep their links and their past."""

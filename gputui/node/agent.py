@@ -177,7 +177,7 @@ def _sample(host: Values, gpus: List[Report]) -> List[Optional[float]]:
 
 def _serve(agent: Agent, settings: Dict[str, Any]) -> None:
     interval_s, lease_s, paused = settings["interval_s"], settings["lease_s"], settings["paused"]
-    packed, bundler = settings.get("packed", False), Bundler(settings.get("bundled", 1))
+    packed, bundler = settings.get("packed", False), Bundler(settings.get("bundle_ticks", 1))
     lease_ends = time.monotonic() + lease_s
     while time.monotonic() < lease_ends:
         unsent = bundler.to_send(agent.tick(paused, packed), interval_s)

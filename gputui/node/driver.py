@@ -56,6 +56,7 @@ class GpuPoller:
         )
 
     def _call_of(self, read: Callable[[], GpuReading]) -> "BackgroundCall[GpuReading]":
+        """The demo overrides it, to read without threads."""
         return BackgroundCall(read)
 
     def _look_up_processes(self, readings: List[GpuReading]) -> None:

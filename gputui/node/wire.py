@@ -43,8 +43,9 @@ _EVERY = re.compile(rb"^every (\d+(?:\.\d+)?)\n", re.M)
 
 
 #: Starts a packed sample: little-endian float32 values, with NaN for unknown. Ahead of them is a
-#: byte that they do not hold, which stands for each newline among them.
-PACKED = b"="
+#: byte that they do not hold, which stands for each newline among them. No text, such as a login
+#: script's, starts with this one.
+PACKED = b"\x02"
 _UNKNOWN, _LARGEST = float("nan"), 1e30
 _STAND_INS = bytes(range(256)).replace(b"\n", b"")
 

@@ -150,6 +150,19 @@ async def test_a_fault_is_found_on_its_node_alone(fleet, rule, fault, state, dra
 
 
 @pytest.mark.parametrize("after_s", [0, 1])
+async def test_a_large_fleet_finds_a_fault_that_shows_on_every_other_sample(
+    fleet, monkeypatch, after_s
+):
+    monkeypatch.setattr(engine, "HALF_RATE_FROM_NODES", len(fleet.nodes))
+    await fleet.run_for(after_s)
+    for _ in range(55):
+        for readings in ({"clock_mhz": 1200}, {}):
+            fleet["n05"].read(3, **readings)
+            await fleet.run_for(1)
+    assert [finding.rule for finding in fleet.by_name["n05"].findings] == ["slow-clock"]
+
+
+@pytest.mark.parametrize("after_s", [0, 1])
 @pytest.mark.parametrize(
     ("rule", "fault", "within_s"), [(*f[:2], f[-1]) for f in FAULTS if f[-1] in (3, 30)]
 )

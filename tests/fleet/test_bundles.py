@@ -7,9 +7,9 @@ from types import SimpleNamespace
 import pytest
 
 from gputui.core.telemetry import Health
-from gputui.fleet import collector, feed
+from gputui.fleet import collector, feed, problems
 from gputui.fleet.link import _Session
-from gputui.fleet.messages import Garbled, LinkUp, Reported
+from gputui.fleet.messages import Batch, LinkDown, LinkUp, Reported
 from gputui.node.bundling import Bundler, bundled_ticks
 from gputui.node.wire import MARKER, HostMetric, packed_sample
 
@@ -28,15 +28,15 @@ class Way:
         pipe = SimpleNamespace(
             write=self._write, get_write_buffer_size=lambda: self.unread, is_closing=lambda: False
         )
-        self._outbox = collector.Outbox(pipe)
-        self.session = _Session(0, None, self._outbox, in_bulk=True)
-        self.session.bundled = 3
+        self.outbox = collector.Outbox(pipe)
+        self.session = _Session(0, None, self.outbox, defers_reports=True)
+        self.session.queued_ticks = 3
         self.session.output_received(MARKER)
 
     def tick(self, data=b""):
         if data:
             self.session.output_received(data)
-        self._outbox._release()
+        self.outbox._release()
         values, self._values = self._values, []
         return values
 
@@ -83,16 +83,23 @@ def test_a_late_bundle_delays_no_later_one(way):
     assert way.tick(b"".join(map(sample, range(6)))) == [3]
 
 
-def test_a_garbled_report_is_counted_though_the_collector_did_not_decode_it(way):
-    way.tick(b'{"type":"health","driver":"sideways"}\n' + sample(1))
-    assert way.events[1:] == [Garbled(0, 1)]
+async def test_garbled_reports_are_counted_though_the_collector_did_not_decode_them(way, fleet):
+    way.tick(b'{"type":"health","driver":"sideways"}\n' * 5 + sample(1))
+    fleet.receive(Batch(fleet.now, way.events, []))
+    assert fleet.nodes[0].garbled_lines == 5
+
+
+def test_queued_samples_end_with_their_link(way):
+    assert way.tick(sample(1) + sample(2) + sample(3)) == [1]
+    way.outbox.event(LinkDown(0, problems.STALLED))
+    assert way.tick() == []
 
 
 def test_at_a_slower_interval_the_queue_gives_way_to_the_newest_sample(way):
     assert way.tick(sample(1) + sample(2) + sample(3)) == [1]
-    way.session.bundled = 1
+    way.session.queued_ticks = 1
     way.session.output_received(sample(4))
-    way._outbox._flush_now()
+    way.outbox._flush_now()
     assert way.tick() + way.tick() == [4]
 
 
@@ -108,8 +115,8 @@ async def test_queued_samples_are_released_by_the_clock(monkeypatch):
     pipe = SimpleNamespace(
         write=frames.put_nowait, get_write_buffer_size=lambda: 0, is_closing=lambda: False
     )
-    session = _Session(0, None, collector.Outbox(pipe), in_bulk=True)
-    session.bundled, values = 3, []
+    session = _Session(0, None, collector.Outbox(pipe), defers_reports=True)
+    session.queued_ticks, values = 3, []
     session.output_received(MARKER + sample(1) + sample(2) + sample(3))
     while len(values) < 3:
         [*_, batch] = feed._pieces((await frames.get())[4:])

@@ -50,10 +50,11 @@ def test_no_bytes_cost_more_than_their_own_line(garbage):
         b'{"type":"health","driver":"ok","driver_detail":"\\ud800"}',
         b'{"type":"kernel","source":"kmsg","lines":[[1,-5,"x"]]}',
         b"\xff\xfe",
-        b"=AAAA",
+        b"\x02AAAA",
+        b"=" * 54,
         packed_sample(json.loads(SAMPLE))[:-1] + b"!",
     ],
-    ids=range(10),
+    ids=range(11),
 )
 def test_a_line_of_the_wrong_shape_is_counted_and_skipped(line):
     decoder = started()

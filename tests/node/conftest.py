@@ -71,17 +71,16 @@ class RunningAgent:
 def start(hardware):
     with contextlib.ExitStack() as stack:
 
-        def start(command=None, lease_s=600, paused=False, ignored=(), packed=True):
+        def start(command=None, lease_s=600, paused=False, ignored=(), **chosen):
             command = command or [hardware.launcher, *bootstrap.python_arguments("agent")]
             process = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE)
             stack.enter_context(process)
             agent = RunningAgent(process)
             settings = payload.settings_line(
-                interval_s=0.05,
                 lease_s=lease_s,
                 paused=paused,
                 ignored_adapters=list(ignored),
-                packed=packed,
+                **{"interval_s": 0.05, "packed": True, **chosen},
             )
             agent.tell(payload.program() + settings)
             return agent

@@ -11,10 +11,11 @@ from types import SimpleNamespace
 import pytest
 
 from gputui.fleet import payload
+from gputui.fleet.stream import Sample
 from gputui.node.agent import Agent
 from gputui.node.driver import bare_report
 from gputui.node.files import Files
-from gputui.node.wire import PAUSE, RUN, GpuMetric, ThrottleReason, every
+from gputui.node.wire import PACKED, PAUSE, RUN, GpuMetric, ThrottleReason, every
 from tests.support.needs import ROOT, need_path, need_program
 from tests.support.waiting import until
 
@@ -289,9 +290,17 @@ def test_a_new_line_is_new_however_far_the_logs_clock_has_drifted(hardware, star
 
 
 def test_samples_are_json_unless_packed_ones_are_asked_for(start):
-    for packed, first_byte in (False, b"["), (True, b"="):
+    for packed, first_byte in (False, b"["), (True, PACKED):
         agent = start(packed=packed).settled()
         assert next(line for line in agent.process.stdout if line[:1] != b"{")[:1] == first_byte
+
+
+@pytest.mark.slow
+def test_bundled_samples_come_in_one_write(start):
+    agent = start(interval_s=1.0, bundle_ticks=3)
+    writes = (agent.decoder.feed(agent.process.stdout.read1()) for _ in range(20))
+    bare = (each for each in writes if each and all(isinstance(m, Sample) for m in each))
+    assert len(next(each for each in bare if len(each) > 1)) % 3 == 0
 
 
 def test_a_change_of_memory_alone_is_reported_only_once_a_minute(tmp_path):

@@ -86,6 +86,7 @@ def breakdown_in_steps(
         late = []
 
     yield
+    spans = [spans[place] for place in order]
     # Not every rank loads data: a pipeline's middle stages do not.
     loads = any(span.dataloader_s is not None for span in spans)
     copies = any(span.pcie_s is not None for span in spans)

@@ -31,5 +31,5 @@ def log_no_packets() -> None:
         setattr(SSHLogger, name, _log_nothing)
 
 
-def _log_nothing(*_: object) -> None:
+def _log_nothing(*_: object, **__: object) -> None:
     pass

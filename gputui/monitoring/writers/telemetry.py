@@ -63,13 +63,14 @@ class _Conditions:
         self._summary, packed = summary, _condition(node).packed()
         if not self._log or self._log[-1][1] != packed:
             self._log.append((now, packed))
+
+    def catch_up(self, node: Node, now: float, *, is_mirrored: bool) -> None:
+        """Packs the condition again if it may have changed, and forgets the oldest."""
+        # Each change of a node has it reviewed, unless the review is another monitor's.
+        if self._may_differ or node.needs_review or is_mirrored or not self._log:
+            self.note(node, now, in_detail=True)
         while len(self._log) > 1 and self._log[1][0] < now - BEFORE_S - MINUTE_S:
             self._log.popleft()
-
-    def catch_up(self, node: Node, now: float) -> None:
-        """Whatever changes a node has it reviewed, and most nodes have not been."""
-        if self._may_differ or node.needs_review or not self._log:
-            self.note(node, now, in_detail=True)
 
     def before(self, moment: float) -> bytes:
         return next((each for at, each in reversed(self._log) if at < moment), _NOTHING_KNOWN)
@@ -158,7 +159,7 @@ class TelemetryWriter:
         round_ticks = math.ceil(MINUTE_S / self._step_s)
         for node in self._nodes[self._ticks % round_ticks :: round_ticks]:
             yield
-            self._conditions[node.index].catch_up(node, at)
+            self._conditions[node.index].catch_up(node, at, is_mirrored=node.name in self._mirrored)
         due = sorted((c.due_at, index) for index, c in self._captures.items() if c.due_at <= now)
         for _, index in due[:_COPIES_A_TICK]:
             yield
