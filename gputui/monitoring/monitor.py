@@ -595,11 +595,16 @@ class Monitor:
             )
         return notices
 
-    def _resume_after_stall(self) -> None:
-        """This process was suspended or blocked, so old samples say nothing against the nodes."""
+    def _resume_after_stall(self, now: float) -> None:
+        """This process was suspended or blocked, so old samples say nothing against the nodes.
+
+        Those with a new sample are left alone: reviewing a whole large fleet is a stall itself.
+        """
         self._has_stalled = True
-        for node in self.nodes:
-            node.awaits_first_sample = node.needs_review = True
+        is_new = abs(now - self.window.sampled_at) < stale_after_s(self.interval_s)
+        for node, has_new_sample in zip(self.nodes, is_new.tolist(), strict=True):
+            if not has_new_sample:
+                node.awaits_first_sample = node.needs_review = True
 
     async def _keep_ticking(self) -> None:
         began = time.monotonic()
@@ -607,7 +612,7 @@ class Monitor:
             await self._until_next_tick()
             before, began = began, time.monotonic()
             if began - before > stale_after_s(self.interval_s) - self.interval_s:
-                self._resume_after_stall()
+                self._resume_after_stall(time.time())
             await self.tick(time.time())
             self.keep_pace(time.monotonic() - began)
 

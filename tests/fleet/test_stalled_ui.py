@@ -79,3 +79,14 @@ async def test_a_late_collector_does_not_take_a_running_monitor_for_stalled():
     await eventually(lambda: "gone" in states)
     liveness.beat(60)
     assert states == ["stalled", "gone", "running"]
+
+
+async def test_after_a_stall_only_nodes_with_no_new_sample_are_reviewed_and_none_is_blamed(fleet):
+    fleet["n05"].sampling = False
+    fleet.now += 20
+    fleet.window.sampled_at[[node.index for node in fleet.nodes if node.name != "n05"]] = fleet.now
+    fleet.reviewed.clear()
+    fleet._resume_after_stall(fleet.now)
+    await fleet.run_for(1)
+    assert fleet.reviewed == {"n05"}
+    assert [finding.rule for finding in fleet.by_name["n05"].findings] == ["connecting"]
