@@ -304,7 +304,9 @@ class RuleEngine:
             return step_s
         # The round is odd, so that a fault which shows on every other sample is not always missed.
         place = (self._ticks - 1) % _TICKS_PER_HALF_RATE_ROUND
-        return step_s if place == 0 else 0 if place % 2 else 2 * step_s
+        if place == 0:  # the round before ended with a judgement
+            return step_s
+        return 0 if place % 2 else 2 * step_s
 
     def _has_turn(self, index: int) -> bool:
         return (index + self._ticks) % _TICKS_PER_ROUND == 0

@@ -9,6 +9,7 @@ from dataclasses import replace
 from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
 from gputui.actions.site import Site
 from gputui.core.errors import GputuiError
@@ -326,10 +327,7 @@ class Monitor:
             mirror.put_samples() if mirror and self.mirrored else ([], [])
         )
         sampled_at = self.window.sampled_at
-        # A sample from the future is an old one too: this host's clock was set back.
-        fresh = (abs(now - sampled_at) < stale_after_s(self.interval_s)) & np.array(
-            [not n.problem for n in self.nodes]
-        )
+        fresh = self._has_new_sample(now) & np.array([not n.problem for n in self.nodes])
         fresh[mirrored_rows] = mirrored_live
         self.window.advance(fresh, now)
         for node, live, at in zip(self.nodes, fresh.tolist(), sampled_at.tolist(), strict=True):
@@ -595,15 +593,18 @@ class Monitor:
             )
         return notices
 
+    def _has_new_sample(self, now: float) -> NDArray[np.bool_]:
+        """By node. A sample from the future is an old one too: this host's clock was set back."""
+        return np.abs(now - self.window.sampled_at) < stale_after_s(self.interval_s)
+
     def _resume_after_stall(self, now: float) -> None:
         """This process was suspended or blocked, so old samples say nothing against the nodes.
 
         Those with a new sample are left alone: reviewing a whole large fleet is a stall itself.
         """
         self._has_stalled = True
-        is_new = abs(now - self.window.sampled_at) < stale_after_s(self.interval_s)
-        for node, has_new_sample in zip(self.nodes, is_new.tolist(), strict=True):
-            if not has_new_sample:
+        for node, is_new in zip(self.nodes, self._has_new_sample(now).tolist(), strict=True):
+            if not is_new:
                 node.awaits_first_sample = node.needs_review = True
 
     async def _keep_ticking(self) -> None:

@@ -98,7 +98,7 @@ def step_s_of(span: Span) -> float:
 def pace_of(span: Span | None) -> Pace | None:
     if span is None or (step_s := step_s_of(span)) <= 0:
         return None
-    # A fleet has tens of thousands of ranks, and `min` and `max` would triple the cost of this.
+    # A fleet has tens of thousands of ranks, and comparing costs less than `min` and `max`.
     steps = span.steps
     if (loading_s := (span.dataloader_s or 0.0) / steps) > step_s:
         loading_s = step_s

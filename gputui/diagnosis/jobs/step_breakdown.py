@@ -58,7 +58,7 @@ def breakdown_in_steps(
     paces: list[Pace] = list(map(_PACE, paced))
     spans: list[Span] = list(map(_SPAN, paced))
     yield
-    waits_known = not [span for span in spans if span.collective_s is None]
+    waits_known = all(span.collective_s is not None for span in spans)
     # Ranks that wait for each other keep one pace. A rank that seems slower has been waiting
     # for another's checkpoint or evaluation.
     steps_s = [pace.step_s for pace in paces]
@@ -71,10 +71,8 @@ def breakdown_in_steps(
     yield
 
     late = []
-    least_s, waiting_s = (
-        max(_MIN_LATENESS_S, NOTABLE_SHARE * step_s),
-        typical.step_s - work_s[middle],
-    )
+    least_s = max(_MIN_LATENESS_S, NOTABLE_SHARE * step_s)
+    waiting_s = typical.step_s - work_s[middle]
     for place in reversed(order):
         # Nobody is held back for longer than they wait, or by a rank that they outrun.
         if (by_s := min(work_s[place] - work_s[middle], waiting_s)) < least_s:

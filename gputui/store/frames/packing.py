@@ -34,7 +34,7 @@ def pack(frames: Sequence[Frame]) -> bytes:
 
 
 def pack_rows(rows: Sequence[Sequence[Frame]]) -> list[bytes]:
-    """As `pack` on each row, but several times quicker for a fleet's minute."""
+    """As `pack` on each row, but quicker for a fleet's minute."""
     alike = defaultdict(list)
     for place, frames in enumerate(rows):
         alike[tuple((f.gpus.shape, f.bands.shape) for f in frames)].append(place)

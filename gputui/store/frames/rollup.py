@@ -19,7 +19,6 @@ from gputui.store.frames.frames import (
 )
 
 _MIN_PEERS = 3
-_GROUP_STRIDE = 2.0**32  # far above any metric
 
 
 class _RunningStats:
@@ -127,8 +126,7 @@ def _band(values: Floats, groups: NDArray[np.intp]) -> Floats:
     """[node, low or high, GPU]: the 10th and 90th percentile of each GPU's group."""
     counted = ~np.isnan(values) & (groups >= 0)
     ids, readings = groups[counted], values[counted]
-    # One sort orders by group and by value, ten times quicker than `lexsort` does.
-    ordered = np.sort(ids * _GROUP_STRIDE + readings) - np.sort(ids) * _GROUP_STRIDE
+    ordered = readings[np.lexsort((readings, ids))]
     # The last place is left empty, for the GPUs that have no group.
     sizes = np.bincount(ids, minlength=groups.max(initial=0) + 2)
     large = np.flatnonzero(sizes >= _MIN_PEERS)
