@@ -266,8 +266,10 @@ async def test_the_jobs_screen_shows_stacks_and_why():
         app = GputuiApp(Monitor(site, await site.hosts()))
         async with app.run_test(size=(80, 24)) as pilot:
             await pilot.press("2")
+            # Its 16 GPUs are known from the scheduler before both nodes' ranks have reported.
+            jobs = app.monitor.jobs
             await eventually(
-                lambda: any(r.key.id == "4723" and r.gpus == 16 for r in app.monitor.jobs.reports)
+                lambda: any(r.key.id == "4723" and len(r.ranks) == 16 for r in jobs.reports)
             )
             await shows(app, "asr-large")
             await pilot.press("slash", *"asr-large", "enter", "K")
